@@ -8,7 +8,8 @@ import hashlib
 import logging
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from filelock import FileLock
 from huggingface_hub import HfApi, RepoFile, hf_hub_url
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.file_download import http_get
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 from tqdm import tqdm
 
 from halfbyte.loaders.errors import LoadError
@@ -52,9 +53,10 @@ def download_model(
         listing = [
             file for file in api.list_repo_tree(repo_id, revision=commit) if isinstance(file, RepoFile)
         ]
+        url_of = partial(hf_hub_url, repo_id, revision=commit, endpoint=api.endpoint)
         wanted = {*CONFIG_FILES, *TOKENIZER_FILES}
         if with_weights:
-            wanted.update(_weight_files(repo_id, listing, bits, group_size))
+            wanted.update(_weight_files(repo_id, listing, url_of, bits, group_size))
         files = sorted((file for file in listing if file.path in wanted), key=lambda file: file.size)
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_name(f".{folder.name}.lock")):
@@ -63,8 +65,7 @@ def download_model(
                 logger.info("Downloading %s to %s", repo_id, folder)
                 bar = _reporting_bar(report, files, parts) if report else tqdm
                 for file, part in zip(files, parts, strict=True):
-                    url = hf_hub_url(repo_id, file.path, revision=commit, endpoint=api.endpoint)
-                    _fetch(url, file, part, bar)
+                    _fetch(url_of(file.path), file, part, bar)
                 for file, part in zip(files, parts, strict=True):
                     part.rename(staging / file.path)
                 put_in_place(staging, folder)
@@ -88,15 +89,30 @@ def download_model(
 
 
 def _weight_files(
-    repo_id: str, listing: list[RepoFile], bits: int | None, group_size: int | None
+    repo_id: str,
+    listing: list[RepoFile],
+    url_of: Callable[[str], str],
+    bits: int | None,
+    group_size: int | None,
 ) -> tuple[str, ...]:
     """One set of weights."""
+
+    def read(name: str) -> bytes:
+        response = http_backoff("GET", url_of(name), headers=build_hf_headers(), timeout=30)
+        hf_raise_for_status(response)
+        return response.content
+
     names = [file.path for file in listing if Path(file.path).name == file.path]
-    weights = by_preference(group_files(Path(), names), bits, group_size)
+    weights = by_preference(group_files(Path(), names, read), bits, group_size)
     if "config.json" not in names or not weights:
         raise LoadError(
             f"{repo_id} has no config.json with .safetensors, .pt or .bin weights beside it; "
             "choose a GPTQ or unquantized repository, or a --branch that has them"
+        )
+    if absent := sorted(set(weights[0].names).difference(names)):
+        raise LoadError(
+            f"{repo_id} lacks {absent[0]}, which {weights[0].names[0]} lists; "
+            "choose another repository or --branch"
         )
     return weights[0].names
 

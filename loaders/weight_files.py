@@ -1,11 +1,12 @@
-"""Which files may hold a model's weights, judged by their names alone. The tensors have the last word."""
+"""Which files may hold a model's weights, by their names and indexes. The tensors have the last word."""
 
+import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from halfbyte.loaders.config import Config
+from halfbyte.loaders.config import read_file
 from halfbyte.loaders.errors import LoadError
 
 EXTENSIONS = (".safetensors", ".pt", ".pth", ".bin")  # in order of preference
@@ -25,12 +26,12 @@ class WeightFiles:
     folder: Path
     stem: str
     extension: str
-    names: tuple[str, ...]
+    names: tuple[str, ...]  # an index comes first, and is followed by all that it lists
 
     @property
     def path(self) -> Path:
-        """The file that stands for the set: its index, or else its first."""
-        return self.folder / next((name for name in self.names if name.endswith(".json")), self.names[0])
+        """The file that stands for the set."""
+        return self.folder / self.names[0]
 
     @property
     def variant(self) -> str:
@@ -39,13 +40,11 @@ class WeightFiles:
 
     def shards(self) -> list[Path]:
         """The files that hold tensors."""
-        if self.path.suffix == ".json":
-            weight_map = Config.read(self.path).section("weight_map")
-            names = sorted({weight_map.text(tensor) for tensor in weight_map.values})
-            if not names or any(Path(name).name != name for name in names):
-                raise LoadError(f"{self.path} should list shards in its own folder; download it again")
-            return [self.folder / name for name in names]
         match = WEIGHT_FILE.fullmatch(self.names[0])
+        if match and match["index"]:
+            if any(Path(name).name != name for name in self.names):
+                raise LoadError(f"{self.path} should list shards in its own folder; download it again")
+            return [self.folder / name for name in self.names[1:]]
         if match and match["shards"] and len(self.names) < int(match["shards"]):
             raise LoadError(
                 f"{self.folder} has {len(self.names)} of the {int(match['shards'])} shards of "
@@ -54,20 +53,42 @@ class WeightFiles:
         return [self.folder / name for name in self.names]
 
 
-def group_files(folder: Path, names: Iterable[str]) -> list[WeightFiles]:
-    """The sets of weight files among these names."""
-    sets: dict[tuple[str, str], list[str]] = {}
-    for name in sorted(names):
-        if (match := WEIGHT_FILE.fullmatch(name)) and not NOT_WEIGHTS.match(name):
-            sets.setdefault((match["stem"], match["extension"].lower()), []).append(name)
-    return [WeightFiles(folder, stem, extension, tuple(files)) for (stem, extension), files in sets.items()]
+def group_files(folder: Path, names: Iterable[str], read: Callable[[str], bytes]) -> list[WeightFiles]:
+    """The sets of weight files among these names. `read` gives an index's contents.
+
+    An index with none of its shards is no set: many quantized models come with the float model's.
+    """
+    present = set(names)
+    matches = [
+        match
+        for name in sorted(present)
+        if (match := WEIGHT_FILE.fullmatch(name)) and not NOT_WEIGHTS.match(name)
+    ]
+    sets: dict[tuple[str, str, str | None], list[str]] = {}
+    for match in matches:
+        if match["index"] and not present.isdisjoint(listed := _listed_shards(read, match[0])):
+            sets[match["stem"], match["extension"].lower(), "index"] = [match[0], *listed]
+    indexed = {name for files in sets.values() for name in files}
+    for match in matches:
+        if not match["index"] and match[0] not in indexed:
+            sets.setdefault((match["stem"], match["extension"].lower(), match["shards"]), []).append(match[0])
+    return [WeightFiles(folder, *key[:2], tuple(files)) for key, files in sets.items()]
+
+
+def _listed_shards(read: Callable[[str], bytes], index: str) -> list[str]:
+    """Empty if the index is damaged, since shards can do without one."""
+    try:
+        return sorted(set(map(str, json.loads(read(index))["weight_map"].values())))
+    except (LoadError, ValueError, RecursionError, KeyError, TypeError, AttributeError):
+        return []
 
 
 def files_inside(folder: Path) -> list[WeightFiles]:
     try:
-        return group_files(folder, (path.name for path in folder.iterdir() if not path.is_dir()))
+        names = [path.name for path in folder.iterdir() if not path.is_dir()]
     except OSError as error:
         raise LoadError(f"cannot list {folder}: {error.strerror}") from error
+    return group_files(folder, names, lambda name: read_file(folder / name))
 
 
 def files_beside(folder: Path) -> list[WeightFiles]:

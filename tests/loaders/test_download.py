@@ -11,10 +11,17 @@ from halfbyte.modules.cli.main import main
 from tests.loaders.mock_hub import MockHub
 
 FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
+INDEX = "model.safetensors.index.json"
+
+
+def index_of(*shards):
+    return json.dumps({"weight_map": dict(enumerate(shards))}).encode()
+
+
 WANTED = {
     "config.json": b"{}",
     "tokenizer.json": b"{ }",
-    "model.safetensors.index.json": b"{  }",
+    INDEX: index_of(FIRST, SECOND),
     FIRST: b"a" * 1000,
     SECOND: bytes(range(200)) * 10,
 }
@@ -55,7 +62,7 @@ def test_an_interrupted_download_is_not_a_model_and_resumes_where_it_stopped(hub
     interrupt(hub, tmp_path)
     assert list_models(tmp_path) == [] and not (tmp_path / "Org_Name").exists()
     assert contents(find_model("Org/Name", tmp_path)) == WANTED
-    assert hub.fetches == [(SECOND, 700)]
+    assert hub.fetches == [(INDEX, 0), (SECOND, 700)]
 
 
 def test_a_file_that_changed_meanwhile_starts_again(hub, tmp_path):
@@ -89,6 +96,25 @@ def test_flags_choose_among_a_repositorys_files(hub, tmp_path, flags, name):
     )
     names = contents(find_model("Org/Name", tmp_path, **flags))
     assert name in names and sum("bit" in other for other in names) <= 1
+
+
+@pytest.mark.parametrize(
+    ("listed", "present", "wanted"),
+    [
+        (["part1.safetensors", "part2.safetensors"], ["part1.safetensors", "part2.safetensors"], None),
+        ([FIRST, SECOND], [FIRST, SECOND, "model-00001-of-00003.safetensors"], {INDEX, FIRST, SECOND}),
+        ([FIRST, SECOND], ["vicuna.safetensors"], {"vicuna.safetensors"}),
+    ],
+)
+def test_an_index_says_which_shards_to_fetch_unless_all_are_gone(hub, tmp_path, listed, present, wanted):
+    hub.files = {"config.json": b"{}", INDEX: index_of(*listed), **dict.fromkeys(present, b"q")}
+    assert set(contents(find_model("Org/Name", tmp_path))) == {"config.json", *(wanted or hub.files)}
+
+
+def test_a_repository_that_lacks_a_shard_is_not_downloaded(hub, tmp_path):
+    del hub.files[SECOND]
+    with pytest.raises(LoadError, match=f"lacks {SECOND}"):
+        find_model("Org/Name", tmp_path)
 
 
 def test_a_repository_that_is_absent_or_has_no_weights(hub, tmp_path):

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -120,9 +121,20 @@ def test_a_missing_shard_is_reported(llama, indexed):
         open_checkpoint(llama)
 
 
+@pytest.mark.parametrize("index", ["pytorch_model.bin", "model.safetensors"])
+@pytest.mark.parametrize(
+    "place", ["llama-7b-4bit.pt", "llama-7b-hf/model.safetensors", "llama-7b-hf/vicuna.safetensors"]
+)
+def test_an_index_left_without_its_shards_hides_no_weights(llama, index, place):
+    path = quantize_only(llama, llama / f"new{Path(place).suffix}").rename(llama.parent / place)
+    edit_json(llama / f"{index}.index.json", weight_map={"a": index.replace(".", "-00001-of-00001.")})
+    assert chosen(llama) == chosen(llama, bits=4) == chosen(path) == path
+
+
 def test_an_index_cannot_point_outside_its_folder(llama):
-    (llama / "model.safetensors").rename(llama.parent / "outside.safetensors")
-    edit_json(llama / "model.safetensors.index.json", weight_map={"a": "../outside.safetensors"})
+    shutil.copy(llama / "model.safetensors", llama.parent / "outside.safetensors")
+    shards = {"a": "../outside.safetensors", "b": "model.safetensors"}
+    edit_json(llama / "model.safetensors.index.json", weight_map=shards)
     with pytest.raises(LoadError, match="its own folder"):
         open_checkpoint(llama)
 

@@ -16,6 +16,7 @@ HUB_ID = re.compile(
     r"((?(site)/tree/|:)(?P<branch>\w[\w./%+-]*?))?/?",
     re.ASCII,
 )
+SPLIT_FOLDER = re.compile(r"[0-9]+-gpu")  # of a FasterTransformer export
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +109,7 @@ def folder_of(path: Path) -> Path:
 def export_folder(folder: Path, ranks: int = 1) -> Path | None:
     """A FasterTransformer export: the folder itself, or its N-gpu folder for `ranks` or the lowest N."""
     try:
-        names = [name for name in os.listdir(folder) if re.fullmatch(r"[0-9]+-gpu", name)]
+        names = [name for name in os.listdir(folder) if SPLIT_FOLDER.fullmatch(name)]
     except OSError:
         return None
     names.sort(key=lambda name: (name != f"{ranks}-gpu", len(name), name))

@@ -4,7 +4,6 @@ import configparser
 import logging
 import math
 import multiprocessing
-import re
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
@@ -18,6 +17,7 @@ from halfbyte.kernels.weight import QuantizedWeight
 from halfbyte.loaders.checkpoint import Checkpoint
 from halfbyte.loaders.families.rope import frequencies
 from halfbyte.loaders.fastertransformer.layout import ASSUMED, DTYPES, SECTION, ExportShape, Piece
+from halfbyte.loaders.locate import SPLIT_FOLDER
 from halfbyte.loaders.progress import Report, silent
 from halfbyte.loaders.stored import StoredModel
 from halfbyte.modules.convert.export_worker import Region, cast, start_worker, write_piece
@@ -50,8 +50,7 @@ def export_fastertransformer(
     shape = _shape(model, ranks)
     settings = _settings(model, shape, dtype, model_name)
     name = f"{ranks}-gpu"
-    present = [path.name for path in out.iterdir() if not path.name.startswith(".")] if out.is_dir() else []
-    joins_others = bool(present) and all(re.fullmatch(r"\d+-gpu", other) for other in present)
+    joins_others = out.is_dir() and any(SPLIT_FOLDER.fullmatch(path.name) for path in out.iterdir())
     with output_folder(out / name if joins_others else out, model.sources, force) as staging:
         folder = staging if joins_others else staging / name
         folder.mkdir(exist_ok=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.loaders.locate import list_models
+from halfbyte.loaders.locate import SPLIT_FOLDER, list_models
 from halfbyte.loaders.swap import put_in_place, recover
 
 
@@ -33,7 +33,7 @@ def check_output(out: Path, sources: Iterable[Path], force: bool) -> Path:
         raise ConvertError(f"{out} exists and is not a folder; give another --out")
     if Path.cwd().is_relative_to(target) or Path.home().is_relative_to(target) or os.path.ismount(target):
         raise ConvertError(f"{out} is in use and cannot be replaced; give --out a new folder inside it")
-    if any(not name.endswith("-gpu") for name in list_models(target)):
+    if not all(map(SPLIT_FOLDER.fullmatch, list_models(target))):
         raise ConvertError(f"{out} holds other models; give --out a new folder inside it")
     if not force and any(target.iterdir()):
         raise ConvertError(f"{out} already exists; give another --out, or add --force to replace it")

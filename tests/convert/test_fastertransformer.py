@@ -98,6 +98,15 @@ def test_splits_lie_side_by_side_and_a_rank_reads_its_own_files(neox, tmp_path):
         store.read_file_of(piece, 0)
 
 
+def test_force_keeps_the_other_splits_and_the_tokenizer_beside_them(neox, tmp_path):
+    out = tmp_path / "out"
+    assert export(neox, out) == 0
+    shutil.copy(neox / "tokenizer.json", out)
+    before = snapshot(out)
+    assert export(neox, out, "-i_g", 2, "--force") == 0
+    assert before.items() < snapshot(out).items()
+
+
 def test_what_the_format_cannot_hold_is_refused(neox, tmp_path, capsys):
     def refusal(source, *words):
         assert export(source, tmp_path / "out", *words) == 1 and not (tmp_path / "out").exists()

@@ -47,8 +47,9 @@ def test_not_even_force_touches_the_source(source, tmp_path, out):
     assert snapshot(tmp_path) == before
 
 
-def test_force_never_deletes_a_folder_of_models(source, tmp_path, capsys):
-    shutil.copytree(source, tmp_path / "out/other")
+@pytest.mark.parametrize("name", ["other", "llama-multi-gpu"])
+def test_force_never_deletes_a_folder_of_models(source, tmp_path, capsys, name):
+    shutil.copytree(source, tmp_path / "out" / name)
     assert convert(source, "--to", "float", "--out", tmp_path / "out", "--force") == 1
     assert "holds other models" in capsys.readouterr().err
 

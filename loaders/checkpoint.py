@@ -54,7 +54,10 @@ class Checkpoint(StoredModel):
             store.expect(name, *shape, dtypes=FLOAT_TYPES)
             modules.add(name.rpartition(".")[0])
         self._report_unused(modules, f"{self.base}{layout.layers}.")
-        lacks_biases = spec.norm_kind == "layer" and self.bias_name(self.layer_linears(0)["up"]) not in store
+        biased: Role | None = (
+            "up" if spec.norm_kind == "layer" else "query" if self.model_type == "qwen2" else None
+        )
+        lacks_biases = biased and self.bias_name(self.layer_linears(0)[biased]) not in store
         if lacks_biases and self.quantization.format == "marlin":
             logger.warning(
                 "%s has no biases, which Marlin's own converter drops; if the text is poor, convert it again",

@@ -17,6 +17,7 @@ from halfbyte.loaders.config import Config
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.formats import awq, find_linear
 from halfbyte.loaders.formats.format import FLOAT_TYPES, LinearName, QuantizeConfig
+from halfbyte.loaders.locate import SPLIT_FOLDER
 from halfbyte.loaders.spec import ModelShape
 from halfbyte.loaders.tensors import TensorStore
 from halfbyte.loaders.vocabulary import has_vocabulary
@@ -25,7 +26,8 @@ logger = logging.getLogger(__name__)
 
 # What was saved with the weights but is none: rotary frequencies, causal masks, an 8-bit cache's scales.
 STRAY_TENSOR = re.compile(
-    r".*\.(inv_freq|masked_bias|attn\.bias|attention\.bias|attn\.embed_positions|attn\.[kv]_scale)"
+    r".*\.(inv_freq|(cos|sin)_cached|masked_bias|attention\.bias|attn\.(bias|causal_mask|embed_positions)"
+    r"|(self_)?attn\.(k|v|kv)_scale)"
 )
 
 
@@ -65,7 +67,7 @@ class StoredModel(ABC):
     @property
     def name(self) -> str:
         """The folder's, with its parent's where it says only how an export is split."""
-        is_split = re.fullmatch(r"\d+-gpu", self.folder.name)
+        is_split = SPLIT_FOLDER.fullmatch(self.folder.name)
         return f"{self.folder.parent.name}-{self.folder.name}" if is_split else self.folder.name
 
     @property

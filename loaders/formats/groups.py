@@ -22,7 +22,10 @@ def find_groups(
             raise LoadError(
                 f"{store.path}: {name} names a group outside 0 to {groups - 1}; download it again"
             )
-        size = int(index.bincount().max())
+        sizes = index.bincount()
+        if (used := int(sizes.count_nonzero())) < groups:
+            raise LoadError(f"{store.path}: {name} uses {used} of the {groups} groups; download it again")
+        size = int(sizes.max())
         in_order = -(-inputs // size) == groups and torch.equal(index.long(), torch.arange(inputs) // size)
         return size, None if in_order else index
     if groups == 1:

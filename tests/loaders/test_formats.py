@@ -208,6 +208,24 @@ def test_damage_is_an_error_that_names_the_layer(tmp_path, case):
         load(folder, "cpu")
 
 
+@pytest.mark.parametrize(
+    "stray",
+    ["self_attn.k_scale", "self_attn.kv_scale", "self_attn.rotary_emb.cos_cached", "attn.causal_mask"],
+)
+def test_what_is_saved_with_the_weights_but_is_none_is_ignored(llama, caplog, stray):
+    edit_tensors(llama / "model.safetensors", {f"model.layers.0.{stray}": torch.ones(1)})
+    load(llama)
+    assert "WARNING" not in caplog.text
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2"])
+def test_marlin_without_the_biases_that_its_family_has_is_reported(tmp_path, caplog, model_type):
+    folder = copy_of("llama-marlin-128g", tmp_path)
+    edit_json(folder / "config.json", model_type=model_type)
+    load(folder)
+    assert ("has no biases" in caplog.text) == (model_type == "qwen2")
+
+
 def test_a_float_model_with_nan_or_with_one_bias_missing(tmp_path):
     path, layer = build_model(tmp_path, "opt") / "model.safetensors", "model.decoder.layers.1.fc1"
     for damage in ({f"{layer}.weight": torch.full((256, 128), torch.nan)}, {f"{layer}.bias": None}):

@@ -8,17 +8,10 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from halfbyte.kernels.packing import pack_bits
+from halfbyte.loaders.config import Config
+from halfbyte.loaders.families import describe_model
 from halfbyte.loaders.shapes import RandomWeights, shape_spec
 
-ROLES = {
-    "query": "self_attn.q_proj",
-    "key": "self_attn.k_proj",
-    "value": "self_attn.v_proj",
-    "output": "self_attn.o_proj",
-    "gate": "mlp.gate_proj",
-    "up": "mlp.up_proj",
-    "down": "mlp.down_proj",
-}
 SIZES = (
     "vocab_size",
     "hidden_size",
@@ -26,6 +19,7 @@ SIZES = (
     "num_hidden_layers",
     "num_attention_heads",
     "num_key_value_heads",
+    "max_position_embeddings",
 )
 
 
@@ -34,17 +28,19 @@ def write_llama_gptq(shape: str, cache: Path) -> Path:
     if (folder / "config.json").exists():  # it is written last
         return folder
     folder.mkdir(parents=True, exist_ok=True)
+    config = {"model_type": "llama", **{size: getattr(spec, size) for size in SIZES}}
+    _, layout, _ = describe_model(Config(shape, config), folder.name)
     weights = RandomWeights(spec)
     tensors = {
-        "model.embed_tokens.weight": weights.inputs().tokens,
-        "model.norm.weight": torch.ones(spec.hidden_size),
-        "lm_head.weight": weights.outputs().head.weight,
+        f"{layout.base}{layout.tokens}.weight": weights.inputs().tokens,
+        f"{layout.base}{layout.final_norm}.weight": torch.ones(spec.hidden_size),
+        f"{layout.head}.weight": weights.outputs().head.weight,
     }
     for index in range(spec.num_hidden_layers):
-        layer, prefix = weights.layer(index), f"model.layers.{index}"
-        for norm in ("input_layernorm", "post_attention_layernorm"):
+        layer, prefix = weights.layer(index), f"{layout.base}{layout.layers}.{index}"
+        for norm in (layout.attention_norm, layout.mlp_norm):
             tensors[f"{prefix}.{norm}.weight"] = torch.ones(spec.hidden_size)
-        for role, name in ROLES.items():
+        for role, name in layout.linears.items():
             weight = getattr(layer, role).weight
             tensors[f"{prefix}.{name}.qweight"] = weight.codes
             tensors[f"{prefix}.{name}.scales"] = weight.scales
@@ -56,6 +52,5 @@ def write_llama_gptq(shape: str, cache: Path) -> Path:
     tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
-    config = {size: getattr(spec, size) for size in (*SIZES, "max_position_embeddings")}
-    (folder / "config.json").write_text(json.dumps({"model_type": "llama", **config}))
+    (folder / "config.json").write_text(json.dumps(config))
     return folder

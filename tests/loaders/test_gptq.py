@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
+from benchmarks.gptq_file import write_llama_gptq
 from halfbyte.loaders.config import Config
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.formats import find_linear
@@ -13,6 +14,7 @@ from halfbyte.loaders.formats.format import LinearName, QuantizeConfig
 from halfbyte.loaders.formats.gptq import zero_points
 from halfbyte.loaders.tensors import TensorStore
 from tests.loaders.gptq_files import pack, random_layer
+from tests.tiny_models import load
 
 
 def config_of(folder, **values):
@@ -84,6 +86,7 @@ def test_gptqmodel_mixed_bits_zero_points(tmp_path, version, subtracted):
     ("change", "message"),
     [
         ({"l.g_idx": torch.full((64,), 2, dtype=torch.int32)}, "outside 0 to 1"),
+        ({"l.g_idx": torch.zeros(64, dtype=torch.int32)}, "uses 1 of the 2 groups"),
         ({"l.qzeros": None}, r"no tensor l\.qzeros"),
         ({"l.qweight": None}, r"no tensor l\.qweight"),
         ({"l.g_idx": None, "other.g_idx": torch.zeros(1)}, r"no tensor l\.g_idx"),
@@ -101,3 +104,8 @@ def test_tensors_that_do_not_fit_are_named(tmp_path, change, message):
 def test_another_layout_under_gptqs_names_is_refused(tmp_path):
     with pytest.raises(LoadError, match="bitblas"):
         read(tmp_path, random_layer("l", 8, 64, 4, 32)[0], (8, 64), checkpoint_format="bitblas")
+
+
+def test_the_benchmarks_folder_loads(tmp_path):
+    info = load(write_llama_gptq("llama-tiny", tmp_path)).info
+    assert (info.format, info.bits, info.group_size) == ("gptq", 4, 128)

@@ -26,13 +26,11 @@ def obstacles(layers: list[Layer]) -> list[str]:
     ]
 
 
-def planned_obstacles(
-    model: StoredModel, *, bits: int, group_size: int, symmetric: bool = True, act_order: bool = False
-) -> list[str]:
+def planned_obstacles(model: StoredModel, *, bits: int, group_size: int, symmetric: bool = True) -> list[str]:
     """The obstacles that there would be if the model's blocks were quantized with these settings."""
     return obstacles(
         [
-            Layer(linear, bits, -1 if group_size >= linear.in_features else group_size, act_order, symmetric)
+            Layer(linear, bits, -1 if group_size >= linear.in_features else group_size, symmetric=symmetric)
             for linear in model.block_linears()
         ]
     )

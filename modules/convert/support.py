@@ -28,7 +28,8 @@ def write_support_files(
         shutil.copyfile(path, folder / path.name)
 
     config = dict(model.model_config.values)
-    config.pop("quantization_config", None)
+    for key in ("quantization_config", "compression_config"):  # the second is early compressed-tensors'
+        config.pop(key, None)
     if isinstance(model, Checkpoint) and "model_type" not in model.model_config:
         config["model_type"] = model.model_type
     if dtype:
@@ -46,7 +47,9 @@ def _repair_early_llama(folder: Path, positions: int) -> None:
     if Config.read(folder / "config.json").get("architectures") == ["LLaMAForCausalLM"]:
         _update(folder / "config.json", architectures=["LlamaForCausalLM"], max_position_embeddings=positions)
     settings = folder / "tokenizer_config.json"
-    if Config.read(settings, optional=True).get("tokenizer_class") != "LLaMATokenizer":
+    stated = Config.read(settings, optional=True)
+    name = stated.get("tokenizer_class")  # many people have corrected this, and nothing else
+    if name != "LLaMATokenizer" and (name, stated.get("bos_token")) != ("LlamaTokenizer", ""):
         return
     tokenizer = load_tokenizer(folder)
     named = tokenizer.named_tokens

@@ -78,6 +78,10 @@ def write_quantized(
     dtype = None if stated == "bfloat16" else "float16"
     write_support_files(model, folder, tokenizer_folder or model.tokenizer_folder, config, dtype)
     write_shards(folder, _modules(model, replacements, encode, to_16_bits, report))
+    if config["checkpoint_format"] == "gptq" and not config["sym"]:
+        logger.warning(
+            "These are asymmetric weights in GPTQ v1, which GPTQModel refuses unless it wrote them"
+        )
     if rounded:
         logger.warning("The format holds scales in fp16, which rounded those of %d layers", len(rounded))
 

@@ -15,9 +15,9 @@ from halfbyte.modules.convert import marlin, shards
 from halfbyte.modules.convert.output import ConvertError
 from halfbyte.modules.convert.writer import write_quantized
 from tests.convert.commands import convert
-from tests.loaders.test_formats import random_weight
+from tests.loaders.test_formats import copy_of, random_weight
 from tests.shared import shared_path
-from tests.tiny_models import build_model, load, logit_error, logits_of
+from tests.tiny_models import build_model, edit_json, load, logit_error, logits_of
 
 
 def fixture(case):
@@ -120,6 +120,30 @@ def test_to_float_opens_in_transformers(tmp_path, case):
     assert tokenizer.eos_token_id == model.config.eos_token_id
     if "legacy" in case:  # whose tokenizer settings had to be repaired
         assert tokenizer.encode("Hello") == load(tmp_path / "out").tokenizer.encode("Hello")
+
+
+@pytest.mark.parametrize("case", ["llama-gptqmodel", "llama-sym-128g", "llama-awq"])
+def test_a_result_that_gptqmodel_refuses_is_called_that(tmp_path, caplog, case):
+    assert convert(fixture(case), "--to", "gptq", "--out", tmp_path / "out") == 0
+    stated = json.loads((tmp_path / "out/quantize_config.json").read_text())
+    is_refused = stated["checkpoint_format"] == "gptq" and not stated["sym"]
+    assert ("GPTQModel refuses" in caplog.text) == is_refused == (case == "llama-gptqmodel")
+
+
+def test_an_early_llama_whose_class_name_was_corrected_by_hand_is_repaired_too(tmp_path):
+    source = copy_of("llama-legacy", tmp_path)
+    edit_json(source / "tokenizer_config.json", tokenizer_class="LlamaTokenizer")
+    assert convert(source, "--to", "gptq", "--out", tmp_path / "out") == 0
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    assert [config[f"{name}_token_id"] for name in ("bos", "eos", "pad")] == [1, 2, None]
+
+
+def test_the_sources_quantization_settings_do_not_outlive_it(tmp_path):
+    source = copy_of("llama-w4a16", tmp_path)
+    stated = json.loads((source / "config.json").read_text())["quantization_config"]
+    edit_json(source / "config.json", drop=["quantization_config"], compression_config=stated)
+    assert convert(source, "--to", "float", "--out", tmp_path / "out") == 0
+    assert "pack-quantized" not in (tmp_path / "out/config.json").read_text()
 
 
 def test_gpt2s_transposed_matrices_survive_both_ways(tmp_path):

@@ -7,9 +7,8 @@ from contextlib import contextmanager
 import torch
 
 from halfbyte.kernels.errors import BackendError
-from halfbyte.kernels.host import available_memory
+from halfbyte.kernels.host import GIB, available_memory
 
-GIB = 1 << 30
 PLANNED_SHARE = 0.95  # the rest covers padding, repeated scales and the allocator's rounding
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 
+GIB = 1 << 30
 CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -26,13 +27,21 @@ def default_threads(cgroup: Path = CGROUP) -> int:
 def available_memory(cgroup: Path = CGROUP) -> int:
     """Bytes that can be allocated without swapping or passing the container's limit."""
     limits = _numbers(cgroup / "memory.max") + _numbers(cgroup / "memory/memory.limit_in_bytes")
-    held = psutil.Process().memory_info().rss
+    # What all of the container's processes hold, without the file cache, which gives way.
+    held = max(
+        [
+            psutil.Process().memory_info().rss,
+            *_numbers(cgroup / "memory.stat", "anon "),
+            *_numbers(cgroup / "memory/memory.stat", "total_rss "),
+        ]
+    )
     return max(0, min([psutil.virtual_memory().available, *(limit - held for limit in limits)]))
 
 
-def _numbers(file: Path) -> list[int]:
-    """The numbers in a cgroup file. "max" and -1, which mean no limit, are left out."""
+def _numbers(file: Path, start: str = "") -> list[int]:
+    """The numbers on a cgroup file's lines that have this `start`. "max" and -1, for no limit, give none."""
     try:
-        return [int(word) for word in file.read_text().split() if word.isdigit()]
+        lines = file.read_text().splitlines()
     except OSError:
         return []
+    return [int(word) for line in lines if line.startswith(start) for word in line.split() if word.isdigit()]

@@ -10,11 +10,10 @@ from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING
 
 from halfbyte.kernels.errors import BackendError
+from halfbyte.kernels.host import GIB
 
 if TYPE_CHECKING:
     from halfbyte.kernels.self_check import CheckResult
-
-GIB = 1 << 30
 
 
 @dataclass(slots=True)

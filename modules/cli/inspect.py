@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.loaders.locate import find_model
 from halfbyte.modules.cli.loading import MODEL_HELP, add_source_arguments
+from halfbyte.modules.ui.figures import size
 
 if TYPE_CHECKING:
     from halfbyte.modules.convert.inspection import Inspection
@@ -57,13 +58,9 @@ def _describe(found: "Inspection") -> str:
         "Act-order": "yes" if found.act_order else "no",
         "Symmetric": {None: "", True: "yes", False: "no"}[found.symmetric],
         "Parameters": f"{found.parameters:,}",
-        "Size": f"{_size(found.size_bytes)} on disk",
-        "Memory": f"{_size(found.memory_bytes)}: {_size(found.weights_bytes)} of weights, and "
-        f"{_size(found.kv_cache_bytes)} for a context of {found.context_size} tokens",
+        "Size": f"{size(found.size_bytes)} on disk",
+        "Memory": f"{size(found.memory_bytes)}: {size(found.weights_bytes)} of weights, and "
+        f"{size(found.kv_cache_bytes)} for a context of {found.context_size} tokens",
         "Marlin": "yes" if found.marlin.fits else f"\n{'':12}- ".join(["no", *found.marlin.reasons]),
     }
     return "\n".join(f"{label:<12}{value}" for label, value in rows.items() if value)
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import PAGE_TOKENS, pages_for
+from halfbyte.kernels.host import GIB as GIB
 from halfbyte.loaders.checkpoint import Checkpoint
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.spec import ModelShape
@@ -13,7 +14,6 @@ from halfbyte.modules.model.head import HEAD_BITS
 
 logger = logging.getLogger(__name__)
 
-GIB = 1 << 30
 DEFAULT_CONTEXT_CAP = 8192
 GROUP_BYTES = 4  # a scale and a zero-point
 

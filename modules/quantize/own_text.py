@@ -6,6 +6,7 @@ from torch import Tensor
 from halfbyte.kernels.backend import Backend, Limits
 from halfbyte.kernels.batch import Batch, Span, pages_for
 from halfbyte.kernels.errors import HalfbyteError
+from halfbyte.kernels.host import GIB
 from halfbyte.loaders.checkpoint import Checkpoint
 from halfbyte.loaders.errors import ChatTemplateError
 from halfbyte.loaders.progress import Report
@@ -18,7 +19,7 @@ from halfbyte.modules.model.memory import weight_memory
 
 WRITER_BITS = 4  # rounded to nearest: it fits wherever the result will, and writes well enough
 MOST_STREAMS = 32
-MOST_CACHE_BYTES = 2 << 30
+MOST_CACHE_BYTES = 2 * GIB
 CHAT_EVERY = 4
 TASK = "Writing calibration text"
 
@@ -69,7 +70,7 @@ def _writer(checkpoint: Checkpoint, backend: Backend, window: int, count: int) -
     spare, stream_bytes = backend.free_bytes() - needed, spec.kv_bytes_per_token * window
     if spare < stream_bytes:
         raise HalfbyteError(
-            f"{checkpoint.folder.name} needs {(needed + stream_bytes) / 2**30:.2f} GiB of free memory "
+            f"{checkpoint.folder.name} needs {(needed + stream_bytes) / GIB:.2f} GiB of free memory "
             "to write its own calibration text; give --calibration FILE, wikitext2 or c4"
         )
     streams = max(1, min(count, MOST_STREAMS, min(spare // 2, MOST_CACHE_BYTES) // stream_bytes))

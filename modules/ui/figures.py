@@ -1,8 +1,10 @@
 """Numbers as people read them."""
 
+from halfbyte.kernels.host import GIB
+
 
 def size(count: int) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.{int(count < 2**24)}f} MiB"
+    return f"{count / GIB:.1f} GiB" if count >= GIB else f"{count / 2**20:.{int(count < 2**24)}f} MiB"
 
 
 def percent(probability: float) -> str:

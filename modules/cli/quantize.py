@@ -92,6 +92,7 @@ def run(args: argparse.Namespace) -> None:
     from halfbyte.kernels.choice import choose_backend
     from halfbyte.kernels.host import default_threads
     from halfbyte.loaders.tokenizer import load_tokenizer
+    from halfbyte.loaders.vocabulary import has_vocabulary
     from halfbyte.modules.cli.progress import show_progress
     from halfbyte.modules.convert.output import check_output
     from halfbyte.modules.quantize.calibration import spread_windows
@@ -100,7 +101,9 @@ def run(args: argparse.Namespace) -> None:
     check_output(args.out, [], args.force)  # before a download
     checkpoint = _open_float_model(args)
     check_output(args.out, checkpoint.sources, args.force)
-    scheme, tokenizer = _scheme(args, checkpoint), load_tokenizer(checkpoint.folder)
+    if not has_vocabulary(checkpoint.tokenizer_folder):
+        raise HalfbyteError(f"{checkpoint.folder} has no tokenizer; copy the original model's there")
+    scheme, tokenizer = _scheme(args, checkpoint), load_tokenizer(checkpoint.tokenizer_folder)
     positions = checkpoint.spec.max_position_embeddings
     window = args.window or min(WINDOW, positions)
     if window > positions:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from halfbyte.kernels.backend import Backend
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.kernels.host import available_memory
+from halfbyte.kernels.host import GIB, available_memory
 from halfbyte.loaders.checkpoint import Checkpoint
 from halfbyte.loaders.progress import Report, silent
 from halfbyte.loaders.tokenizer import Tokenizer
@@ -119,7 +119,7 @@ def _tokens(checkpoint: Checkpoint, calibration: Tensor | OwnText, report: Repor
 def _job(checkpoint: Checkpoint, calibration: Tensor | OwnText, scheme: Scheme) -> dict[str, Any]:
     """Whatever must be unchanged for saved work to be of use."""
     text = hashlib.sha256(calibration.numpy().data).hexdigest() if isinstance(calibration, Tensor) else None
-    files = [(path, path.stat()) for path in (checkpoint.folder / "config.json", *checkpoint.store.files)]
+    files = [(path, path.stat()) for path in (Path(checkpoint.model_config.source), *checkpoint.store.files)]
     return {
         "files": [[str(path.resolve()), stat.st_size, stat.st_mtime_ns] for path, stat in files],
         "scheme": asdict(scheme),
@@ -132,6 +132,6 @@ def _check_memory(checkpoint: Checkpoint, tokens: int, device: torch.device) -> 
     needed, free = for_tokens + (for_matrices if device.type == "cpu" else 0), available_memory()
     if needed > free:
         raise HalfbyteError(
-            f"quantizing {checkpoint.folder.name} needs {needed / 2**30:.2f} GiB of memory, "
-            f"but {free / 2**30:.2f} GiB is free; close other programs or lower --windows"
+            f"quantizing {checkpoint.folder.name} needs {needed / GIB:.2f} GiB of memory, "
+            f"but {free / GIB:.2f} GiB is free; close other programs or lower --windows"
         )

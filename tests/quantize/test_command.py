@@ -126,6 +126,18 @@ def test_mistakes_are_named_and_leave_nothing(llama, tmp_path, capsys, flags, me
     assert not any(tmp_path.iterdir())
 
 
+def test_a_fastertransformer_export_needs_only_a_tokenizer_in_it(text, tmp_path, capsys):
+    source, export = build_model(tmp_path / "float", "gpt_neox", num_hidden_layers=1), tmp_path / "export"
+    assert main(["convert", "-i", str(source), "-o", str(export), "-p", "1"]) == 0
+    assert quantize(export, tmp_path / "out", "--calibration", text) == 1
+    error = capsys.readouterr().err
+    assert "no tokenizer" in error and "--tokenizer" not in error  # a flag that this command lacks
+    for path in source.glob("tokenizer*"):
+        shutil.copy(path, export / "1-gpu")
+    assert quantize(export, tmp_path / "out", "--calibration", text) == 0
+    assert error_of(load(tmp_path / "out"), source, text) < 0.25
+
+
 def test_damaged_weights_leave_nothing(llama, text, tmp_path, capsys):
     source = shutil.copytree(llama, tmp_path / "float")
     damage = {"model.layers.1.mlp.down_proj.weight": torch.full((128, 256), torch.nan).half()}

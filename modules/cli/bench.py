@@ -38,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.act_order and not args.shape:
         raise UsageError("--act-order goes with --shape; a model's files say whether it has act-order")
+    if args.tokenizer and args.shape:
+        raise UsageError("--shape has no use for --tokenizer; drop it")
     if not args.new_tokens and (args.depth or args.streams > 1 or not args.prompt_tokens):
         raise UsageError("--new-tokens 0 leaves no decode to time")
     run_as_rank(load_options(args), lambda options, _: _report(args, options))

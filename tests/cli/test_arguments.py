@@ -101,6 +101,7 @@ def test_listen_chooses_the_host(line, host):
         ("--allow-origin example.org", "http://"),
         ("--idle-timeout nan", "minutes"),
         ("llama-7b", "--model MODEL"),
+        ("bench --shape llama-tiny --tokenizer gpt2", "no use for --tokenizer"),
     ],
 )
 def test_a_mistake_gets_one_line(line, advice, capsys):

@@ -81,6 +81,7 @@ class Conversations:
             self._answer(account, chat, node.parent, dataclasses.replace(node, content=text, created=0))
         elif text != node.content:
             account.history.rewrite(chat, message, text, {"ending": "edited"})
+            account.history.choose(chat, message)
             account.history.touch(chat)
 
     def choose(self, account: Account, chat: str, message: int) -> None:
@@ -146,6 +147,7 @@ class Conversations:
         path = tree.up_to(message)
         text = path[-1].content if path[-1].content.strip() else ""
         request, dropped = self._request(account, tree, path if text else path[:-1], continue_last=bool(text))
+        account.history.choose(chat, message)  # another tab may have stepped to another version
         account.history.touch(chat)
         reply = self._replies[chat] = Reply(
             self._engine, request, account, chat=chat, message=message, earlier_text=text, dropped=dropped

@@ -93,13 +93,17 @@ class History:
             self._change(chat, "id", message, content=content, details=json.dumps(details))
 
     def choose(self, chat: str, message: int) -> None:
-        """Shows this version, bringing it back if it was removed."""
-        query = f"SELECT parent FROM messages WHERE id = ? AND {OWN_CHAT}"
+        """Shows this version and those that lead to it. One that was removed returns with its replies."""
+        query = f"SELECT parent, chosen, deleted FROM messages WHERE id = ? AND {OWN_CHAT}"
+        restore = "UPDATE messages SET deleted = NULL WHERE chat = ? AND parent = ? AND deleted = ?"
         with self._database:
-            for (parent,) in self._database.execute(query, (message, chat, self.owner)).fetchall():
-                self._change(chat, "parent", parent, chosen=False)
-                self._change(chat, "id", message, chosen=True, deleted=None)
-                self._change(chat, "parent", message, deleted=None)
+            while row := self._database.execute(query, (message, chat, self.owner)).fetchone():
+                parent, chosen, deleted = row
+                if deleted or not chosen:
+                    self._change(chat, "parent", parent, chosen=False)
+                    self._change(chat, "id", message, chosen=True, deleted=None)
+                    self._database.execute(restore, (chat, message, deleted))
+                message = parent
 
     def set_aside(self, chat: str, message: int, *, delete: bool) -> None:
         """The conversation then ends before it. With `delete` it goes, with its replies, until chosen."""

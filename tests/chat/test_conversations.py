@@ -2,6 +2,7 @@ import pytest
 
 from halfbyte.modules.chat import replies
 from halfbyte.modules.chat.cards import Character
+from halfbyte.modules.chat.chat_files import read_chat, to_json
 from halfbyte.modules.chat.errors import ChatError, NotFound
 from halfbyte.modules.chat.prompts import split_reasoning
 from halfbyte.modules.chat.tree import Attachment, Node
@@ -118,6 +119,45 @@ async def test_removing_a_turn_can_be_undone_and_spares_other_versions(tab):
     await tab.do("remove_last_turn", -1)
     assert tab.texts == []
     assert "reply 2" in [node.content for node in tab.tree.nodes.values()]
+
+
+async def test_stepping_between_versions_leaves_a_removed_turn_removed(tab):
+    await tab.send("one", "regretted")
+    await tab.do("remove_last_turn", -1)
+    first = tab.tree.path()[1].id
+    await tab.do("regenerate", 1)
+    tab.conversations.choose(tab.account, tab.id, first)
+    assert tab.texts == ["one", "reply 1"]
+    assert tab.account.history.summaries("regretted") == []
+
+
+async def test_undoing_a_removal_brings_back_the_turns_that_lead_to_it(tab):
+    await tab.send("one", "two")
+    removed = await tab.do("remove_last_turn", -1)
+    await tab.do("remove_last_turn", -1)  # in another tab
+    tab.conversations.choose(tab.account, tab.id, removed.id)
+    assert len(read_chat("export.json", to_json(tab.tree), "Ann").nodes) == 4
+    assert tab.texts == ["one", "reply 1", "two", "reply 2"]
+
+
+@pytest.mark.parametrize(
+    ("action", "index", "values", "options", "ending"),
+    [
+        ("regenerate", 3, [], {}, ["two", "reply 4"]),
+        ("continue_reply", 3, [], {}, ["two", "reply 2reply 4"]),
+        ("edit", 2, ["mine"], {"resend": True}, ["mine", "reply 4"]),
+        ("edit", 2, ["mine"], {"resend": False}, ["mine", "reply 2"]),
+    ],
+)
+async def test_work_on_a_version_that_another_tab_has_left_is_shown(
+    tab, action, index, values, options, ending
+):
+    await tab.send("one", "two")
+    message = tab.tree.path()[index].id
+    await tab.do("regenerate", 1)  # in another tab
+    getattr(tab.conversations, action)(tab.account, tab.id, message, *values, **options)
+    await tab.settle()
+    assert tab.texts == ["one", "reply 1", *ending]
 
 
 async def test_a_failure_keeps_the_message_and_spoils_no_later_turn(tab, engine):

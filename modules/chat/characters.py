@@ -6,12 +6,15 @@ from pathlib import Path
 from halfbyte.modules.chat.cards import PNG_SIGNATURE, Character, read_card, thumbnail
 from halfbyte.modules.chat.documents import write_atomically
 from halfbyte.modules.chat.errors import ChatError, NotFound
-from halfbyte.modules.chat.shelf import Shelf, free_name
+from halfbyte.modules.chat.shelf import Shelf, free_name, require_name
 
 
 class Characters:
     def __init__(self, user_data: Path) -> None:
         self._shelf = Shelf(user_data / "characters", _named_card)
+
+    def __contains__(self, name: object) -> bool:
+        return any(name in (listed, path.stem) for listed, (path, _) in self._shelf.entries().items())
 
     def names(self) -> list[str]:
         return list(self._shelf.entries())
@@ -30,9 +33,10 @@ class Characters:
 
     def save(self, character: Character, replacing: str | None = None) -> None:
         """A new character, or with `replacing` a change to one, which may rename it."""
+        require_name(character.name)
         if character.name != replacing and character.name in self.names():
             raise ChatError(f"There is already a character called {character.name}; choose another name")
-        self._shelf.save(replacing if replacing and character.name else character.name, character.document())
+        self._shelf.save(replacing or character.name, character.document())
 
     def delete(self, name: str) -> None:
         self._shelf.delete(self._find(name)[0])
@@ -41,19 +45,28 @@ class Characters:
         """Returns the name that it got, which replaces nothing."""
         character = read_card(file_name, data)
         picture = thumbnail(file_name, data) if data.startswith(PNG_SIGNATURE) else None
-        others = [name for name, (_, held) in self._shelf.entries().items() if held != character]
-        character = replace(character, name=free_name(character.name, others))
-        path = self._shelf.save(character.name, character.document())
-        if picture:
+        entries = self._shelf.entries()
+        others = [
+            name for name, (_, held) in entries.items() if replace(held, name=character.name) != character
+        ]
+        name = free_name(character.name, others)
+        if name in entries:
+            path = entries[name][0]
+        else:
+            path = self._shelf.save(name, replace(character, name=name).document())
+        if picture and not _picture_beside(path):
             write_atomically(path.with_suffix(".png"), picture)
-        return character.name
+        return name
 
     def _find(self, name: str) -> tuple[Path, Character]:
+        """It has the name that it is listed by, which has a number if another file holds the same one."""
         entries = self._shelf.entries()
-        entry = entries.get(name) or next((each for each in entries.values() if each[0].stem == name), None)
-        if entry is None:
+        by_stem = (listed for listed, (path, _) in entries.items() if path.stem == name)
+        listed = name if name in entries else next(by_stem, None)
+        if listed is None:
             raise NotFound(f"There is no character called {name!r}; add it in the Characters tab")
-        return entry
+        path, character = entries[listed]
+        return path, replace(character, name=listed)
 
 
 def _picture_beside(path: Path) -> Path | None:

@@ -109,9 +109,9 @@ def _log_nodes(document: Document) -> list[Node]:
             raise ValueError(f"row {index + 1} should be a pair: the user's text and the reply")
         for role, cell in zip(("user", "assistant"), row, strict=False):
             content = text_of({f"row {index + 1}": cell}, f"row {index + 1}")
-            if content in ("", GREETING_MARK):
-                continue
             notes = _map(metadata, f"{role}_{index}")
+            if content == GREETING_MARK or not (content or _attachments(notes)):
+                continue
             versions = [
                 text_of(version, "content") or html.unescape(text_of(version, "visible_content"))
                 for version in _list(notes, "versions", dict)

@@ -90,7 +90,10 @@ def truth(document: Document, key: str, default: bool) -> bool:
 
 
 def to_yaml(document: Document) -> bytes:
-    return yaml.safe_dump({VERSION_KEY: VERSION, **document}, allow_unicode=True, sort_keys=False).encode()
+    fields = {VERSION_KEY: VERSION, **document}
+    text = yaml.safe_dump(fields, allow_unicode=True, sort_keys=False)
+    # PyYAML reads an unescaped U+0085 back as a space.
+    return (yaml.safe_dump(fields, sort_keys=False) if "\x85" in text else text).encode()
 
 
 def write_atomically(path: Path, data: bytes) -> None:

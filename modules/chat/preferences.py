@@ -20,10 +20,12 @@ from halfbyte.modules.chat.documents import (
 )
 from halfbyte.modules.chat.presets import DEFAULT_PRESET, NEUTRAL, Values, sampler_values
 from halfbyte.modules.chat.text import decode
+from halfbyte.modules.engine.request import LARGE, MAX_STRING_CHARACTERS, MAX_STRINGS
 
 logger = logging.getLogger(__name__)
 
 THEMES = ("system", "light", "dark")
+LARGEST_SEED = 2**53 - 1  # a larger one would be rounded, here and in the page
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -73,6 +75,11 @@ def checked(document: Document) -> dict[str, Any]:
     changes = {name: read(document, key) for key, (name, read) in _READERS.items() if key in document}
     if truth(document, "stop_at_newline", False):
         changes["stopping_strings"] = [*changes.get("stopping_strings", []), "\n"]
+    stops = changes.get("stopping_strings", [])
+    if len(stops) > MAX_STRINGS or any(len(stop) > MAX_STRING_CHARACTERS for stop in stops):
+        raise ValueError(
+            f"stopping_strings may be at most {MAX_STRINGS} strings of {MAX_STRING_CHARACTERS} characters"
+        )
     sampling = sampler_values(document)
     if sampling or "preset" in changes:
         changes["sampling"] = sampling
@@ -83,11 +90,11 @@ def _name(document: Document, key: str) -> str:
     return one_line(text_of(document, key)) or getattr(Preferences(), key)
 
 
-def _at_least(minimum: int) -> Callable[[Document, str], int]:
+def _between(minimum: int, maximum: int = LARGE) -> Callable[[Document, str], int]:
     def read(document: Document, key: str) -> int:
         value = int(number(document, key, 0))
-        if value < minimum:
-            raise ValueError(f"{key} is {value}, but must be {minimum} or more")
+        if not minimum <= value <= maximum:
+            raise ValueError(f"{key} is {value}, but must be between {minimum} and {maximum}")
         return value
 
     return read
@@ -129,10 +136,10 @@ _READERS: dict[str, tuple[str, Callable[[Document, str], Any]]] = {
     "custom_system_message": ("custom_system_message", text_of),
     "character": ("character", text_of),
     "mode": ("mode", _one_of(_MODES)),
-    "max_new_tokens": ("max_new_tokens", _at_least(0)),
-    "chat_prompt_size": ("truncation_length", _at_least(0)),
-    "truncation_length": ("truncation_length", _at_least(0)),
-    "seed": ("seed", _at_least(-1)),
+    "max_new_tokens": ("max_new_tokens", _between(0)),
+    "chat_prompt_size": ("truncation_length", _between(0)),
+    "truncation_length": ("truncation_length", _between(0)),
+    "seed": ("seed", _between(-1, LARGEST_SEED)),
     "custom_stopping_strings": ("stopping_strings", _strings),
     "stopping_strings": ("stopping_strings", _strings),
     "dark_theme": ("theme", lambda document, key: "dark" if truth(document, key, False) else "light"),

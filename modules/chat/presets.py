@@ -73,8 +73,10 @@ class Presets:
     def add_file(self, file_name: str, data: bytes) -> tuple[str, list[str]]:
         """Returns the name that it got, which replaces nothing, and the keys that were left out."""
         name, values, unused = read_preset(file_name, data)
-        name = free_name(name, [other for other, held in self._all().items() if held != values])
-        self.save(name, values)
+        presets = self._all()
+        name = free_name(name, [other for other, held in presets.items() if held != values])
+        if name not in presets:
+            self.save(name, values)
         return name, unused
 
     def _all(self) -> dict[str, Values]:
@@ -85,7 +87,7 @@ def read_preset(file_name: str, data: bytes) -> tuple[str, Values, list[str]]:
     """Its name, its values, and the keys that are set but mean nothing here."""
     with reading(file_name):
         text = decode(data)
-        assignments = re.search(r"^\s*\w+\s*=", text, re.MULTILINE)
+        assignments = re.match(r"(\s*#.*\n)*\s*\w+\s*=", text)  # by its first line that is no comment
         document = _assignments(text) if assignments else parse(text)
         document = {ALIASES.get(key, key): value for key, value in document.items()}
         if VERSION_KEY not in document and not document.keys() & {*NEUTRAL, "do_sample"}:

@@ -24,6 +24,11 @@ def safe_stem(name: str) -> str:
     return f"{stem}_" if re.fullmatch(r"|con|prn|aux|nul|(com|lpt)\d", stem, re.IGNORECASE) else stem
 
 
+def require_name(name: str) -> None:
+    if not 0 < len(name.strip()) <= LONGEST_NAME:
+        raise ChatError(f"Give it a name of 1 to {LONGEST_NAME} characters")
+
+
 def free_name(name: str, taken: Container[str], pattern: str = "{} ({})") -> str:
     numbered = (pattern.format(name, count) for count in itertools.count(2))
     return next(each for each in itertools.chain([name], numbered) if each not in taken)
@@ -44,11 +49,10 @@ class Shelf(Generic[Item]):
         return dict(sorted(found.items(), key=lambda entry: entry[0].casefold()))
 
     def save(self, name: str, document: Document) -> Path:
-        if not 0 < len(name.strip()) <= LONGEST_NAME:
-            raise ChatError(f"Give it a name of 1 to {LONGEST_NAME} characters")
         if entry := self.entries().get(name):
             path = entry[0].with_suffix(".yaml")
         else:
+            require_name(name)
             # Some file systems ignore case.
             taken = {path.stem.casefold() for path in self._files()}
             stem = safe_stem(name)

@@ -38,7 +38,7 @@ class Workspace:
         self.conversations = Conversations(engine, self.characters)
         self.notebooks = Notebooks(engine)
         self.models = Models(engine, startup, user_data)
-        if missing := self.account("").missing_choices(self.characters.names()):
+        if missing := self.account("").missing_choices(self.characters):
             logger.warning("Settings that cannot be followed: %s", ", ".join(missing))
 
     def account(self, owner: str) -> Account:

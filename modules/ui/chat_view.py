@@ -30,7 +30,7 @@ class ChatView:
         path = tree.path() if before is None else tree.up_to(before)[:-1]
         reply = self._workspace.conversations.reply(tree)
         writing = reply and reply.message
-        character = tree.character and tree.character.name
+        character = tree.character and self._workspace.conversations.cast(account, tree).name
         return {
             "id": tree.id or None,
             "title": tree.title,

@@ -36,7 +36,7 @@ def file_routes(site: Site) -> APIRouter:
         if kind == "settings":
             changes, unused = read_settings(name, data)
             account.apply(changes)
-            return {"key": name, "unused": unused + account.missing_choices(characters.names())}
+            return {"key": name, "unused": unused + account.missing_choices(characters)}
         who.require_editor()
         if kind == "character":
             return {"key": characters.add_file(name, data)}

@@ -1,10 +1,14 @@
 import json
+from dataclasses import replace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 from halfbyte.modules.chat.cards import Character, read_card
 from halfbyte.modules.chat.characters import Characters
+from halfbyte.modules.chat.documents import to_yaml
 from halfbyte.modules.chat.errors import BadFile, ChatError
 from tests.chat.samples import TAVERN, card_png, however_saved
 
@@ -96,3 +100,43 @@ def test_nothing_is_overwritten_by_an_import_a_rename_or_a_new_character(tmp_pat
     characters.delete("Bea")
     assert characters.names() == ["Ada", "Zoë"]
     assert len(list(tmp_path.glob("characters/deleted/*/*.yaml"))) == 1
+
+
+def test_importing_a_character_again_leaves_its_files_as_they_are(tmp_path):
+    characters, card = Characters(tmp_path), card_png(chara=TAVERN)
+    characters.save(Character("Zoë", "another"))
+    assert characters.add_file("a.json", json.dumps(TAVERN).encode()) == "Zoë (2)"
+    assert characters.add_file("a.png", card) == "Zoë (2)"
+    picture = characters.picture("Zoë (2)")
+    document = picture.with_suffix(".yaml")
+    mine = {picture: b"a portrait", document: document.read_bytes() + b"# a note\n"}
+    for path, data in mine.items():
+        path.write_bytes(data)
+    assert characters.add_file("a.png", card) == "Zoë (2)"
+    assert {path: path.read_bytes() for path in mine} == mine
+
+
+def test_two_files_with_one_name_are_two_characters(tmp_path):
+    (tmp_path / "characters").mkdir()
+    for stem in "ab":
+        (tmp_path / f"characters/{stem}.yaml").write_text(f"name: Ada\ncontext: {stem}")
+    characters = Characters(tmp_path)
+    second = characters.get("Ada (2)")
+    assert characters.get(second.name) == characters.get("b") == second
+    characters.save(replace(second, greeting="Hi"), replacing="Ada (2)")
+    assert [characters.get(name).greeting for name in characters.names()] == ["", "Hi"]
+
+
+@pytest.mark.parametrize("name", ["", "x" * 201])
+def test_a_new_name_is_held_to_the_same_rule_as_a_first_one(tmp_path, name):
+    characters = Characters(tmp_path)
+    characters.save(Character("Ada"))
+    with pytest.raises(ChatError, match="1 to 200 characters"):
+        characters.save(Character(name), replacing="Ada")
+    assert characters.names() == ["Ada"]
+
+
+@given(st.text(st.sampled_from("a :#-'\"\\\n\t\x85\xa0\u2028\ufeff\x1a`é🙂")))
+def test_any_context_comes_back_from_its_file(text):
+    character = Character("Ada", f"<{text}>")
+    assert read_card("file", to_yaml(character.document())) == character

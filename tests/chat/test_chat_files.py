@@ -48,6 +48,12 @@ def test_a_log_brings_its_versions_and_attachments():
     assert path[0].attachments == (Attachment("a.txt", "words"),)
 
 
+def test_a_message_that_is_only_an_attachment_is_kept():
+    metadata = {"user_0": {"attachments": [{"name": "a.txt", "content": "words"}]}}
+    tree = read_chat("log.json", json.dumps({"internal": [["", "b"]], "metadata": metadata}).encode(), "Ann")
+    assert [node.attachments for node in tree.path()] == [(Attachment("a.txt", "words"),), ()]
+
+
 def test_an_export_comes_back_whole(account):
     nodes = [
         Node(id=1, role="user", content="q 🙂", attachments=(Attachment("a.txt", "words"),)),

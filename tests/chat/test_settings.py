@@ -58,6 +58,20 @@ def test_a_saved_preset_hides_a_built_in_one_until_it_is_deleted(tmp_path):
     assert presets.get("Precise") == BUILT_IN["Precise"]
 
 
+def test_importing_a_preset_again_leaves_its_file_as_it_is(tmp_path):
+    file, data = tmp_path / "presets/Mine.yaml", b"top_k: 2\ntfs: 0.9\n"
+    file.parent.mkdir()
+    file.write_bytes(data)
+    assert Presets(tmp_path).add_file("Mine.yaml", data) == ("Mine", ["tfs"])
+    assert file.read_bytes() == data
+
+
+def test_a_name_that_wraps_in_its_file_is_not_taken_for_an_assignment(tmp_path):
+    name = "For long stories, " * 4 + "with temp=1.3"
+    Presets(tmp_path).save(name, {"temperature": 1.3})
+    assert Presets(tmp_path).get(name) == {"temperature": 1.3}
+
+
 @however_saved
 def test_settings_of_2023_and_of_today(save):
     march = {
@@ -115,6 +129,32 @@ def test_a_bad_change_alters_nothing_and_a_preset_resets_the_sliders(account):
     assert account.preferences == Preferences(sampling={"top_k": 3, "min_p": 0.5})
     account.change({"preset": "Balanced"})
     assert account.preferences == Preferences()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"seed": 1e30},
+        {"max_new_tokens": 1e30},
+        {"truncation_length": 1e10},
+        {"stopping_strings": ["a" * 2000]},
+        {"stopping_strings": ["a"] * 300},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_a_setting_that_no_request_could_carry_is_refused_at_once(account, change):
+    with pytest.raises(HalfbyteError, match=next(iter(change))):
+        account.change(change)
+    assert account.preferences == Preferences()
+
+
+def test_settings_may_name_a_character_by_its_file(open_workspace, tmp_path, caplog):
+    (tmp_path / "characters").mkdir()
+    (tmp_path / "characters/Assistant.yaml").write_text("name: AI\ngreeting: Hi")
+    (tmp_path / "settings.yaml").write_text("character: Assistant")
+    workspace = open_workspace()
+    assert workspace.conversations.draft(workspace.account("")).character.name == "AI"
+    assert caplog.messages == []
 
 
 def test_loading_options_are_remembered_for_each_model_and_a_flag_wins(tmp_path):

@@ -18,7 +18,6 @@ class Facts:
     family: str
     format: str
     bits: int
-    group_size: int | None
     size_bytes: int
     memory_bytes: int  # with no loading options
 

@@ -11,7 +11,6 @@ ALTERNATIVES = 5
 
 @dataclass(frozen=True, slots=True)
 class Choice:
-    id: int
     text: str  # empty for an end of text, and for a token that only begins a character
     probability: float
     alternatives: tuple["Choice", ...] = ()  # best first
@@ -33,4 +32,4 @@ def choices(run: Run, start: int = 0) -> list[Choice]:
 
 def _choice(token: ScoredToken, text: str) -> Choice:
     others = tuple(_choice(other, other.piece.decode(errors="replace")) for other in token.alternatives)
-    return Choice(token.id, text, math.exp(token.logprob or 0), others)
+    return Choice(text, math.exp(token.logprob or 0), others)

@@ -58,5 +58,5 @@ def test_a_page_can_name_only_a_local_model(workspace, name):
     ],
 )
 def test_where_two_replies_part(first, second, places):
-    replies = [[Choice(0, text, 1.0) for text in reply.split("|")] for reply in (first, second)]
+    replies = [[Choice(text, 1.0) for text in reply.split("|")] for reply in (first, second)]
     assert parting(*replies) == places

@@ -71,11 +71,13 @@ def _shows_system(
     messages: Sequence[Message], text: str, tokenizer: "Tokenizer", options: dict[str, Any]
 ) -> bool:
     """A template may also edit the system text, such as to take a switch out of it. A probe tells which."""
-    system = [each.content.strip() for each in messages if each.role == "system"]
-    if not system or any(content in text for content in system):
+    unseen = [each.role == "system" and each.content.strip() not in text for each in messages]
+    if not any(unseen):
         return True
-    probed = [replace(each, content=PROBE) if each.role == "system" else each for each in messages]
-    return PROBE in _render(probed, tokenizer, False, options)
+    probes = {index: f"{PROBE}{index}x" for index, missing in enumerate(unseen) if missing}
+    probed = [replace(each, content=probes.get(index, each.content)) for index, each in enumerate(messages)]
+    probed_text = _render(probed, tokenizer, False, options)
+    return all(probe in probed_text for probe in probes.values())
 
 
 def _without_system(messages: Sequence[Message]) -> list[Message]:

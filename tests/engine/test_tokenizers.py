@@ -22,6 +22,10 @@ ALTERNATING = (
     "{{ raise_exception('Roles must alternate') }}{% endif %}[{{ m.content | trim }}]{% endfor %}"
 )
 DEAF_TO_SYSTEM = "{% for m in messages if m.role != 'system' %}[{{ m.content }}]{% endfor %}"
+FIRST_SYSTEM_ONLY = (
+    "{% for m in messages %}{% if loop.first or m.role != 'system' %}[{{ m.content }}]{% endif %}{% endfor %}"
+)
+SECOND_SYSTEM = (Message("system", "Be brief."), Message("system", "In French."), Message("user", "Hi"))
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +80,8 @@ def rendered(folder, template, roles, **options):
         (ALTERNATING, "assistant user", "[][a][u]"),
         (ALTERNATING, "user user assistant user", "[u\n\nu][a][u]"),
         (DEAF_TO_SYSTEM, "system user", "[s\n\nu]"),
+        (FIRST_SYSTEM_ONLY, SECOND_SYSTEM, "[Be brief.\n\nIn French.][Hi]"),
+        (FIRST_SYSTEM_ONLY, (*SECOND_SYSTEM[::2], SECOND_SYSTEM[1]), "[Be brief.\n\nHi\n\nIn French.]"),
         ("{% for m in messages %}[{{ m.content | replace('s', '') }}]{% endfor %}", "system user", "[][u]"),
     ],
 )

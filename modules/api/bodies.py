@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, Field, StrictInt
+from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
 from halfbyte.modules.api.errors import Json
 from halfbyte.modules.api.fields import GenerationFields, ListOf
@@ -130,12 +130,14 @@ class Tool(BaseModel):
 
 
 class TemplateOptions(BaseModel):
+    model_config = ConfigDict(extra="allow")  # so that the others can be named as ignored
+
     enable_thinking: bool | None = None
 
 
 class ChatBody(Body):
     messages: ListOf[ChatMessage]
-    max_completion_tokens: int | None = None
+    max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     tools: ListOf[Tool] = Field(default_factory=list, max_length=128)
@@ -183,6 +185,10 @@ class ChatBody(Body):
             tools=tuple(tool.model_dump(exclude_none=True) for tool in self.offered_tools),
             enable_thinking=self.chat_template_kwargs.enable_thinking if thinking is None else thinking,
         )
+
+    def ignored(self) -> list[str]:
+        options = [f"chat_template_kwargs.{name}" for name in self.chat_template_kwargs.model_extra or ()]
+        return [*super().ignored(), *options, *([] if self.add_bos_token else ["add_bos_token"])]
 
     @property
     def offered_tools(self) -> list[Tool]:

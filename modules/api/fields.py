@@ -51,6 +51,8 @@ UNSUPPORTED = (
     "negative_prompt",
     "nsigma",
     "penalty_alpha",
+    "reasoning_effort",
+    "response_format",  # on the routes that do not declare it
     "skew",
     "smoothing_factor",
     "suffix",

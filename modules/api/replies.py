@@ -69,13 +69,14 @@ class Reply(ABC):
 
     async def _lines(self, events: Events) -> AsyncIterator[str]:
         with_usage = bool(self._body.stream_options and self._body.stream_options.include_usage)
+        no_usage = {"usage": None} if with_usage else {}
         for choice in self._openings():
-            yield _data(self._envelope(self.CHUNK_OBJECT, [choice]))
+            yield _data(self._envelope(self.CHUNK_OBJECT, [choice]) | no_usage)
         try:
             async for piece in self._pieces(events):
                 chunk = self._envelope(self.CHUNK_OBJECT, [self._choice(piece, self._chunk_content(piece))])
                 is_last = len(self._timings) == len(self._finders) and not with_usage
-                yield _data(chunk | self._total_timings() if is_last else chunk)
+                yield _data(chunk | self._total_timings() if is_last else chunk | no_usage)
             if with_usage:
                 yield _data(self._envelope(self.CHUNK_OBJECT, []) | self._usage() | self._total_timings())
         except HalfbyteError as error:  # the status has gone out, so the error travels as an event

@@ -79,8 +79,9 @@ class Service:
             raise Refusal(404, f"There is no local model {name!r}; there are: {choices}", "model_not_found")
         arguments = arguments or LoadArguments.model_validate({})
         warn_of(list(arguments.model_extra or ()))
-        changes = arguments.model_dump(include=set(LoadArguments.model_fields), exclude_none=True)
-        options = self._options(local, changes)
+        # Not by model_dump, where an unknown argument such as "bits" would stand in for the field.
+        values = {field: getattr(arguments, field) for field in LoadArguments.model_fields}
+        options = self._options(local, {field: value for field, value in values.items() if value is not None})
         await self.engine.load(options)
         self._template = (options, template) if template else None
 

@@ -5,10 +5,11 @@ import openai
 import pytest
 from fastapi.testclient import TestClient
 
+from halfbyte.modules.api.guard import IS_ADMIN
 from halfbyte.modules.api.limits import MAX_BODY_BYTES, MAX_NESTING
 from halfbyte.modules.engine.client import EngineClient
 from halfbyte.modules.engine.errors import EngineUnavailable
-from halfbyte.modules.engine.events import Delta, Started
+from halfbyte.modules.engine.events import Delta, Finished, Started, Timings
 from tests.api.conftest import CONTEXT, app_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$")  # openai, of client.completions
@@ -186,3 +187,45 @@ def test_a_failure_in_mid_reply_reaches_the_client(tmp_path, stream):
     body = response.text.split("data: ")[-2] if stream else response.text
     assert response.status_code == (200 if stream else 503)
     assert json.loads(body)["error"]["message"] == "The worker has gone"
+
+
+class Brief(EngineClient):
+    """Answers "Hi", and keeps the options of a load."""
+
+    async def load(self, options):
+        self.loaded = options
+
+    async def generate_many(self, requests, stop, model):
+        yield 0, Started("tiny", 1, 0)
+        yield 0, Delta("Hi")
+        yield 0, Finished("stop", Timings(0, 1, 1, 1, 1, 1))
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_with_include_usage_every_chunk_has_the_field(tmp_path, route):
+    streaming = {"stream": True, "stream_options": {"include_usage": True}}
+    text = TestClient(app_of(Brief(), tmp_path)).post(route, json=ROUTES[route] | streaming).text
+    *others, last = (json.loads(chunk)["usage"] for chunk in text.split("data: ")[1:-1])
+    assert set(others) == {None} and last["total_tokens"] == 2
+
+
+def test_a_bad_max_completion_tokens_is_named(tmp_path):
+    route = "/v1/chat/completions"
+    response = TestClient(app_of(Brief(), tmp_path)).post(
+        route, json=ROUTES[route] | {"max_completion_tokens": -1}
+    )
+    assert refusal(response)["param"] == "max_completion_tokens"
+
+
+def test_a_loading_argument_that_is_called_ignored_has_no_effect(scripted_model, caplog):
+    engine = Brief()
+    app = app_of(engine, scripted_model.parent)
+
+    async def as_admin(scope, receive, send):
+        await app({**scope, IS_ADMIN: True}, receive, send)
+
+    arguments = {"wbits": 4, "bits": "many", "group_size": [1], "context_size": -1}
+    body = {"model_name": scripted_model.name, "args": arguments}
+    assert TestClient(as_admin).post("/v1/internal/model/load", json=body).json() == "OK"
+    assert "'bits' is not supported" in caplog.text
+    assert (engine.loaded.bits, engine.loaded.group_size, engine.loaded.context_size) == (4, None, None)

@@ -8,8 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from websockets.sync.client import connect
 
-from halfbyte.modules.api.bodies import CompletionBody
+from halfbyte.modules.api.bodies import ChatBody, CompletionBody
 from halfbyte.modules.api.fields import ALIASES
+from halfbyte.modules.api.legacy import GenerateBody
 
 ENDLESS = {"prompt": "Hi", "max_new_tokens": 8000, "ban_eos_token": True}
 USER = [{"role": "user", "content": "Hello"}]
@@ -97,6 +98,21 @@ def test_an_unsupported_field_that_is_set_is_named_in_the_reply_and_the_log(serv
     for route in ("/v1/completions", "/api/v1/generate"):
         (warning,) = post(server, route, **SILLY_TAVERN | field | {"stream": False})["warnings"]
         assert next(iter(field)) in warning and warning in server.log
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "ignored"),
+    [
+        (ChatBody, {"reasoning_effort": "low"}, ["reasoning_effort"]),
+        (ChatBody, {"chat_template_kwargs": {"thinking": False}}, ["chat_template_kwargs.thinking"]),
+        (ChatBody, {"chat_template_kwargs": {"enable_thinking": False}}, []),
+        (ChatBody, {"add_bos_token": False}, ["add_bos_token"]),
+        (ChatBody, {"add_bos_token": True, "response_format": {"type": "json_object"}}, []),
+        (GenerateBody, {"response_format": {"type": "json_object"}}, ["response_format"]),
+    ],
+)
+def test_a_field_that_this_route_cannot_follow_is_named(kind, fields, ignored):
+    assert kind.model_validate({"prompt": "", "messages": USER, **fields}).ignored() == ignored
 
 
 @pytest.mark.parametrize(("name", "alias"), [(name, alias) for name in ALIASES for alias in ALIASES[name]])

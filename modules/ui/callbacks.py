@@ -23,6 +23,20 @@ def script(module: str, call: str) -> str:
     return f"import(new URL('ui/static/{module}.js', document.baseURI)).then(module => module.{call})"
 
 
+def importing(kind: str) -> str:
+    """JavaScript that imports the files that the user picks, and gives the handler the last one's name."""
+    return "() => " + script("files", f"importFiles('{kind}')")
+
+
+def exporting(kind: str) -> str:
+    return "name => " + script("files", f"exportFile('{kind}', name)")
+
+
+def confirming_deletion(kind: str) -> str:
+    """JavaScript that gives the handler the name, or the empty text if the user declines."""
+    return f"name => confirm(`Delete the {kind} ${{name}}?`) ? name : ''"
+
+
 def widget(module: str, value: str = "", **options: Any) -> gr.HTML:
     """A component that a script of ours brings to life."""
     call = script(module, "mount(element, trigger, props, watch)")
@@ -39,6 +53,13 @@ def heading(title: str, explanation: str = "") -> gr.HTML:
 
 def button(label: str, **options: Any) -> gr.Button:
     return gr.Button(label, size="md", scale=0, min_width=0, **options)
+
+
+def title_row(title: str, explanation: str, *labels: str) -> list[gr.Button]:
+    """A tab's heading, with buttons beside it."""
+    with gr.Row(elem_classes="titled"):
+        heading(title, explanation)
+        return [button(label) for label in labels]
 
 
 def dropdown(label: str, choices: Sequence[Any] = (), **options: Any) -> gr.Dropdown:

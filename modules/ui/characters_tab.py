@@ -7,15 +7,25 @@ import gradio as gr
 
 from halfbyte.modules.chat.cards import Character
 from halfbyte.modules.chat.documents import one_line, whole_characters
-from halfbyte.modules.ui.callbacks import Call, Callbacks, Updates, button, heading, script, widget
+from halfbyte.modules.ui.callbacks import (
+    Call,
+    Callbacks,
+    Updates,
+    button,
+    confirming_deletion,
+    exporting,
+    importing,
+    script,
+    title_row,
+    widget,
+)
 
 
 class CharactersTab:
     def __init__(self, callbacks: Callbacks, tab: gr.Tab) -> None:
         self._characters = callbacks.site.workspace.characters
-        with gr.Row(elem_classes="titled"):
-            heading("Characters", "Who the model plays. Import Tavern cards (PNG or JSON) and YAML files.")
-            load, new = button("Import"), button("New character")
+        hint = "Who the model plays. Import Tavern cards (PNG or JSON) and YAML files."
+        load, new = title_row("Characters", hint, "Import", "New character")
         with gr.Row(elem_classes="split"):
             with gr.Column(scale=1, min_width=220):
                 self.listing = widget("choices")
@@ -40,12 +50,10 @@ class CharactersTab:
         on(self.listing.select, lambda call: self._show(call.data["name"]), [], shown)
         on(new.click, lambda call: self._show(""), [], shown)
         on(save.click, self._save, [*chosen, *fields], shown)
-        on(delete.click, self._delete, chosen, shown, js="name => confirm(`Delete ${name}?`) ? name : ''")
-        importing = f"""() => {script("files", "importFiles('character')")}"""
-        on(load.click, lambda call, name: name and self._show(name), chosen, shown, js=importing)
+        on(delete.click, self._delete, chosen, shown, js=confirming_deletion("character"))
+        on(load.click, lambda call, name: name and self._show(name), chosen, shown, js=importing("character"))
         callbacks.in_browser(chat.click, f"name => {script('page', 'startChat(name)')}", chosen)
-        exporting = script("files", "exportFile('character', name)")
-        callbacks.in_browser(export.click, f"name => {exporting}", chosen)
+        callbacks.in_browser(export.click, exporting("character"), chosen)
 
     def _show(self, name: str) -> Updates:
         character = self._characters.get(name) if name else Character("")

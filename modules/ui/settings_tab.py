@@ -7,7 +7,17 @@ from typing import Any
 import gradio as gr
 
 from halfbyte.modules.chat.documents import one_line
-from halfbyte.modules.ui.callbacks import Call, Callbacks, Updates, button, dropdown, heading, script
+from halfbyte.modules.ui.callbacks import (
+    Call,
+    Callbacks,
+    Updates,
+    button,
+    confirming_deletion,
+    dropdown,
+    exporting,
+    importing,
+    title_row,
+)
 
 # Sampling's field -> label, what it does, and the slider's minimum, maximum and step.
 COMMON = {
@@ -37,9 +47,8 @@ THEMES = [("As the system", "system"), ("Light", "light"), ("Dark", "dark")]
 class SettingsTab:
     def __init__(self, callbacks: Callbacks, tab: gr.Tab) -> None:
         self._presets = callbacks.site.workspace.presets
-        with gr.Row(elem_classes="titled"):
-            heading("Settings", "Changes are saved as you make them, and apply to the next reply.")
-            load_settings, export_settings = button("Import settings"), button("Export settings")
+        hint = "Changes are saved as you make them, and apply to the next reply."
+        load_settings, export_settings = title_row("Settings", hint, "Import settings", "Export settings")
         with gr.Row(elem_classes="split"):
             with gr.Column(min_width=300, elem_classes="card"):
                 self.fields = _chat_fields()
@@ -67,15 +76,12 @@ class SettingsTab:
             on(trigger, functools.partial(self._change, key), [control], trigger_mode="always_last")
         on(self.preset.select, self._choose, [self.preset], shown)
         on(save.click, self._save, [self.preset_name], shown)
-        asking = "name => confirm(`Delete the preset ${name}?`) ? name : ''"
-        on(delete.click, self._delete, [self.preset], shown, js=asking)
-        importing = "() => " + script("files", "importFiles('KIND')")
-        on(load.click, self._choose, [self.preset], shown, js=importing.replace("KIND", "preset"))
-        from_file = importing.replace("KIND", "settings")
+        on(delete.click, self._delete, [self.preset], shown, js=confirming_deletion("preset"))
+        on(load.click, self._choose, [self.preset], shown, js=importing("preset"))
+        from_file = importing("settings")
         on(load_settings.click, lambda call, _: self._show(call), [self.preset], everything, js=from_file)
-        for control, kind in ((export, "preset"), (export_settings, "settings")):
-            exporting = "name => " + script("files", f"exportFile('{kind}', name)")
-            callbacks.in_browser(control.click, exporting, [self.preset])
+        callbacks.in_browser(export.click, exporting("preset"), [self.preset])
+        callbacks.in_browser(export_settings.click, exporting("settings"), [self.preset])
 
     def _show(self, call: Call) -> Updates:
         values = dict(call.visitor.account.preferences.document())

@@ -184,6 +184,27 @@ def test_at_phone_width_every_tab_fits_and_the_input_is_in_view(page):
         assert panel.evaluate("panel => panel.scrollWidth") <= 375
 
 
+def test_a_long_model_name_covers_neither_the_logo_nor_a_tab(page):
+    expect(page.locator("#model")).to_contain_text("scripted")
+    page.locator("#model .name").evaluate("name => name.textContent = 'long'.repeat(40)")
+    for width in (320, 1024, 1280):
+        page.set_viewport_size({"width": width, "height": 667})
+        left = page.get_by_role("tab").last if width > 320 else page.locator("#top h1")
+        other, pill = left.bounding_box(), page.locator("#model").bounding_box()
+        assert 90 < other["x"] + other["width"] <= pill["x"] <= width - pill["width"]
+
+
+def test_a_chat_shows_the_present_name_of_its_character(server, home):
+    server.http.post("/ui/import/character?name=a", content="name: Ada\ncontext: Dry.")
+    server.http.post("/ui/draft", json={"character": "Ada"})
+    chat = server.http.post("/ui/send", json={"text": "hello"}).json()["id"]
+    file = home / "data/characters/Ada.yaml"
+    file.write_text("name: Bea\ncontext: Dry.")
+    shown = server.http.get(f"/ui/chats/{chat}").json()["character"]
+    file.unlink()
+    assert shown == "Bea"
+
+
 def test_no_file_can_be_fetched_or_uploaded_through_gradio(server, home):
     (home / "gradio/note.txt").write_text("private")
     for file in (home / "gradio/note.txt", home / "data/chats.sqlite", "data/chats.sqlite"):

@@ -68,6 +68,9 @@ def test_settings_and_presets_persist(page, home):
     expect(page.locator("body.dark")).to_be_attached()
     exported = yaml.safe_load(downloaded(page, button(page, "Export settings"))[1])
     assert (exported["preset"], exported["custom_system_message"]) == ("Mine", "Pasted")
+    page.once("dialog", lambda dialog: dialog.accept())
+    button(page, "Delete").click()
+    expect(page.get_by_label("Sampling preset")).to_have_value("Balanced")
 
 
 def test_the_notebook_completes_stops_undoes_and_shows_alternatives(page):
@@ -99,6 +102,17 @@ def test_the_notebook_completes_stops_undoes_and_shows_alternatives(page):
     page.reload()
     open_tab(page, "Notebook")
     expect(text).to_have_value("kept")
+
+
+def test_generate_cannot_overwrite_a_notebook_that_has_not_been_read(page, server):
+    server.http.post("/ui/notebook", json={"text": "precious"})
+    page.route("**/ui/notebook", lambda route: route.abort())
+    page.reload()
+    open_tab(page, "Notebook")
+    expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+    button(page, "Generate").click()
+    page.wait_for_timeout(300)
+    assert server.http.get("/ui/notebook").json() == "precious"
 
 
 def test_compare_marks_where_two_models_part_and_plots_their_speed(page, server):

@@ -64,7 +64,8 @@ class Notebook {
 
     async generate(prompt) {
         const { ui } = this;
-        if (this.writing || !ui.length.reportValidity()) return;
+        // It is read-only while the model writes, and until the stored text has come.
+        if (ui.text.readOnly || !ui.length.reportValidity()) return;
         this.earlier.push([this.text, this.tokens]);
         this.setWriting(true);
         this.edited(prompt);

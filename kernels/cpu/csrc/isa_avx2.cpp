@@ -9,7 +9,9 @@ namespace halfbyte::avx2 {
 namespace {
 
 constexpr const char* kName = "avx2";
-constexpr int kLanes = 8, kTileRows = 6, kFloatTileRows = 6, kSumRegisters = 12, kByteBias = 128;
+constexpr int kLanes = 8, kHeldVectors = 1, kFloatTileRows = 6, kSumRegisters = 12, kByteBias = 0;
+constexpr int kPrefetchBytes = 512;
+constexpr bool kStaggered = true, kShortSums = true;
 #include "vector_types.h"
 
 HALFBYTE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -48,16 +50,14 @@ HALFBYTE_INLINE Ints dot_nibbles(Ints sums, Ints codes, Ints inputs) {
     return Ints(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(__m256i(codes), __m256i(inputs))));
 }
 
-HALFBYTE_INLINE Ints finish_nibbles(Ints sums) {
-    return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
+// The instruction that adds the halves also multiplies them, so a step that is a whole number costs nothing.
+HALFBYTE_INLINE Floats scale_nibbles(Ints sums, Ints whole_steps) {
+    return to_floats(Ints(_mm256_madd_epi16(__m256i(sums), __m256i(whole_steps))));
 }
 
-// vpmaddubsw would saturate on codes up to 255. Centred codes are at most 128 in size, and their signs
-// move to the inputs.
 HALFBYTE_INLINE Ints dot_bytes(Ints sums, Ints codes, Ints inputs) {
-    const __m256i centered = _mm256_xor_si256(__m256i(codes), _mm256_set1_epi8(-128));
-    return sums + finish_nibbles(Ints(_mm256_maddubs_epi16(_mm256_abs_epi8(centered),
-                                                           _mm256_sign_epi8(__m256i(inputs), centered))));
+    const __m256i pairs = _mm256_maddubs_epi16(__m256i(codes), __m256i(inputs));
+    return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 }
 
 #include "kernel_table.h"

@@ -17,7 +17,9 @@ namespace halfbyte::avx512 {
 namespace {
 
 constexpr const char* kName = "avx512-vnni";
-constexpr int kLanes = 16, kTileRows = 8, kFloatTileRows = 8, kSumRegisters = 24, kByteBias = 0;
+constexpr int kLanes = 16, kHeldVectors = 2, kFloatTileRows = 8, kSumRegisters = 24, kByteBias = 0;
+constexpr int kPrefetchBytes = 1024;
+constexpr bool kStaggered = false, kShortSums = false;
 #include "vector_types.h"
 
 HALFBYTE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -45,7 +47,7 @@ HALFBYTE_INLINE Ints dot_bytes(Ints sums, Ints codes, Ints inputs) {
 HALFBYTE_INLINE Ints dot_nibbles(Ints sums, Ints codes, Ints inputs) {
     return dot_bytes(sums, codes, inputs);
 }
-HALFBYTE_INLINE Ints finish_nibbles(Ints sums) { return sums; }
+HALFBYTE_INLINE Floats scale_nibbles(Ints sums, Ints step) { return to_floats(sums) * Floats(step); }
 
 #include "kernel_table.h"
 

@@ -15,7 +15,9 @@ namespace halfbyte::neon {
 namespace {
 
 constexpr const char* kName = "neon";
-constexpr int kLanes = 4, kTileRows = 5, kFloatTileRows = 5, kSumRegisters = 20, kByteBias = 128;
+constexpr int kLanes = 4, kHeldVectors = 2, kFloatTileRows = 5, kSumRegisters = 20, kByteBias = 128;
+constexpr int kPrefetchBytes = 1024;
+constexpr bool kStaggered = false, kShortSums = false;
 #include "vector_types.h"
 
 HALFBYTE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
@@ -45,7 +47,7 @@ HALFBYTE_INLINE void store_low_bytes(int8_t* to, Ints values) {
 HALFBYTE_INLINE Ints dot_nibbles(Ints sums, Ints codes, Ints inputs) {
     return vdotq_s32(sums, int8x16_t(codes), int8x16_t(inputs));
 }
-HALFBYTE_INLINE Ints finish_nibbles(Ints sums) { return sums; }
+HALFBYTE_INLINE Floats scale_nibbles(Ints sums, Ints step) { return to_floats(sums) * Floats(step); }
 HALFBYTE_INLINE Ints dot_bytes(Ints sums, Ints codes, Ints inputs) {
     return dot_nibbles(sums, Ints(Words(codes) ^ 0x80808080), inputs);
 }

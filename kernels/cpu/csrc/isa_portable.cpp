@@ -5,7 +5,9 @@ namespace halfbyte::portable {
 namespace {
 
 constexpr const char* kName = "portable";
-constexpr int kLanes = 4, kTileRows = 2, kFloatTileRows = 4, kSumRegisters = 8, kByteBias = 128;
+constexpr int kLanes = 4, kHeldVectors = 1, kFloatTileRows = 4, kSumRegisters = 8, kByteBias = 128;
+constexpr int kPrefetchBytes = 1024;
+constexpr bool kStaggered = false, kShortSums = false;
 #include "vector_types.h"
 
 typedef int16_t Shorts __attribute__((vector_size(16)));
@@ -55,9 +57,12 @@ HALFBYTE_INLINE Shorts pair_products(Ints codes, Ints inputs, int16_t bias) {
 HALFBYTE_INLINE Ints dot_nibbles(Ints sums, Ints codes, Ints inputs) {
     return Ints(Shorts(sums) + pair_products(codes, inputs, 0));
 }
-HALFBYTE_INLINE Ints finish_nibbles(Ints sums) { return (Ints(Words(sums) << 16) >> 16) + (sums >> 16); }
+HALFBYTE_INLINE Ints add_halves(Ints sums) { return (Ints(Words(sums) << 16) >> 16) + (sums >> 16); }
+HALFBYTE_INLINE Floats scale_nibbles(Ints sums, Ints step) {
+    return to_floats(add_halves(sums)) * Floats(step);
+}
 HALFBYTE_INLINE Ints dot_bytes(Ints sums, Ints codes, Ints inputs) {
-    return sums + finish_nibbles(Ints(pair_products(codes, inputs, kByteBias)));
+    return sums + add_halves(Ints(pair_products(codes, inputs, kByteBias)));
 }
 
 #include "kernel_table.h"

@@ -115,7 +115,9 @@ PyObject* add_quantized_matrix(PyObject* arguments) {
         code_view.exactly<uint32_t>(ceil_div(size_t(inputs) * bits, 32) * outputs, "the codes"),
         scale_view.exactly<half>(group_values, "the scales"),
         zero_view.exactly<uint8_t>(group_values, "the zero-points"), bits};
-    return add_matrix(unwrap<ProgramHandle>(handle).program, matrix,
+    Program& program = unwrap<ProgramHandle>(handle).program;
+    matrix.staggered = program.team->kernels.staggered;
+    return add_matrix(program, matrix,
                       [&](Arena& arena, Pool& pool) { pack_quantized(matrix, source, arena, pool); });
 }
 

@@ -21,6 +21,49 @@ void gather_input(const uint32_t* codes, size_t outputs, int bits, int input, in
         for (int n = 0; n < kPanel; ++n) line[n] |= (words[outputs + n] << (32 - shift) & mask) << position;
 }
 
+// Rotates the block of each output n, a string of `Lines` words, by n % 8 eighths of its length.
+template <int Lines>
+void stagger(uint32_t (&lines)[Lines][kPanel]) {
+    uint32_t plain[Lines][kPanel];
+    std::memcpy(plain, lines, sizeof plain);
+    for (unsigned eighths = 1; eighths < 8; ++eighths) {
+        const unsigned words = eighths * Lines / 8, bits = eighths * Lines % 8 * 4;
+        for (unsigned line = 0; line < Lines; ++line) {
+            const uint32_t *low = plain[(line + words) % Lines], *high = plain[(line + words + 1) % Lines];
+            for (int n = eighths; n < kPanel; n += 8)
+                lines[line][n] = uint32_t((uint64_t(high[n]) << 32 | low[n]) >> bits);
+        }
+    }
+}
+
+// A block's 32 codes for one output take as many words, and so lines, as a stored code has bits.
+template <int StoredBits>
+void pack_block(const Matrix& matrix, const QuantizedSource& source, int panel, int block) {
+    const size_t outputs = size_t(matrix.panels) * kPanel;
+    const uint32_t* codes = source.codes + size_t(panel) * kPanel;
+    constexpr int per_word = 32 / StoredBits, plane_lines = StoredBits / kPlanes;
+    uint32_t lines[StoredBits][kPanel] = {};
+    if (matrix.order.empty() && source.bits == StoredBits) {
+        for (int line = 0; line < StoredBits; ++line)
+            std::copy_n(codes + (block * StoredBits + line) * outputs, kPanel, lines[line]);
+    } else {
+        for (int slot = 0; slot < kBlock; ++slot) {
+            const int place = block * kBlock + slot,
+                      input = matrix.order.empty() ? place : matrix.order[place];
+            if (input < matrix.inputs)
+                gather_input(codes, outputs, source.bits, input, slot % per_word * StoredBits,
+                             lines[slot / per_word]);
+        }
+    }
+    if (matrix.staggered) stagger(lines);
+    if (StoredBits == 4)
+        for (auto& line : lines)
+            for (uint32_t& word : line) word = interleave_nibbles(word);
+    for (int plane = 0; plane < kPlanes; ++plane)
+        std::memcpy(matrix.panel(panel) + plane * matrix.plane_stride + block * plane_lines * kLineBytes,
+                    lines[plane * plane_lines], plane_lines * kLineBytes);
+}
+
 void pack_panel(const Matrix& matrix, const QuantizedSource& source, int panel) {
     const size_t outputs = size_t(matrix.panels) * kPanel, first = size_t(panel) * kPanel;
     GroupHeader* headers = matrix.panel_headers(panel);
@@ -28,29 +71,8 @@ void pack_panel(const Matrix& matrix, const QuantizedSource& source, int panel) 
         std::copy_n(source.scales + group * outputs + first, kPanel, headers[group].scales);
         std::copy_n(source.zeros + group * outputs + first, kPanel, headers[group].zeros);
     }
-
-    const int stored_bits = matrix.coding == Coding::nibbles ? 4 : 8, per_word = 32 / stored_bits;
-    for (int index = 0; index < matrix.blocks * stored_bits; ++index) {
-        uint32_t line[kPanel] = {};
-        if (matrix.order.empty() && source.bits == stored_bits) {
-            std::copy_n(source.codes + index * outputs + first, kPanel, line);
-        } else {
-            for (int field = 0; field < per_word; ++field) {
-                const int slot = index * per_word + field;
-                const int input = matrix.order.empty() ? slot : matrix.order[slot];
-                if (input < matrix.inputs)
-                    gather_input(source.codes + first, outputs, source.bits, input, field * stored_bits,
-                                 line);
-            }
-        }
-        if (stored_bits == 4)
-            for (uint32_t& word : line) word = interleave_nibbles(word);
-        const int lines = stored_bits / kPlanes, block = index / stored_bits,
-                  plane = index % stored_bits / lines;
-        std::memcpy(
-            matrix.panel(panel) + plane * matrix.plane_stride + (block * lines + index % lines) * kLineBytes,
-            line, kLineBytes);
-    }
+    const auto pack = matrix.coding == Coding::nibbles ? pack_block<4> : pack_block<8>;
+    for (int block = 0; block < matrix.blocks; ++block) pack(matrix, source, panel, block);
 }
 
 }  // namespace

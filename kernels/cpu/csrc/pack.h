@@ -15,7 +15,7 @@ struct QuantizedSource {
     int bits;
 };
 
-// `matrix` arrives with its inputs, panels, gain, group_blocks and order set.
+// `matrix` arrives with its inputs, panels, gain, group_blocks, order and staggered set.
 void pack_quantized(Matrix& matrix, const QuantizedSource& source, Arena& arena, Pool& pool);
 
 // `source` is [panels * 32][inputs].

@@ -5,21 +5,43 @@ namespace halfbyte {
 namespace {
 
 constexpr int kTasksPerThread = 4;  // fewer leave threads idle at the end of a loop
+constexpr int kFewestRows = 16;     // that are worth a pass over the weights of their own
 constexpr int kQueriesPerTile = 48;
 
-Activations reserve_activations(Team& team, const Matrix& matrix, int rows) {
-    const size_t padded_rows = round_up(rows, team.kernels.tile_rows);
-    if (matrix.coding == Coding::halves) {
-        const size_t stride = round_up(matrix.inputs, kBlock) + 16;  // an odd count of cache lines
-        auto* floats = reinterpret_cast<float*>(team.shared_scratch.at_least(rows * stride * sizeof(float)));
-        return {nullptr, nullptr, floats, stride};
+// A linear's rows in tiles of equal height but for the last, laid out in the team's shared scratch memory.
+class RowTiles {
+  public:
+    RowTiles(Team& team, const Matrix& matrix, int rows) : rows_(rows) {
+        // A narrow matrix on many threads has too few panels to go round.
+        const size_t wanted = ceil_div(kTasksPerThread * team.pool.threads(), matrix.panels);
+        const size_t tiles =
+            std::max(ceil_div(rows, kTileRows), std::min(wanted, ceil_div(rows, kFewestRows)));
+        height = int(round_up(ceil_div(rows, tiles), 4));
+        const size_t floats = matrix.coding == Coding::halves ? matrix.inputs : matrix.groups() + 1;
+        float_stride_ = (ceil_div(floats * sizeof(float), kCacheLine) | 1) * kCacheLine / sizeof(float);
+        const size_t float_bytes = rows * float_stride_ * sizeof(float);
+        row_block_bytes_ = matrix.blocks * team.kernels.input_block_bytes;
+        uint8_t* memory = team.shared_scratch.at_least(float_bytes + rows * row_block_bytes_);
+        floats_ = reinterpret_cast<float*>(memory);
+        blocks_ = memory + float_bytes;
     }
-    const size_t block_bytes = padded_rows * matrix.blocks * sizeof(ActivationBlock);
-    uint8_t* memory =
-        team.shared_scratch.at_least(block_bytes + padded_rows * matrix.groups() * sizeof(float));
-    return {reinterpret_cast<ActivationBlock*>(memory), reinterpret_cast<float*>(memory + block_bytes),
-            nullptr, 0};
-}
+
+    int count() const { return int(ceil_div(rows_, height)); }
+    RowTile operator[](int index) const {
+        const int first = index * height;
+        return {first, std::min(height, rows_ - first), blocks_ + first * row_block_bytes_,
+                floats_ + first * float_stride_, float_stride_};
+    }
+
+    int height;
+
+  private:
+    int rows_;
+    size_t float_stride_;  // an odd count of cache lines, which spreads the rows over the cache's sets
+    size_t row_block_bytes_;
+    float* floats_;
+    uint8_t* blocks_;
+};
 
 std::vector<QueryTile> query_tiles(const Attention& op, const Batch& batch, int tile_tokens) {
     std::vector<QueryTile> tiles;
@@ -80,24 +102,17 @@ void attend_by_segment(Team& team, const Attention& op, const std::vector<QueryT
 void run_linear(Team& team, const Linear& op, int rows) {
     const Matrix& matrix = *op.matrix;
     const Kernels& kernels = team.kernels;
-    const Activations activations = reserve_activations(team, matrix, rows);
-    // A panel with its codes as bytes and its headers as floats; a normalized row is smaller.
-    team.reserve_scratch(size_t(matrix.blocks) * kBlock * kPanel +
-                         matrix.groups() * 2 * kPanel * sizeof(float) + (matrix.inputs + 1) * sizeof(float));
+    const RowTiles tiles(team, matrix, rows);
+    // For one row of inputs, and then for a panel's offsets.
+    team.reserve_scratch(std::max(matrix.inputs + 1, matrix.groups() * kPanel) * sizeof(float));
 
-    // A tile's rows share cache lines, so one thread prepares them all.
-    const int tiles = int(ceil_div(rows, kernels.tile_rows));
-    team.pool.for_each(tiles, [&](int tile, int thread) {
-        for (int row = tile * kernels.tile_rows; row < std::min(rows, (tile + 1) * kernels.tile_rows); ++row)
-            kernels.prepare_row(op, row, activations, team.scratch[thread].data());
+    team.pool.for_each(rows, [&](int row, int thread) {
+        kernels.prepare_row(op, tiles[row / tiles.height], row % tiles.height, team.scratch[thread].data());
     });
-
-    const int wanted_chunks = int(ceil_div(kTasksPerThread * team.pool.threads(), matrix.panels));
-    const int chunk_rows = std::max(8, int(ceil_div(tiles, wanted_chunks))) * kernels.tile_rows;
-    team.pool.for_each(int(ceil_div(rows, chunk_rows)) * matrix.panels, [&](int task, int thread) {
-        const int first_row = task / matrix.panels * chunk_rows;
-        kernels.multiply_panel(op, task % matrix.panels, first_row, std::min(rows, first_row + chunk_rows),
-                               activations, team.scratch[thread].data());
+    // A thread goes through the panels with one tile, which stays in its cache.
+    team.pool.for_each(tiles.count() * matrix.panels, [&](int task, int thread) {
+        kernels.multiply_panel(op, task % matrix.panels, tiles[task / matrix.panels],
+                               team.scratch[thread].data());
     });
 }
 

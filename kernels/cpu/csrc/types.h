@@ -14,6 +14,7 @@ using half = uint16_t;  // the bits of an IEEE binary16
 
 constexpr int kPanel = 32;           // outputs that are stored and computed together
 constexpr int kBlock = 32;           // inputs that share one activation scale
+constexpr int kTileRows = 64;        // the most rows that are multiplied in one pass over a panel
 constexpr int kPageTokens = 32;      // PAGE_TOKENS in batch.py; a page of keys is one panel
 constexpr int kSegmentTokens = 256;  // attention takes a softmax of each segment, then merges them in order
 constexpr int kPlanes = 4;
@@ -40,8 +41,12 @@ struct GroupHeader {
 //   bytes    two lines
 // A thread that works through consecutive panels thus reads four long streams, which memory serves faster
 // than one.
+//
+// In a staggered matrix, each block of output n is first rotated to start at input 4 * (n % 8). See
+// InputBlock in kernel_rows.h.
 struct Matrix {
     Coding coding;
+    bool staggered = false;
     int inputs = 0;
     int panels = 0;
     int blocks = 0;
@@ -58,16 +63,11 @@ struct Matrix {
     GroupHeader* panel_headers(int index) const { return headers + size_t(index) * groups(); }
 };
 
-struct ActivationBlock {
-    int8_t codes[kBlock];
-    float scale;
-};
-
-// A linear's input, ready to multiply. Rows are interleaved in tiles, which a kernel reads as one stream.
-struct Activations {
-    ActivationBlock* blocks;  // [tiles][blocks][tile rows]
-    float* group_sums;        // [tiles][groups][tile rows], of the values as quantized
-    float* floats;            // for halves, instead: [rows][float_stride]
+// Consecutive rows of a linear's input, ready to multiply.
+struct RowTile {
+    int first_row, rows;
+    void* blocks;   // [blocks][rows] of the instruction set's InputBlock
+    float* floats;  // [rows][float_stride]: for halves the values, for codes each group's sum, then the unit
     size_t float_stride;
 };
 
@@ -97,6 +97,8 @@ struct Linear {
     Activation activation;
     bool gated;  // a panel is 16 gates, then the 16 values that they multiply
     Combine combine;
+
+    int panel_outputs() const { return gated ? kPanel / 2 : kPanel; }
 };
 
 struct Attention {
@@ -132,11 +134,11 @@ struct QueryTile {
 // One instruction set's kernels. Each call runs on one thread, with scratch memory of its own.
 struct Kernels {
     const char* name;
-    int tile_rows;
+    bool staggered;
+    size_t input_block_bytes;
     void (*normalize)(const Norm&, const float* x, int width, float* out);
-    void (*prepare_row)(const Linear&, int row, const Activations&, void* scratch);
-    void (*multiply_panel)(const Linear&, int panel, int first_row, int end_row, const Activations&,
-                           void* scratch);
+    void (*prepare_row)(const Linear&, const RowTile&, int row, void* scratch);
+    void (*multiply_panel)(const Linear&, int panel, const RowTile&, void* scratch);
     void (*append_token)(const Attention&, int row, int position, int page, int kv_head);
     // Leaves the states of the tile's queries, over the given segments, in `states`.
     void (*attend)(const Attention&, const QueryTile&, int first_segment, int end_segment, float* states,

@@ -28,8 +28,9 @@ HALFBYTE_INLINE Floats normal_cdf(Floats x) {
     return select(x < splat(0), tail, 1.f - tail);
 }
 
-HALFBYTE_INLINE Floats activate(Activation activation, Floats x) {
-    switch (activation) {
+template <Activation Kind>
+HALFBYTE_INLINE Floats activate(Floats x) {
+    switch (Kind) {
         case Activation::relu: return maximum(splat(0), x);
         case Activation::gelu: return x * normal_cdf(x);
         case Activation::gelu_tanh:  // (1 + tanh u) / 2 is the sigmoid of 2u

@@ -26,6 +26,10 @@ HALFBYTE_INLINE void store(void* to, Value value) {
     std::memcpy(to, &value, sizeof value);
 }
 
+HALFBYTE_INLINE void prefetch(uintptr_t address) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address));
+}
+
 HALFBYTE_INLINE Floats splat(float value) { return value - Floats{}; }
 HALFBYTE_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 HALFBYTE_INLINE Floats absolute(Floats values) { return Floats(Ints(values) & 0x7FFFFFFF); }
@@ -43,4 +47,10 @@ HALFBYTE_INLINE void pin([[maybe_unused]] Vector& value) {
 #elif defined(__aarch64__)
     asm("" : "+w"(value));
 #endif
+}
+
+// Keeps the compiler from sharing what was loaded through a pointer before, which would spill.
+template <class Value>
+HALFBYTE_INLINE void hide(Value*& pointer) {
+    asm volatile("" : "+r"(pointer));
 }

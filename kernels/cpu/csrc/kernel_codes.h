@@ -10,8 +10,10 @@ constexpr int kRowsAtOnce = 4;           // enough independent sums to hide an i
 struct Nibbles {
     static constexpr int kPlaneLines = 1, kBias = 0;
 
-    static HALFBYTE_INLINE Ints unpack(const uint8_t* plane, int line) {
-        return Ints(load<Words>(plane) >> 4 * line & 0x0F0F0F0F);
+    static HALFBYTE_INLINE void unpack(const uint8_t* plane, Ints& first, Ints& second) {
+        const Words both = pinned(load<Words>(plane));
+        first = pinned(Ints(both & 0x0F0F0F0F));
+        second = pinned(Ints(both >> 4 & 0x0F0F0F0F));
     }
     static HALFBYTE_INLINE Ints dot(Ints sums, Ints codes, Ints inputs) {
         return dot_nibbles(sums, codes, inputs);
@@ -22,8 +24,9 @@ struct Nibbles {
 struct Bytes {
     static constexpr int kPlaneLines = 2, kBias = kByteBias;
 
-    static HALFBYTE_INLINE Ints unpack(const uint8_t* plane, int line) {
-        return load<Ints>(plane + line * kLineBytes);
+    static HALFBYTE_INLINE void unpack(const uint8_t* plane, Ints& first, Ints& second) {
+        first = pinned(load<Ints>(plane));
+        second = pinned(load<Ints>(plane + kLineBytes));
     }
     static HALFBYTE_INLINE Ints dot(Ints sums, Ints codes, Ints inputs) {
         return dot_bytes(sums, codes, inputs);
@@ -39,11 +42,9 @@ struct HeldBlock {
 
     HALFBYTE_INLINE HeldBlock(const uint8_t* codes, size_t plane_stride, const half* group_scales) {
         UNROLLED_FOR (int v = 0; v < kHeldVectors; ++v) {
-            UNROLLED_FOR (int line = 0; line < kBlockLines; ++line) {
-                Ints unpacked = Codes::unpack(codes + line / 2 * plane_stride + v * sizeof(Ints), line % 2);
-                pin(unpacked);
-                lines[line][v] = unpacked;
-            }
+            UNROLLED_FOR (int plane = 0; plane < kPlanes; ++plane)
+                Codes::unpack(codes + plane * plane_stride + v * sizeof(Ints), lines[2 * plane][v],
+                              lines[2 * plane + 1][v]);
             scales[v] = load_halves(group_scales + v * kLanes);
         }
     }
@@ -54,10 +55,8 @@ struct HeldBlock {
             Ints sums[Rows][kHeldVectors] = {};
             UNROLLED_FOR (int line = 0; line < kBlockLines; ++line)
                 UNROLLED_FOR (int r = 0; r < Rows; ++r)
-                    UNROLLED_FOR (int v = 0; v < kHeldVectors; ++v) {
-                        sums[r][v] = Codes::dot(sums[r][v], lines[line][v], x[r].operand(line));
-                        pin(sums[r][v]);
-                    }
+                    UNROLLED_FOR (int v = 0; v < kHeldVectors; ++v)
+                        sums[r][v] = pinned(Codes::dot(sums[r][v], lines[line][v], x[r].operand(line)));
             UNROLLED_FOR (int r = 0; r < Rows; ++r) {
                 const Ints step = splat_word(reinterpret_cast<const int8_t*>(&x[r].step));
                 UNROLLED_FOR (int v = 0; v < kHeldVectors; ++v) {
@@ -115,7 +114,7 @@ HALFBYTE_INLINE void prefetch_share(uintptr_t block, size_t plane_stride, int co
     }
 }
 
-// Adds the rows times the codes to totals[rows][32]. The tile has `Rest` rows, after some sets of kRowsAtOnce
+// Adds the rows times the codes to totals[rows][32]. The tile has `Rest` rows, then some sets of kRowsAtOnce
 // if it is `Tall`.
 template <class Codes, bool Tall, int Rest = kRowsAtOnce - 1>
 __attribute__((noinline)) void add_code_products(const Matrix& matrix, int panel, const RowTile& tile,
@@ -124,25 +123,29 @@ __attribute__((noinline)) void add_code_products(const Matrix& matrix, int panel
         if (tile.rows % kRowsAtOnce < Rest)
             return add_code_products<Codes, Tall, Rest - 1>(matrix, panel, tile, totals);
     constexpr int block_bytes = Codes::kPlaneLines * kLineBytes, distance = kPrefetchBytes * (Tall ? 2 : 1);
-    const size_t plane_stride = matrix.plane_stride, whole_rows = Tall ? tile.rows - Rest : 0;
+    const size_t plane_stride = matrix.plane_stride, rows = Tall ? tile.rows : Rest;
     const GroupHeader* header = matrix.panel_headers(panel);
     const uint8_t* codes = matrix.panel(panel);
     const auto* x = static_cast<const InputBlock*>(tile.blocks);
 
     const size_t panel_header_bytes = matrix.groups() * sizeof(GroupHeader);
     for (int blocks : matrix.group_blocks) {
-        for (; blocks > 0; --blocks, codes += block_bytes, x += whole_rows + Rest) {
+        for (; blocks > 0; --blocks, codes += block_bytes, x += rows) {
             UNROLLED_FOR (int column = 0; column < kPanel; column += kHeldVectors * kLanes) {
                 prefetch_share<block_bytes>(uintptr_t(codes) + distance, plane_stride, column);
                 const HeldBlock<Codes> held(codes + 4 * column, plane_stride, header->scales + column);
                 const InputBlock* row = x;
                 float* row_totals = totals + column;
                 hide(row);
-                if constexpr (Tall) do {
-                        held.template add_products<kRowsAtOnce>(row, row_totals);
-                        row_totals += kRowsAtOnce * kPanel;
-                    } while ((row += kRowsAtOnce) != x + whole_rows);
+                hide(row_totals);
                 held.template add_products<Rest>(row, row_totals);
+                row += Rest, row_totals += Rest * kPanel;
+                if constexpr (Tall) {
+                    do {
+                        held.template add_products<kRowsAtOnce>(row, row_totals);
+                        row += kRowsAtOnce, row_totals += kRowsAtOnce * kPanel;
+                    } while (row != x + rows);
+                }
             }
         }
         prefetch(uintptr_t(header) + panel_header_bytes);

@@ -19,6 +19,16 @@ struct Ahead {
     size_t step;
 };
 
+// The shorter side of the tile is the one that stays in registers.
+template <int Rows, int Vectors>
+HALFBYTE_INLINE void add_line(Floats (&totals)[Rows][Vectors], Strided<const float> x, const half* line) {
+    UNROLLED_FOR (int i = 0; i < Rows * Vectors; ++i) {
+        const int r = Rows < Vectors ? i % Rows : i / Vectors, v = Rows < Vectors ? i / Rows : i % Vectors;
+        totals[r][v] =
+            pinned(multiply_add(splat(x.data[r * x.stride]), load_halves(line + v * kLanes), totals[r][v]));
+    }
+}
+
 // out[rows][32] = x[rows][count] times weights[count][32], added to `out` if `resume`. It also fetches
 // `count` cache lines from `ahead`.
 template <int Rows = kFloatTileRows>
@@ -33,18 +43,15 @@ void multiply_halves(int rows, Strided<const float> x, Strided<const half> weigh
             UNROLLED_FOR (int v = 0; v < Vectors; ++v)
                 totals[r][v] =
                     resume ? load<Floats>(out.data + r * out.stride + column + v * kLanes) : Floats{};
-        for (size_t k = 0; k < size_t(count); ++k) {
-            prefetch(ahead.streams[k % 4] + k / 4 * ahead.step);
-            const half* line = weights.data + k * weights.stride + column;
-            // The shorter side of the tile is the one that stays in registers.
-            UNROLLED_FOR (int i = 0; i < Rows * Vectors; ++i) {
-                const int r = Rows < Vectors ? i % Rows : i / Vectors,
-                          v = Rows < Vectors ? i / Rows : i % Vectors;
-                totals[r][v] = multiply_add(splat(x.data[r * x.stride + k]), load_halves(line + v * kLanes),
-                                            totals[r][v]);
-                pin(totals[r][v]);
+        const float *input = x.data, *const end = input + count;
+        const half* line = weights.data + column;
+        for (size_t fetched = 0; end - input >= 4; fetched += ahead.step)
+            UNROLLED_FOR (uintptr_t stream : ahead.streams) {
+                prefetch(stream + fetched);
+                add_line(totals, {input++, x.stride}, line);
+                line += weights.stride;
             }
-        }
+        for (; input != end; line += weights.stride) add_line(totals, {input++, x.stride}, line);
         UNROLLED_FOR (int r = 0; r < Rows; ++r)
             UNROLLED_FOR (int v = 0; v < Vectors; ++v)
                 store(out.data + r * out.stride + column + v * kLanes, totals[r][v]);

@@ -35,7 +35,7 @@ struct InputBlock {
     int8_t codes[kStaggered ? 2 * kBlock - 4 : kBlock];
     union {
         float step;
-        int16_t whole_steps[2];  // twice the same, for nibbles with kShortSums
+        int32_t whole_steps;  // for nibbles with kShortSums: an integer, in both 16-bit halves
     };
 
     HALFBYTE_INLINE Ints operand(int line) const {
@@ -45,35 +45,34 @@ struct InputBlock {
 
 constexpr int kMostWholeSteps = 32767;
 
-HALFBYTE_INLINE float largest_size(const float* x, int count) {
+template <int Count>
+HALFBYTE_INLINE float largest_size(const float* x) {
     Floats peaks = splat(1e-20f);
-    int i = 0;
-    for (; i + kLanes <= count; i += kLanes) peaks = maximum(peaks, absolute(load<Floats>(x + i)));
-    for (; i < count; ++i) peaks = maximum(peaks, splat(std::abs(x[i])));
+    UNROLLED_FOR (int i = 0; i < Count; i += kLanes) peaks = maximum(peaks, absolute(load<Floats>(x + i)));
     return reduce_max(peaks);
 }
 
-// Of the sums x[2i] + x[2i + 1] in a block.
-HALFBYTE_INLINE float largest_pair(const float* x) {
+// The smallest step that a block's codes may have.
+HALFBYTE_INLINE float finest_step(const float* x, Coding coding) {
+    const float step = largest_size<kBlock>(x) * (1.f / 127);
+    if (!kShortSums || coding == Coding::nibbles) return step;
+    // Two weight codes of 255 times two inputs fit in 16 bits only if the inputs add up to 128 or less.
     float pairs[kBlock / 2];
     for (int i = 0; i < kBlock / 2; ++i) pairs[i] = x[2 * i] + x[2 * i + 1];
-    return largest_size(pairs, kBlock / 2);
+    return std::max(step, largest_size<kBlock / 2>(pairs) * (1.f / 126));
 }
 
-// Returns lane-wise sums of the values as quantized, in units.
-HALFBYTE_INLINE Floats quantize_block(const float* x, Coding coding, float per_unit, InputBlock& block) {
-    float step = largest_size(x, kBlock) * (per_unit / 127);
-    if (!kShortSums) {
-        block.step = step;
-    } else if (coding == Coding::bytes) {
-        // Two codes of 255 times two inputs fit in 16 bits, if the inputs add up to 128 or less.
-        block.step = step = std::max(step, largest_pair(x) * (per_unit / 126));
-    } else {
-        const int whole = step < kMostWholeSteps ? int(step) + 1 : kMostWholeSteps;
-        block.whole_steps[0] = block.whole_steps[1] = int16_t(whole);
-        step = float(whole);
-    }
-    const Floats inverse = splat(per_unit / step);
+// Rounds steps up to whole multiples of a unit, in which they are then counted. Gives the unit.
+HALFBYTE_INLINE float make_steps_whole(float* steps, int count) {
+    const float unit = *std::max_element(steps, steps + count) / kMostWholeSteps, per_unit = 1 / unit;
+    for (int i = 0; i < count; ++i)
+        steps[i] = float(int(std::min(kMostWholeSteps - 1.f, steps[i] * per_unit)) + 1);
+    return unit;
+}
+
+// Returns lane-wise sums of the codes.
+HALFBYTE_INLINE Floats round_block(const float* x, float step, InputBlock& block) {
+    const Floats inverse = splat(1 / step);
     Floats sums{};
     UNROLLED_FOR (int i = 0; i < kBlock; i += kLanes) {
         const Floats shifted = multiply_add(load<Floats>(x + i), inverse, splat(kRounder));
@@ -83,17 +82,40 @@ HALFBYTE_INLINE Floats quantize_block(const float* x, Coding coding, float per_u
         if (kStaggered) std::memcpy(block.codes + kBlock + i, codes, std::min(kLanes, kBlock - 4 - i));
         sums += shifted - kRounder;
     }
-    return sums * step;
+    return sums;
+}
+
+// `x` is whole blocks in the matrix's order, and `steps` is room for a float for each.
+void quantize_row(const Matrix& matrix, const float* x, const RowTile& tile, int row, float* steps) {
+    const Coding coding = matrix.coding;
+    const int blocks = matrix.blocks, rows = tile.rows;
+    for (int index = 0; index < blocks; ++index) steps[index] = finest_step(x + index * kBlock, coding);
+    const bool whole = kShortSums && coding == Coding::nibbles;
+    const float unit = whole ? make_steps_whole(steps, blocks) : 1;
+
+    InputBlock* block = static_cast<InputBlock*>(tile.blocks) + row;
+    float* summary = tile.floats + row * tile.float_stride;
+    for (int left : matrix.group_blocks) {
+        Floats sums{};
+        for (; left > 0; --left, x += kBlock, block += rows) {
+            const float step = *steps++;
+            if (whole)
+                block->whole_steps = int32_t(step) * 0x10001;
+            else
+                block->step = step;
+            sums += round_block(x, step * unit, *block) * step;
+        }
+        *summary++ = reduce_sum(sums);
+    }
+    *summary = unit;
 }
 
 // `row` counts from the tile's first.
 void prepare_row(const Linear& op, const RowTile& tile, int row, void* scratch) {
     const Matrix& matrix = *op.matrix;
-    const Coding coding = matrix.coding;
-    const bool halves = coding == Coding::halves, reordered = !matrix.order.empty();
+    const bool halves = matrix.coding == Coding::halves, reordered = !matrix.order.empty();
     const float* x = op.x.row(tile.first_row + row);
-    float* floats = tile.floats + row * tile.float_stride;
-    float* copy = halves ? floats : static_cast<float*>(scratch);
+    float* copy = halves ? tile.floats + row * tile.float_stride : static_cast<float*>(scratch);
     if (!op.norm.weight.empty()) {
         normalize(op.norm, x, matrix.inputs, copy);
         x = copy;
@@ -102,24 +124,12 @@ void prepare_row(const Linear& op, const RowTile& tile, int row, void* scratch) 
         x = copy;
     }
     if (halves) return;
-    copy[matrix.inputs] = 0;  // what padding reads
 
-    const bool whole_steps = kShortSums && coding == Coding::nibbles;
-    const float unit = whole_steps ? largest_size(x, matrix.inputs) / (127 * kMostWholeSteps) : 1;
-    const float per_unit = 1 / unit;
-    const int groups = matrix.groups(), rows = tile.rows;
-    InputBlock* blocks = static_cast<InputBlock*>(tile.blocks) + row;
-    const int32_t* order = matrix.order.data();
-    for (int group = 0, block = 0; group < groups; ++group) {
-        Floats sums{};
-        for (const int end = block + matrix.group_blocks[group]; block < end; ++block) {
-            float gathered[kBlock];
-            if (reordered)
-                for (int i = 0; i < kBlock; ++i) gathered[i] = x[order[block * kBlock + i]];
-            sums += quantize_block(reordered ? gathered : x + block * kBlock, coding, per_unit,
-                                   blocks[block * rows]);
-        }
-        floats[group] = reduce_sum(sums);
+    float* rest = copy + round_up(matrix.inputs + 1, kBlock);
+    if (reordered) {
+        copy[matrix.inputs] = 0;  // what padding reads
+        x = rest;
+        for (int input : matrix.order) *rest++ = copy[input];
     }
-    floats[groups] = unit;
+    quantize_row(matrix, x, tile, row, rest);
 }

@@ -103,8 +103,9 @@ void run_linear(Team& team, const Linear& op, int rows) {
     const Matrix& matrix = *op.matrix;
     const Kernels& kernels = team.kernels;
     const RowTiles tiles(team, matrix, rows);
-    // For one row of inputs, and then for a panel's offsets.
-    team.reserve_scratch(std::max(matrix.inputs + 1, matrix.groups() * kPanel) * sizeof(float));
+    // A row as it comes, the row in order and its steps; then a panel's offsets.
+    const size_t row_floats = round_up(matrix.inputs + 1, kBlock) + matrix.blocks * (kBlock + 1);
+    team.reserve_scratch(std::max<size_t>(row_floats, matrix.groups() * kPanel) * sizeof(float));
 
     team.pool.for_each(rows, [&](int row, int thread) {
         kernels.prepare_row(op, tiles[row / tiles.height], row % tiles.height, team.scratch[thread].data());

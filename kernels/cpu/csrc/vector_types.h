@@ -40,13 +40,14 @@ HALFBYTE_INLINE Floats select(Ints mask, Floats yes, Floats no) {
 // Keeps a value in a register, and keeps the compiler from reassociating the integer sum that made it,
 // which would hold every product at once and spill.
 template <class Vector>
-HALFBYTE_INLINE void pin([[maybe_unused]] Vector& value) {
+HALFBYTE_INLINE Vector pinned(Vector value) {
 #if defined(HALFBYTE_EMULATE_AVX512)
 #elif defined(__x86_64__)
     asm("" : "+v"(value));
 #elif defined(__aarch64__)
     asm("" : "+w"(value));
 #endif
+    return value;
 }
 
 // Keeps the compiler from sharing what was loaded through a pointer before, which would spill.

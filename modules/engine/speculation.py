@@ -6,15 +6,19 @@ A guess is kept only if the sampler picks that very token, so the text is what i
 from array import array
 from collections.abc import Callable, Iterable
 from itertools import cycle, islice
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from halfbyte.modules.engine.penalties import Floats
 from halfbyte.modules.engine.scheduler import Sequence
 
-ROW_COST = 0.25  # what one more row adds to a step on a CPU, as a share of the step
+ROW_COST = 0.2  # what one more row adds to a step on a CPU, as a share of the step
 LEARNING_RATE = 0.12
 # Lengths of match, with how often the token after such a match repeats, until the text shows otherwise.
 FIRST_HIT_RATES = {1: 0.1, 2: 0.2, 3: 0.35, 5: 0.55, 8: 0.8}
+LONGEST_MATCH = max(FIRST_HIT_RATES)
+COPY_TOKENS = 3  # a match this long is taken for a copy in progress
+EDIT_TOKENS = 8  # the most that an edit within a copy removes or adds
+RESUMING_BONUS = 2  # a match just past an edit counts as this many tokens longer
 
 Pick = Callable[[Floats, "array[int]"], int]  # the request's own sampler, from logits and the tokens before
 
@@ -45,6 +49,14 @@ def outcomes(sequence: Sequence, position: int, guesses: list[int]) -> Iterable[
             return
 
 
+class Match(NamedTuple):
+    """The `length` tokens before `position` also stand before `source`, which is earlier."""
+
+    length: int
+    source: int
+    position: int
+
+
 class PromptLookup:
     """Guesses that the text goes on as it did when its last few tokens last occurred.
 
@@ -54,23 +66,30 @@ class PromptLookup:
     def __init__(self, sequence: Sequence) -> None:
         self._sequence = sequence
         self._hit_rates = dict(FIRST_HIT_RATES)
-        self._previous: tuple[int, int, list[int]] = (0, 0, [])  # position, length of match, guesses
+        self._previous: tuple[Match, list[int]] = (Match(0, 0, 0), [])  # and the guesses made from it
+        self._copy: Match | None = None  # the latest, as far as it held
 
     def guess(self, most: int) -> list[int]:
-        position, matched, guesses = self._previous
-        for index, hit in enumerate(outcomes(self._sequence, position, guesses)):
-            length = _tracked_length(matched + index)
-            self._hit_rates[length] += LEARNING_RATE * (hit - self._hit_rates[length])
-
-        tokens = self._sequence.tokens
-        matched, source = self._longest_match()
-        guesses = list(islice(cycle(tokens[source : source + most]), most))
-        self._previous = (len(tokens), matched, guesses)
-        rates = (self._hit_rates[_tracked_length(matched + index)] for index in range(len(guesses)))
+        self._learn(*self._previous)
+        match = self._longest_match()
+        if (resumed := self._resumed_copy()) and resumed.length >= match.length:
+            match = resumed
+        guesses = list(islice(cycle(self._sequence.tokens[match.source : match.source + most]), most))
+        self._previous = (match, guesses)
+        rates = (self._hit_rates[_tracked_length(match.length + index)] for index in range(len(guesses)))
         return guesses[: worthwhile_guesses(rates, ROW_COST)]
 
-    def _longest_match(self) -> tuple[int, int]:
-        """Its length, and the position after it: the sequence's end if there is none."""
+    def _learn(self, match: Match, guesses: list[int]) -> None:
+        hits = 0
+        for hit in outcomes(self._sequence, match.position, guesses):
+            length = _tracked_length(match.length + hits)
+            self._hit_rates[length] += LEARNING_RATE * (hit - self._hit_rates[length])
+            hits += hit
+        if match.length + hits >= COPY_TOKENS:
+            self._copy = Match(match.length + hits, match.source + hits, match.position + hits)
+
+    def _longest_match(self) -> Match:
+        """If there is none, its source is the sequence's end."""
         tokens = self._sequence.tokens
         data, width = tokens.tobytes(), tokens.itemsize
         matched, end = 0, len(data)
@@ -83,7 +102,20 @@ class PromptLookup:
             if start < 0:
                 break
             matched, end = length, start + len(tail)
-        return matched, end // width
+        return Match(matched, end // width, len(tokens))
+
+    def _resumed_copy(self) -> Match | None:
+        """A text that is being rewritten goes on, after an edit, from near where it broke off."""
+        tokens, copy = self._sequence.tokens, self._copy
+        if copy is None or len(tokens) - copy.position > EDIT_TOKENS:
+            return None
+        nearby = tokens[copy.source : min(copy.source + EDIT_TOKENS, len(tokens) - 1)]
+        if tokens[-1] not in nearby:
+            return None
+        source, length = copy.source + nearby.index(tokens[-1]) + 1, 1
+        while length < min(source, LONGEST_MATCH) and tokens[source - 1 - length] == tokens[-1 - length]:
+            length += 1
+        return Match(length + RESUMING_BONUS, source, len(tokens))
 
 
 def _tracked_length(matched: int) -> int:

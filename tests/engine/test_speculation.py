@@ -94,6 +94,17 @@ def test_lookup_prefers_the_longest_match_and_matches_whole_tokens():
     assert PromptLookup(Sequence(0, [*[256] * 12, 7, 1])).guess(2) == []
 
 
+@pytest.mark.parametrize("edit", [[90, 21], [90, 91, 92, 20], [23]], ids=["replaced", "added", "removed"])
+def test_lookup_resumes_a_copy_after_an_edit(edit):
+    later_mentions = [20, 70, 21, 71, 23, 72]
+    sequence = Sequence(0, [*range(10, 30), *later_mentions, 10])
+    lookup = PromptLookup(sequence)
+    for token in [*range(11, 20), *edit]:
+        lookup.guess(1)
+        sequence.tokens.append(token)
+    assert lookup.guess(1) == [edit[-1] + 1]
+
+
 def test_real_kernels_give_the_same_scores_with_and_without_guesses(tmp_path):
     model = load(build_model(tmp_path / "tiny"), "cpu", bits=4)
     request = Request(

@@ -53,6 +53,31 @@ def test_extreme_products_do_not_saturate(backend, rows, bits, code, sign):
     assert relative_error(result, torch.tensor(sign * 256.0 * (code - 3))) < 1e-5
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+def test_inputs_of_one_sign_do_not_saturate_the_largest_codes(backend, bits):
+    codes, zeros = torch.full((256, 32), 2**bits - 1), torch.zeros(1, 32, dtype=torch.int64)
+    op = linear_op(QuantizedWeight.from_codes(codes, torch.ones(1, 32), zeros, bits, 256))
+    assert error(backend, op, torch.rand(9, 256) ** 0.3) < 2e-3
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("outlier", [1e2, 1e4])
+def test_an_outlier_leaves_other_blocks_their_precision(backend, bits, outlier):
+    codes, zeros = torch.randint(2**bits, (256, 32)), torch.zeros(2, 32, dtype=torch.int64)
+    codes[:32] = 0  # so the outlier's block adds nothing that could hide the others' errors
+    op = linear_op(QuantizedWeight.from_codes(codes, torch.ones(2, 32), zeros, bits, 128))
+    x = torch.randn(5, 256)
+    x[:, 3] = outlier
+    assert error(backend, op, x) < ROUNDING
+
+
+@pytest.mark.parametrize("rows", [63, 64, 65, 129, 200])
+@pytest.mark.parametrize("outputs", [32, 512])
+def test_rows_past_one_tile_are_exact_on_exact_inputs(backend, rows, outputs):
+    op = linear_op(random_weight(outputs, 96), bias=True)
+    assert error(backend, op, exact_inputs(rows, 96)) < 1e-5
+
+
 def test_groups_may_be_uneven_or_empty(backend):
     weight = replace(random_weight(40, 128), group_index=torch.tensor([3] * 70 + [0] * 57 + [2]))
     assert error(backend, linear_op(weight), exact_inputs(3, 128)) < 1e-5

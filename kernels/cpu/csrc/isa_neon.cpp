@@ -32,7 +32,7 @@ HALFBYTE_INLINE Floats load_halves(const half* from) {
 HALFBYTE_INLINE void store_halves(half* to, Floats values) {
     vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(values)));
 }
-HALFBYTE_INLINE Ints splat_word(const int8_t* from) { return vdupq_n_s32(load<int32_t>(from)); }
+HALFBYTE_INLINE Ints splat_word(const int8_t* from) { return load<int32_t>(from) + Ints{}; }
 
 HALFBYTE_INLINE Ints load_bytes(const uint8_t* from) {
     return Ints(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(from))))));
@@ -45,7 +45,8 @@ HALFBYTE_INLINE void store_low_bytes(int8_t* to, Ints values) {
 
 // sdot multiplies signed bytes, which nibbles are already. Flipping a byte's top bit subtracts 128.
 HALFBYTE_INLINE Ints dot_nibbles(Ints sums, Ints codes, Ints inputs) {
-    return vdotq_s32(sums, int8x16_t(codes), int8x16_t(inputs));
+    // Naming one lane spares the broadcast.
+    return vdotq_lane_s32(sums, int8x16_t(codes), vcreate_s8(uint32_t(inputs[0])), 0);
 }
 HALFBYTE_INLINE Floats scale_nibbles(Ints sums, Ints step) { return to_floats(sums) * Floats(step); }
 HALFBYTE_INLINE Ints dot_bytes(Ints sums, Ints codes, Ints inputs) {

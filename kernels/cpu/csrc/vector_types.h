@@ -45,7 +45,7 @@ HALFBYTE_INLINE Vector pinned(Vector value) {
 #elif defined(__x86_64__)
     asm("" : "+v"(value));
 #elif defined(__aarch64__)
-    asm("" : "+w"(value));
+    asm volatile("" : "+w"(value));  // or GCC moves all loads to the front
 #endif
     return value;
 }

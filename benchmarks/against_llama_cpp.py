@@ -1,13 +1,15 @@
 """Times halfbyte and llama.cpp Q4_0 in turn, and prints the medians as a Markdown table."""
 
 import argparse
+import platform
 import sys
 from pathlib import Path
 from statistics import median
 
 from benchmarks.chart import ratio_chart
 from benchmarks.gguf_files import q4_0_file
-from benchmarks.programs import CHECKOUT, Work, read_bandwidth, run_halfbyte, run_llama_cpp
+from benchmarks.peer import build_programs, fetch_source
+from benchmarks.programs import CACHE, CHECKOUT, Work, read_bandwidth, run_halfbyte, run_llama_cpp
 from halfbyte.loaders.locate import find_model
 from halfbyte.loaders.shapes import SHAPES
 
@@ -22,6 +24,8 @@ CASES = {
     "prefill-7b": ("llama-7b", PREFILL),
     "long-context-135m": (SMOL_135M, Work(new_tokens=128, depth=1900)),
     "16-streams-360m": (SMOL_360M, Work(new_tokens=64, streams=16)),
+    "avx2-decode-1b": ("llama-1b", Work(new_tokens=64, avx2=True)),
+    "avx2-prefill-1b": ("llama-1b", Work(prompt_tokens=512, avx2=True)),
 }
 
 
@@ -29,8 +33,9 @@ def compare(case: str, args: argparse.Namespace) -> float:
     """Prints the case's row, and gives its ratio."""
     name, work = CASES[case]
     model = name if name in SHAPES else find_model(name, args.model_dir)
-    binaries = args.llama_cpp / args.build / "bin"
-    gguf = q4_0_file(model, args.llama_cpp, binaries, args.cache)
+    source = args.llama_cpp or fetch_source(args.cache)
+    binaries = build_programs(source, "avx2" if work.avx2 else "native")
+    gguf = q4_0_file(model, source, binaries, args.cache)
     setting = max(("on", "off"), key=lambda choice: run_llama_cpp(binaries, gguf, work, args.threads, choice))
     ours, theirs, shares = [], [], []
     for _ in range(args.rounds):
@@ -48,13 +53,13 @@ def compare(case: str, args: argparse.Namespace) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--llama-cpp", type=Path, required=True, help="its source folder, built")
-    parser.add_argument("--build", default="build", help="the build folder inside it")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--llama-cpp", type=Path, help="its source folder; by default it is fetched")
+    runnable = [case for case, (_, work) in CASES.items() if not work.avx2 or platform.machine() == "x86_64"]
+    parser.add_argument("--cases", nargs="+", choices=runnable, default=runnable)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--model-dir", type=Path, default=CHECKOUT / "models")
-    parser.add_argument("--cache", type=Path, default=CHECKOUT / "build/benchmarks", help="for GGUF files")
+    parser.add_argument("--cache", type=Path, default=CACHE, help="for llama.cpp and its files")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the ratios in")
     args = parser.parse_args()
     args.cache.mkdir(parents=True, exist_ok=True)

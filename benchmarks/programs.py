@@ -1,6 +1,7 @@
 """Runs `halfbyte bench`, llama.cpp's benchmarks and the bandwidth probe on the same work."""
 
 import json
+import os
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from pathlib import Path
 from halfbyte.loaders.shapes import SHAPES
 
 CHECKOUT = Path(__file__).resolve().parents[1]
+CACHE = CHECKOUT / "build/benchmarks"
 HALFBYTE = (sys.executable, CHECKOUT / "server.py")
 
 
@@ -20,11 +22,17 @@ class Work:
     new_tokens: int = 0
     depth: int = 0
     streams: int = 1
+    avx2: bool = False  # holds both programs to AVX2
 
 
-def output_of(*command: object) -> str:
+def output_of(*command: object, **environment: str) -> str:
     words = [str(word) for word in command]
-    result = subprocess.run(words, capture_output=True, text=True, errors="replace")
+    try:
+        result = subprocess.run(
+            words, capture_output=True, text=True, errors="replace", env=os.environ | environment
+        )
+    except FileNotFoundError:
+        raise SystemExit(f"{words[0]} is needed; install it") from None
     if result.returncode:
         raise SystemExit(f"{' '.join(words)} failed:\n{result.stderr[-2000:]}")
     return result.stdout
@@ -40,6 +48,7 @@ def run_halfbyte(model: str | Path, work: Work, threads: int, *flags: str) -> di
             *["--gptq-bits", 4, "--kernels", "cpu", "--threads", threads, "--repeats", 1, "--json", *flags],
             *["--prompt-tokens", work.prompt_tokens, "--new-tokens", work.new_tokens],
             *["--depth", work.depth, "--streams", work.streams],
+            **({"HALFBYTE_CPU_ISA": "avx2"} if work.avx2 else {}),
         )
     )
     return result | {"rate": result["prefill_tokens_per_second"] or result["decode_tokens_per_second"]}

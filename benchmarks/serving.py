@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks.against_llama_cpp import SMOL_360M
 from benchmarks.gptq_file import write_llama_gptq
-from benchmarks.programs import CHECKOUT, HALFBYTE, Work, run_halfbyte
+from benchmarks.programs import CACHE, CHECKOUT, HALFBYTE, Work, run_halfbyte
 from halfbyte.loaders.locate import find_model
 from halfbyte.loaders.shapes import shape_spec
 
@@ -92,7 +92,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--model-dir", type=Path, default=CHECKOUT / "models")
-    parser.add_argument("--cache", type=Path, default=CHECKOUT / "build/benchmarks", help="for a 4 GB file")
+    parser.add_argument("--cache", type=Path, default=CACHE, help="for a 4 GB file")
     args = parser.parse_args()
     small = find_model(SMOL_360M, args.model_dir)
     print("| Case | Result |\n|---|---|")

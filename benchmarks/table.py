@@ -9,12 +9,14 @@ from benchmarks.programs import CHECKOUT
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--llama-cpp", required=True, help="its source folder, built")
+    parser.add_argument("--llama-cpp", help="its source folder; by default it is fetched")
     parser.add_argument("--threads", default="2")
     parser.add_argument("--rounds", default="5")
     args = parser.parse_args()
-    peer = ("--llama-cpp", args.llama_cpp, "--chart", str(CHECKOUT / "docs/performance.svg"))
-    for name, *flags in (("against_llama_cpp", *peer), ("families",), ("serving",), ("speculation",)):
+    peer = ["--chart", str(CHECKOUT / "docs/performance.svg")]
+    if args.llama_cpp:
+        peer += ["--llama-cpp", args.llama_cpp]
+    for name, *flags in (("against_llama_cpp", *peer), ("serving",), ("speculation",), ("families",)):
         common = ("--threads", args.threads, "--rounds", args.rounds)
         subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *common, *flags], check=True)
         print(flush=True)

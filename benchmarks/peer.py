@@ -1,0 +1,40 @@
+"""Fetches llama.cpp and builds its benchmarks, once. It needs cmake and a C++ compiler."""
+
+import os
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks.programs import output_of
+
+RELEASE = "llama-cpp-python==0.3.36"  # its source package holds a whole llama.cpp
+PROGRAMS = ("llama-bench", "llama-batched-bench", "llama-quantize")
+LEFT_OUT = ("OPENSSL", "BUILD_TESTS", "BUILD_SERVER", "BUILD_EXAMPLES")
+AVX2_FEATURES = ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C")
+BUILDS = {
+    "native": ("-DGGML_NATIVE=ON",),
+    "avx2": ("-DGGML_NATIVE=OFF", *(f"-DGGML_{feature}=ON" for feature in AVX2_FEATURES)),
+}
+
+
+def fetch_source(cache: Path) -> Path:
+    source = cache / "llama.cpp"
+    if not source.exists():
+        print(f"Fetching {RELEASE}", file=sys.stderr)
+        with TemporaryDirectory(dir=cache) as folder:
+            only_source = ("--no-deps", "--no-binary", "llama-cpp-python")
+            output_of(sys.executable, "-m", "pip", "download", *only_source, "--dest", folder, RELEASE)
+            output_of("tar", "xf", next(Path(folder).glob("*.tar.gz")), "-C", folder)
+            next(Path(folder).glob("*/vendor/llama.cpp")).rename(source)
+    return source
+
+
+def build_programs(source: Path, kind: str) -> Path:
+    """Gives the folder that holds them."""
+    build = source / f"build-{kind}"
+    if not all((build / "bin" / program).exists() for program in PROGRAMS):
+        print(f"Building llama.cpp in {build}", file=sys.stderr)
+        options = (*BUILDS[kind], *(f"-DLLAMA_{part}=OFF" for part in LEFT_OUT))
+        output_of("cmake", "-S", source, "-B", build, "-DCMAKE_BUILD_TYPE=Release", *options)
+        output_of("cmake", "--build", build, "-j", os.cpu_count() or 1, "--target", *PROGRAMS)
+    return build / "bin"

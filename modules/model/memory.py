@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import PAGE_TOKENS, pages_for
-from halfbyte.kernels.host import GIB as GIB
 from halfbyte.loaders.checkpoint import Checkpoint
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.spec import ModelShape

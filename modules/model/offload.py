@@ -11,11 +11,12 @@ from halfbyte.kernels.backend import Backend, Limits
 from halfbyte.kernels.batch import PAGE_TOKENS, Batch, pages_for
 from halfbyte.kernels.choice import choose_backend, device_of, gpu_backend
 from halfbyte.kernels.errors import BackendError
+from halfbyte.kernels.host import GIB
 from halfbyte.kernels.ops import Op
 from halfbyte.loaders.errors import LoadError
 from halfbyte.modules.model.blueprint import Blueprint
 from halfbyte.modules.model.decoder import Decoder, DecoderGraph
-from halfbyte.modules.model.memory import GIB, fit_limits
+from halfbyte.modules.model.memory import fit_limits
 from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.model.placement import Stage, describe_stages, plan_stages
 

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from halfbyte.kernels.host import GIB
 from halfbyte.loaders.errors import LoadError
-from halfbyte.modules.model.memory import GIB, Footprint
+from halfbyte.modules.model.memory import Footprint
 
 
 @dataclass(frozen=True, slots=True)

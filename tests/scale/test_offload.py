@@ -7,6 +7,7 @@ import torch
 
 from halfbyte.kernels.cpu import CpuBackend
 from halfbyte.kernels.cuda import CudaBackend
+from halfbyte.kernels.host import GIB
 from halfbyte.kernels.reference import ReferenceBackend
 from halfbyte.loaders.errors import LoadError
 from halfbyte.modules.cli.arguments import UsageError
@@ -14,7 +15,6 @@ from halfbyte.modules.cli.loading import load_options
 from halfbyte.modules.cli.main import parse
 from halfbyte.modules.model import offload
 from halfbyte.modules.model.assemble import assemble
-from halfbyte.modules.model.memory import GIB
 from halfbyte.modules.model.offload import StagedDecoder
 from tests.scale.steps import LIMITS, blueprint_of, logits_of_steps
 from tests.tiny_models import build_model, logit_error

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from halfbyte.kernels.host import GIB
 from halfbyte.loaders.errors import LoadError
-from halfbyte.modules.model.memory import GIB, Footprint
+from halfbyte.modules.model.memory import Footprint
 from halfbyte.modules.model.placement import describe_stages, plan_stages
 
 MODEL = Footprint(inputs=30, layers=(8,) * 10, head=20)  # with 2 for its KV cache, a layer takes 10

@@ -14,10 +14,11 @@ from torch import Tensor, distributed
 
 from halfbyte.kernels.backend import Backend
 from halfbyte.kernels.batch import Batch
+from halfbyte.kernels.host import GIB
 from halfbyte.loaders.errors import LoadError
 from halfbyte.modules.model.blueprint import Blueprint
 from halfbyte.modules.model.decoder import Decoder
-from halfbyte.modules.model.memory import GIB, fit_limits
+from halfbyte.modules.model.memory import fit_limits
 from halfbyte.modules.model.options import LoadOptions, Seat
 from halfbyte.modules.model.parallel.follower import end_follower, start_follower
 from halfbyte.modules.model.parallel.meeting import LOOPBACK, call_followers, host_store

@@ -6,29 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from halfbyte.kernels.ops import Projection
-from halfbyte.kernels.weight import QuantizedWeight, Weight
+from halfbyte.kernels.weight import QuantizedWeight
 
 PANEL = 32  # kPanel and kBlock in csrc/types.h
 BLOCK = 32
-
-
-def fusable_runs(parts: Sequence[Projection]) -> list[list[Projection]]:
-    """Splits parts wherever two neighbours cannot share one matrix and one quantized input."""
-    runs = [[parts[0]]]
-    for part in parts[1:]:
-        if _same_layout(runs[-1][0].weight, part.weight):
-            runs[-1].append(part)
-        else:
-            runs.append([part])
-    return runs
-
-
-def _same_layout(first: Weight, second: Weight) -> bool:
-    if isinstance(first, QuantizedWeight) and isinstance(second, QuantizedWeight):
-        same_shapes = first.bits == second.bits and len(first.scales) == len(second.scales)
-        return same_shapes and torch.equal(first.input_groups(), second.input_groups())
-    return isinstance(first, Tensor) and isinstance(second, Tensor)
 
 
 def join_outputs(tensors: Sequence[Tensor], axis: int, gated: bool) -> Tensor:

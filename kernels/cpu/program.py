@@ -10,9 +10,9 @@ from torch import Tensor
 
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import Batch
-from halfbyte.kernels.cpu.matrices import fusable_runs, input_blocks, join_outputs, to_halves
+from halfbyte.kernels.cpu.matrices import input_blocks, join_outputs, to_halves
+from halfbyte.kernels.fusing import ACTIVATIONS, Run, runs_of
 from halfbyte.kernels.ops import (
-    Activation,
     Attention,
     Buffer,
     Callback,
@@ -22,16 +22,12 @@ from halfbyte.kernels.ops import (
     Norm,
     Normalize,
     Op,
-    Projection,
     Rotary,
 )
 from halfbyte.kernels.rotary import rotary_table
 from halfbyte.kernels.weight import QuantizedWeight, Weight
 
-# In the order of the enums in csrc/.
-ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
-TABLE_TYPES = (torch.float16, torch.bfloat16, torch.float32)
-STORE, ADD, MULTIPLY = range(3)
+TABLE_TYPES = (torch.float16, torch.bfloat16, torch.float32)  # as in csrc/program.h
 
 
 class CpuProgram:
@@ -66,7 +62,8 @@ class CpuProgram:
                 out = self._pair(op.out)
                 self._native.add_lookup(self._handle, out, table, len(op.table), kind, op.by_position)
             case Linear():
-                self._record_linear(op)
+                for run in runs_of(op):
+                    self._record_product(op, run)
             case Normalize():
                 self._native.add_normalize(self._handle, self._pair(op.x), self._pair(op.out), _norm(op.norm))
             case Attention():
@@ -77,45 +74,22 @@ class CpuProgram:
                 self._native.add_pause(self._handle)
                 self._callbacks.append(op)
 
-    def _record_linear(self, op: Linear) -> None:
-        runs = fusable_runs(op.parts)
-        if op.gated and len(runs) > 1:
-            self._record_product(op, runs[0], 0, op.activation, STORE)
-            self._record_product(op, runs[1], 0, None, MULTIPLY)
-            return
-        column = 0
-        for parts in runs:
-            self._record_product(op, parts, column, op.activation, ADD if op.accumulate else STORE)
-            column += sum(part.weight.shape[0] for part in parts)
-
-    def _record_product(
-        self,
-        op: Linear,
-        parts: Sequence[Projection],
-        column: int,
-        activation: Activation | None,
-        combine: int,
-    ) -> None:
-        gated = op.gated and len(parts) == 2
-        widths = [part.weight.shape[0] for part in parts]
-        bias = None
-        if any(part.bias is not None for part in parts):
-            biases = [torch.zeros(p.weight.shape[0]) if p.bias is None else p.bias.float() for p in parts]
-            bias = _bytes(join_outputs(biases, 0, gated))
-        matrix, size = self._pack([part.weight for part in parts], gated)
+    def _record_product(self, op: Linear, run: Run) -> None:
+        biases = run.biases()
+        matrix, size = self._pack([part.weight for part in run.parts], run.gated)
         self.weight_bytes += size
         self._native.add_linear(
             self._handle,
             self._pair(op.x),
             self._pair(op.out),
-            column,
-            widths[0] if gated else sum(widths),
+            run.first_column,
+            run.outputs,
             matrix,
             _norm(op.norm),
-            bias,
-            ACTIVATIONS.index(activation),
-            gated,
-            combine,
+            _bytes(join_outputs(biases, 0, run.gated)) if biases else None,
+            ACTIVATIONS.index(run.activation),
+            run.gated,
+            int(run.combine),
         )
 
     def _pack(self, weights: Sequence[Weight], gated: bool) -> tuple[int, int]:

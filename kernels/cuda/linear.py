@@ -1,12 +1,10 @@
 """A Linear op: prepare its input, then a fused product for few rows or cuBLAS for many."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
-import torch
 from torch.nn import functional
 
-from halfbyte.kernels.cpu.matrices import fusable_runs
 from halfbyte.kernels.cuda.gpu import Card, Launch
 from halfbyte.kernels.cuda.matrices import HalfMatrix, QuantizedMatrix, join_parts, repack
 from halfbyte.kernels.cuda.rows import ROW_SHARED_BYTES, norm_arguments, row_threads
@@ -20,11 +18,10 @@ from halfbyte.kernels.cuda.variants import (
     fused_rows,
 )
 from halfbyte.kernels.cuda.workspace import Workspace
-from halfbyte.kernels.ops import Activation, Linear, Projection
+from halfbyte.kernels.fusing import ACTIVATIONS, Run, runs_of
+from halfbyte.kernels.ops import Linear
 
-# As in csrc/output.cuh.
-ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
-STORE, ADD, MULTIPLY, GATE = range(4)
+GATE = 3  # csrc/output.cuh has this as a fourth way to combine
 
 DENSE_COLUMNS = 8192  # cuBLAS takes this many outputs at a time,
 DENSE_WEIGHTS = 1 << 27  # or as many as make this many weights
@@ -34,18 +31,7 @@ MOST_SPLIT_ROWS = 256  # splits times rows: one block adds up that many partial 
 
 
 def products(op: Linear, workspace: Workspace) -> Iterator["Product"]:
-    """One product for each run of parts that can share a matrix."""
-    runs = fusable_runs(op.parts)
-    if not op.gated:
-        column = 0
-        for parts in runs:
-            yield Product(op, workspace, parts, op.activation, ADD if op.accumulate else STORE, column)
-            column += sum(part.weight.shape[0] for part in parts)
-    elif len(runs) == 1:
-        yield Product(op, workspace, op.parts, op.activation, GATE)
-    else:
-        yield Product(op, workspace, runs[0], op.activation, STORE)
-        yield Product(op, workspace, runs[1], None, MULTIPLY)
+    return (Product(op, workspace, run) for run in runs_of(op))
 
 
 def resident_blocks(card: Card, kernel: FusedKernel) -> int:
@@ -54,34 +40,25 @@ def resident_blocks(card: Card, kernel: FusedKernel) -> int:
 
 
 class Product:
-    def __init__(
-        self,
-        op: Linear,
-        workspace: Workspace,
-        parts: Sequence[Projection],
-        activation: Activation | None,
-        combine: int,
-        first_column: int = 0,
-    ) -> None:
-        gpu, gated = workspace.gpu, combine == GATE
+    def __init__(self, op: Linear, workspace: Workspace, run: Run) -> None:
+        gpu = workspace.gpu
         self._gpu, self._workspace = gpu, workspace
-        self.matrix = repack(gpu, [part.weight for part in parts], gated)
+        self.matrix = repack(gpu, [part.weight for part in run.parts], run.gated)
         columns, inputs = self.matrix.shape
         self._block_rows = fused_rows(gpu.card.capability)
         self.most_fused_rows = self._block_rows[-1]
 
         bias = None
-        if any(part.bias is not None for part in parts):
-            biases = [
-                torch.zeros(part.weight.shape[0]) if part.bias is None else part.bias.float().cpu()
-                for part in parts
-            ]
-            bias = join_parts(biases, 0, gated)
+        if biases := run.biases():
+            bias = join_parts(biases, 0, run.gated)
             bias = gpu.keep(functional.pad(bias, (0, columns - len(bias))))
-        outputs = sum(part.weight.shape[0] for part in parts) // (2 if gated else 1)
-        out = workspace.buffer(op.out)[:, first_column : first_column + outputs]
-        ending = (self.matrix.gain, ACTIVATIONS.index(activation), combine)
-        self._output = (out, op.out.width, outputs, bias, workspace.row_scales, *ending)
+        out = workspace.buffer(op.out)[:, run.first_column : run.first_column + run.outputs]
+        ending = (
+            self.matrix.gain,
+            ACTIVATIONS.index(run.activation),
+            GATE if run.gated else int(run.combine),
+        )
+        self._output = (out, op.out.width, run.outputs, bias, workspace.row_scales, *ending)
 
         bias_peak = 0.0 if op.norm is None or op.norm.bias is None else float(op.norm.bias.abs().max())
         norm = norm_arguments(gpu, op.norm)

@@ -1,0 +1,69 @@
+"""Splits a Linear into runs of parts that can share a matrix and a quantized input. Each is one product."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from halfbyte.kernels.ops import Activation, Linear, Projection
+from halfbyte.kernels.weight import QuantizedWeight, Weight
+
+# Both backends' sources number the activations and the ways to combine in these orders.
+ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
+
+
+class Combine(IntEnum):
+    """What a product does to the output buffer."""
+
+    STORE = 0
+    ADD = 1
+    MULTIPLY = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    parts: Sequence[Projection]
+    activation: Activation | None
+    combine: Combine
+    first_column: int = 0
+    gated: bool = False  # the parts are the gates, and the values that they multiply
+
+    @property
+    def outputs(self) -> int:
+        return sum(part.weight.shape[0] for part in self.parts) // (2 if self.gated else 1)
+
+    def biases(self) -> list[Tensor]:
+        """One in float32 for each part, or none if no part has any."""
+        if all(part.bias is None for part in self.parts):
+            return []
+        return [
+            torch.zeros(part.weight.shape[0]) if part.bias is None else part.bias.float().cpu()
+            for part in self.parts
+        ]
+
+
+def runs_of(op: Linear) -> Iterator[Run]:
+    neighbours = [[op.parts[0]]]
+    for part in op.parts[1:]:
+        if _same_layout(neighbours[-1][0].weight, part.weight):
+            neighbours[-1].append(part)
+        else:
+            neighbours.append([part])
+    if op.gated and len(neighbours) > 1:
+        yield Run(neighbours[0], op.activation, Combine.STORE)
+        yield Run(neighbours[1], None, Combine.MULTIPLY)
+        return
+    column = 0
+    for parts in neighbours:
+        run = Run(parts, op.activation, Combine.ADD if op.accumulate else Combine.STORE, column, op.gated)
+        yield run
+        column += run.outputs
+
+
+def _same_layout(first: Weight, second: Weight) -> bool:
+    if isinstance(first, QuantizedWeight) and isinstance(second, QuantizedWeight):
+        same_shapes = first.bits == second.bits and len(first.scales) == len(second.scales)
+        return same_shapes and torch.equal(first.input_groups(), second.input_groups())
+    return isinstance(first, Tensor) and isinstance(second, Tensor)

@@ -14,6 +14,7 @@ from halfbyte.modules.model.head import HEAD_BITS
 logger = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT_CAP = 8192
+BLOCK_INPUTS = 32
 GROUP_BYTES = 4  # a scale and a zero-point
 
 
@@ -67,8 +68,11 @@ def stored_footprint(checkpoint: StoredModel, rounding: Quantization | None, rou
 
 
 def matrix_bytes(weights: int, bits: int, group_size: int | None) -> int:
-    groups = weights // group_size if group_size is not None and group_size > 0 else 0
-    return weights * max(bits, 4) // 8 + groups * GROUP_BYTES  # backends widen 2 and 3 bits to 4
+    """Backends widen 2 and 3 bits to 4, and pad each group to whole blocks."""
+    if group_size is None or group_size <= 0:
+        return weights * max(bits, 4) // 8
+    padded = group_size + -group_size % BLOCK_INPUTS
+    return weights // group_size * (padded * max(bits, 4) // 8 + GROUP_BYTES)
 
 
 def fit_limits(

@@ -6,14 +6,17 @@ import pickle
 import pytest
 import torch
 
+from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import PAGE_TOKENS
+from halfbyte.kernels.cpu.backend import CpuBackend
 from halfbyte.kernels.reference import ReferenceBackend
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.formats.floats import to_16_bits
 from halfbyte.loaders.selection import open_checkpoint
 from halfbyte.modules.model import load as load_module
-from halfbyte.modules.model.memory import weight_memory
+from halfbyte.modules.model.memory import matrix_bytes, weight_memory
 from halfbyte.modules.model.options import LoadOptions
+from tests.kernels.cases import linear_op, random_weight
 from tests.tiny_models import DEFAULTS, build_model, edit_json, load, logit_error, logits_of
 
 TOKENS = list(range(5, 45))
@@ -79,3 +82,11 @@ def test_floats_narrow_to_16_bits_without_overflow():
     assert to_16_bits(torch.ones(2).bfloat16()).dtype == torch.bfloat16
     assert to_16_bits(torch.tensor([1.0, 65504.0])).dtype == torch.float16
     assert to_16_bits(torch.tensor([1.0, -7e4])).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("bits", [3, 4, 8])
+@pytest.mark.parametrize("group_size", [16, 24, 32, 128])
+def test_a_matrix_takes_about_the_memory_that_was_foreseen(bits, group_size):
+    op = linear_op(random_weight(64, 384, bits, group_size))
+    taken = CpuBackend().compile([op], Limits(1, 0, 0)).weight_bytes
+    assert taken <= matrix_bytes(64 * 384, bits, group_size) < 1.1 * taken

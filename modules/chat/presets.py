@@ -63,6 +63,9 @@ class Presets:
         """It hides a built-in preset of the same name until it is deleted."""
         self._shelf.save(name, {"name": name, **sampler_values(values)})
 
+    def is_saved(self, name: str) -> bool:
+        return name in self._shelf.entries()
+
     def delete(self, name: str) -> None:
         entry = self._shelf.entries().get(name)
         if entry is None:

@@ -7,6 +7,7 @@ from typing import Any
 import gradio as gr
 
 from halfbyte.modules.chat.documents import one_line
+from halfbyte.modules.chat.errors import ChatError
 from halfbyte.modules.ui.callbacks import (
     Call,
     Callbacks,
@@ -114,6 +115,8 @@ class SettingsTab:
     def _save(self, call: Call, typed: str | None) -> Updates:
         call.visitor.require_editor()
         name = one_line(typed or "")
+        if self._presets.is_saved(name) and name != call.visitor.account.preset[0]:
+            raise ChatError(f"Another preset is called {name}; type a new name, or delete that one first")
         self._presets.save(name, call.visitor.account.sampler_values)
         call.tell(f"Saved the preset {name}")
         return self._choose(call, name)

@@ -54,7 +54,7 @@ class Site:
         return Visitor(
             self.workspace.account(owner),
             user,
-            admin=request.scope.get("halfbyte.admin", True),
+            admin=request.scope.get("halfbyte.admin", False),
             signed_in=request.scope.get("halfbyte.signed_in", False),
             guest=self.settings.multi_user,
         )

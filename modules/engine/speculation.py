@@ -17,7 +17,7 @@ LEARNING_RATE = 0.12
 FIRST_HIT_RATES = {1: 0.1, 2: 0.2, 3: 0.35, 5: 0.55, 8: 0.8}
 LONGEST_MATCH = max(FIRST_HIT_RATES)
 COPY_TOKENS = 3  # a match this long is taken for a copy in progress
-EDIT_TOKENS = 8  # the most that an edit within a copy removes or adds
+EDIT_TOKENS = 8  # an edit within a copy removes and adds fewer than this
 RESUMING_BONUS = 2  # a match just past an edit counts as this many tokens longer
 
 Pick = Callable[[Floats, "array[int]"], int]  # the request's own sampler, from logits and the tokens before
@@ -50,9 +50,9 @@ def outcomes(sequence: Sequence, position: int, guesses: list[int]) -> Iterable[
 
 
 class Match(NamedTuple):
-    """The `length` tokens before `position` also stand before `source`, which is earlier."""
+    """The tokens before `position` also stand before `source`, which is earlier."""
 
-    length: int
+    length: int  # how many do, and any bonus
     source: int
     position: int
 
@@ -85,7 +85,7 @@ class PromptLookup:
             length = _tracked_length(match.length + hits)
             self._hit_rates[length] += LEARNING_RATE * (hit - self._hit_rates[length])
             hits += hit
-        if match.length + hits >= COPY_TOKENS:
+        if hits and match.length + hits >= COPY_TOKENS:
             self._copy = Match(match.length + hits, match.source + hits, match.position + hits)
 
     def _longest_match(self) -> Match:
@@ -107,7 +107,7 @@ class PromptLookup:
     def _resumed_copy(self) -> Match | None:
         """A text that is being rewritten goes on, after an edit, from near where it broke off."""
         tokens, copy = self._sequence.tokens, self._copy
-        if copy is None or len(tokens) - copy.position > EDIT_TOKENS:
+        if copy is None or not 0 < len(tokens) - copy.position <= EDIT_TOKENS:
             return None
         nearby = tokens[copy.source : min(copy.source + EDIT_TOKENS, len(tokens) - 1)]
         if tokens[-1] not in nearby:

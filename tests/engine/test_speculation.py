@@ -94,15 +94,27 @@ def test_lookup_prefers_the_longest_match_and_matches_whole_tokens():
     assert PromptLookup(Sequence(0, [*[256] * 12, 7, 1])).guess(2) == []
 
 
-@pytest.mark.parametrize("edit", [[90, 21], [90, 91, 92, 20], [23]], ids=["replaced", "added", "removed"])
-def test_lookup_resumes_a_copy_after_an_edit(edit):
-    later_mentions = [20, 70, 21, 71, 23, 72]
-    sequence = Sequence(0, [*range(10, 30), *later_mentions, 10])
+def guess_after(prompt, reply):
+    sequence = Sequence(0, [*prompt, reply[0]])
     lookup = PromptLookup(sequence)
-    for token in [*range(11, 20), *edit]:
+    for token in reply[1:]:
         lookup.guess(1)
         sequence.tokens.append(token)
-    assert lookup.guess(1) == [edit[-1] + 1]
+    return lookup.guess(1)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [[90, 21], [90, 91, 92, 20], [23], [90, 25, 91, 20]],
+    ids=["replaced", "added", "removed", "added with a nearby word"],
+)
+def test_lookup_resumes_a_copy_after_an_edit(edit):
+    later_mentions = [20, 70, 21, 71, 23, 72]
+    assert guess_after([*range(10, 30), *later_mentions], [*range(10, 20), *edit]) == [edit[-1] + 1]
+
+
+def test_lookup_takes_no_repeated_word_for_an_edit():
+    assert guess_after([10, 11, 12, 13, 14, 12, 15, 16, 99], [10, 11, 12]) == [13]
 
 
 def test_real_kernels_give_the_same_scores_with_and_without_guesses(tmp_path):

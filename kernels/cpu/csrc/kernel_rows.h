@@ -63,6 +63,7 @@ HALFBYTE_INLINE float finest_step(const float* x, Coding coding) {
 }
 
 // Rounds steps up to whole multiples of a unit, in which they are then counted. Gives the unit.
+// A block whose inputs are 30,000 times smaller than the row's largest starts to lose bits.
 HALFBYTE_INLINE float make_steps_whole(float* steps, int count) {
     const float unit = *std::max_element(steps, steps + count) / kMostWholeSteps, per_unit = 1 / unit;
     for (int i = 0; i < count; ++i)

@@ -24,6 +24,7 @@ class CallFinder:
         self._held = ""
         self._holding = False
         self._at_start = True
+        self.cut_short = False  # a forced call ended before its arguments did
 
     def add(self, text: str) -> str:
         if not self._names:
@@ -39,11 +40,12 @@ class CallFinder:
         self._at_start &= not safe
         return safe
 
-    def finish(self, whole: bool = True) -> tuple[str, list[ToolCall]]:
-        """The rest of the text, and the calls. A reply that is not `whole` was cut short."""
+    def finish(self) -> tuple[str, list[ToolCall]]:
+        """The rest of the text, and the calls."""
         text = self._held
         if self._forced and (found := FORCED.fullmatch(text)):
-            return "", [_call(found[1], found[2].removesuffix("}") if whole else found[2])]
+            self.cut_short = self._parse(text, 0) is None
+            return "", [_call(found[1], found[2] if self.cut_short else found[2].removesuffix("}"))]
         rest, calls, position = "", [], 0
         while self._holding and position < len(text):
             if parsed := self._parse(text, position):

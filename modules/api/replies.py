@@ -89,8 +89,9 @@ class Reply(ABC):
             if isinstance(event, Delta) and ((text := finder.add(event.text)) or event.tokens):
                 yield Piece(index, text, list(event.tokens))
             elif isinstance(event, Finished):
-                text, calls = finder.finish(whole=event.reason == "stop")
-                reason = "length" if event.reason == "length" else "tool_calls" if calls else "stop"
+                text, calls = finder.finish()
+                callable_now = calls and not finder.cut_short
+                reason = "length" if event.reason == "length" else "tool_calls" if callable_now else "stop"
                 self._timings[index] = event.timings
                 yield Piece(index, text, [], calls, reason)
 

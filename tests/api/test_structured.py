@@ -92,6 +92,12 @@ def test_a_named_call_follows_its_schema_and_its_result_can_be_sent_back(client)
     assert client.chat.completions.create(**ASK | {"messages": messages}, tools=TOOLS, max_tokens=1).choices
 
 
+def test_a_call_that_a_stop_string_cuts_is_not_reported_as_made(client):
+    choice = both_ways(client, tools=TOOLS[:1], tool_choice="required", stop=', "unit"')
+    assert choice.finish_reason == "stop"
+    assert list(json.loads(choice.message.tool_calls[0].function.arguments + "}")) == ["place"]
+
+
 def test_a_required_call_is_to_any_of_the_tools(client):
     reply = client.chat.completions.create(**ASK, n=8, tools=TOOLS, tool_choice="required")
     calls = dict(call for choice in reply.choices for call in calls_of(choice.message.tool_calls))

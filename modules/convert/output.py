@@ -63,6 +63,10 @@ def output_folder(out: Path, sources: Iterable[Path], force: bool = False) -> It
     except Timeout:
         raise ConvertError(f"another process is writing {out}; wait for it, or give another --out") from None
     except OSError as error:
+        # A copy that fails while writing names both of its files.
+        named = Path(error.filename) if isinstance(error.filename, str) and not error.filename2 else None
+        if named and any(named.is_relative_to(each) for path in sources for each in (path, path.resolve())):
+            raise ConvertError(f"cannot read {named}: {error.strerror}") from error
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         cause = (
             f"the disk is full ({error.strerror}); make room or" if is_full else f"{error.strerror or error};"

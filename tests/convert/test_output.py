@@ -111,3 +111,10 @@ def test_progress_in_a_log_is_occasional_and_has_the_time_left(caplog, monkeypat
         for done in range(50, 56):
             report("Quantizing", done, 100)
     assert caplog.messages == ["Quantizing: 52%, 0:03:12 left", "Quantizing: 55%, 0:03:00 left"]
+
+
+def test_an_unreadable_source_is_not_blamed_on_the_output(source, tmp_path, capsys):
+    (source / "merges.txt").mkdir()  # root can read any file, but nobody can copy a folder as one
+    assert convert(source, "--to", "float", "--out", tmp_path / "new") == 1
+    assert f"cannot read {source / 'merges.txt'}" in capsys.readouterr().err
+    assert sorted(os.listdir(tmp_path)) == ["out", "source"]

@@ -36,15 +36,19 @@ def compare(case: str, args: argparse.Namespace) -> float:
     source = args.llama_cpp or fetch_source(args.cache)
     binaries = build_programs(source, "avx2" if work.avx2 else "native")
     gguf = q4_0_file(model, source, binaries, args.cache)
-    setting = max(("on", "off"), key=lambda choice: run_llama_cpp(binaries, gguf, work, args.threads, choice))
-    ours, theirs, shares = [], [], []
+    ours, shares = [], []
+    # Both settings run in every round: the drift is larger than their difference, so one trial can mislead.
+    by_flash_attention: dict[str, list[float]] = {"on": [], "off": []}
     for _ in range(args.rounds):
-        theirs.append(run_llama_cpp(binaries, gguf, work, args.threads, setting))
+        by_flash_attention["on"].append(run_llama_cpp(binaries, gguf, work, args.threads, "on"))
         result = run_halfbyte(model, work, args.threads)
         ours.append(result["rate"])
         if work == Work(new_tokens=work.new_tokens):
             shares.append(result["decode_weight_bytes_per_second"] / read_bandwidth(args.cache, args.threads))
-        print(f"{case}: {ours[-1]:.1f} against {theirs[-1]:.1f}, {result['kernels']}", file=sys.stderr)
+        by_flash_attention["off"].append(run_llama_cpp(binaries, gguf, work, args.threads, "off"))
+        peers = ", ".join(f"{rates[-1]:.1f} (-fa {choice})" for choice, rates in by_flash_attention.items())
+        print(f"{case}: {ours[-1]:.1f} on {result['kernels']} against {peers}", file=sys.stderr)
+    theirs = max(by_flash_attention.values(), key=median)
     ratio = median(mine / peer for mine, peer in zip(ours, theirs, strict=True))
     share = f"{median(shares):.0%}" if shares else ""
     print(f"| {case} | {median(ours):.1f} | {median(theirs):.1f} | {ratio:.2f}x | {share} |", flush=True)

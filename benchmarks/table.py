@@ -1,4 +1,4 @@
-"""Runs every benchmark of docs/performance.md in turn. It takes about 40 minutes on 2 cores."""
+"""Runs every benchmark of docs/performance.md in turn. It takes about 50 minutes on 2 cores."""
 
 import argparse
 import subprocess

@@ -144,6 +144,7 @@ def test_compare_marks_where_two_models_part_and_plots_their_speed(page, server)
 def test_switching_to_a_model_with_no_template_and_back(page, home):
     open_tab(page, "Models")
     expect(page.get_by_role("row", name="plain")).to_contain_text("llamafloat16-bit")
+    page.get_by_label("Context size").fill("1")  # both models have the same, which would hide the update
     pick(page, "Model to load", "plain")
     expect(page.get_by_label("Context size")).to_have_value("32768")
     page.get_by_label("Context size").fill("500")

@@ -1,0 +1,3 @@
+halfbyte: 1
+name: Top three
+top_k: 3

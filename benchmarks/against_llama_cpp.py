@@ -10,8 +10,8 @@ from benchmarks.chart import ratio_chart
 from benchmarks.gguf_files import q4_0_file
 from benchmarks.peer import build_programs, fetch_source
 from benchmarks.programs import CACHE, CHECKOUT, Work, read_bandwidth, run_halfbyte, run_llama_cpp
-from halfbyte.loaders.locate import find_model
-from halfbyte.loaders.shapes import SHAPES
+from halfbyte.loaders.random_weights import SHAPES
+from halfbyte.loaders.sources.locate import find_model
 
 SMOL_135M, SMOL_360M = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 PREFILL = Work(prompt_tokens=512)

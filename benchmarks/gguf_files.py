@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.programs import output_of
-from halfbyte.loaders.shapes import SHAPES, shape_spec
+from halfbyte.loaders.random_weights import SHAPES, shape_spec
 
 
 def q4_0_file(model: str | Path, llama_cpp: Path, binaries: Path, cache: Path) -> Path:

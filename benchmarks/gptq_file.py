@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from halfbyte.kernels.packing import pack_bits
 from halfbyte.loaders.config import Config
 from halfbyte.loaders.families import describe_model
-from halfbyte.loaders.shapes import RandomWeights, shape_spec
+from halfbyte.loaders.random_weights import RandomWeights, shape_spec
 
 SIZES = (
     "vocab_size",

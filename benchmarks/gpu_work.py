@@ -19,7 +19,7 @@ from halfbyte.kernels.cuda.variants import OLDEST_CAPABILITY
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.engine.speed import Stopwatch
 from halfbyte.modules.model.options import LoadOptions
-from halfbyte.modules.model.shaped import shaped_decoder
+from halfbyte.modules.model.random_model import shaped_decoder
 
 
 def check(gpu: Gpu) -> dict[str, Any]:

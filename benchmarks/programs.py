@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from halfbyte.loaders.shapes import SHAPES
+from halfbyte.loaders.random_weights import SHAPES
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 CACHE = CHECKOUT / "build/benchmarks"

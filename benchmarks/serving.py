@@ -16,8 +16,8 @@ import psutil
 from benchmarks.against_llama_cpp import SMOL_360M
 from benchmarks.gptq_file import write_llama_gptq
 from benchmarks.programs import CACHE, CHECKOUT, HALFBYTE, Work, run_halfbyte
-from halfbyte.loaders.locate import find_model
-from halfbyte.loaders.shapes import shape_spec
+from halfbyte.loaders.random_weights import shape_spec
+from halfbyte.loaders.sources.locate import find_model
 
 NEW_TOKENS = 128
 

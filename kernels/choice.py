@@ -14,7 +14,7 @@ from halfbyte.kernels.cuda.gpu import require_gpu
 from halfbyte.kernels.errors import BackendError
 from halfbyte.kernels.host import default_threads
 from halfbyte.kernels.reference import ReferenceBackend
-from halfbyte.kernels.reference.fallback import FallbackBackend
+from halfbyte.kernels.reference.on_gpu import GpuReferenceBackend
 from halfbyte.kernels.self_check import CheckResult, self_check
 
 KernelChoice = Literal["auto", "cuda", "cpu", "reference"]
@@ -44,19 +44,19 @@ def gpu_backend(device: torch.device | str = "cuda", required: bool = False) -> 
     except BackendError as error:
         if required:
             raise BackendError(f"--kernels cuda cannot run: {error}") from error
-        fallback = FallbackBackend(device)
+        plain = GpuReferenceBackend(device)
         # torch may lack kernels for an old card, and after a fault the driver refuses all further work.
-        if failure := _first_failure(self_check(fallback, rows=(1,))):
+        if failure := _first_failure(self_check(plain, rows=(1,))):
             raise BackendError(f"{error}; torch's own kernels fail too ({failure})") from error
         log.warning("Dequantizing with plain torch on the GPU, which is many times slower: %s", error)
-        return fallback
+        return plain
 
 
 def device_of(backend: Backend) -> torch.device:
     """Where its buffers lie."""
     if isinstance(backend, CudaBackend):
         return backend.gpu.device
-    return backend.device if isinstance(backend, FallbackBackend) else torch.device("cpu")
+    return backend.device if isinstance(backend, GpuReferenceBackend) else torch.device("cpu")
 
 
 def _checked_cuda(device: torch.device | str) -> CudaBackend:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, assert_never
 
 import torch
 from numpy.typing import NDArray
@@ -73,6 +73,8 @@ class CpuProgram:
             case Callback():
                 self._native.add_pause(self._handle)
                 self._callbacks.append(op)
+            case _:
+                assert_never(op)
 
     def _record_product(self, op: Linear, run: Run) -> None:
         biases = run.biases()

@@ -1,6 +1,7 @@
 """Runs ops on one card, without waiting for it. Decode steps replay as CUDA graphs."""
 
 from collections.abc import Iterable, Iterator
+from typing import assert_never
 
 import numpy as np
 from torch import Tensor
@@ -101,7 +102,7 @@ class CudaProgram:
                 stretch += self._build(op)
         yield stretch, None
 
-    def _build(self, op: Op) -> Iterator[CudaOp]:
+    def _build(self, op: Lookup | Linear | Normalize | Attention | KeepOutputRows) -> Iterator[CudaOp]:
         match op:
             case Lookup():
                 yield CudaLookup(op, self._workspace)
@@ -113,6 +114,8 @@ class CudaProgram:
                 yield CudaAttention(op, self._workspace)
             case KeepOutputRows():
                 yield CudaKeepOutputRows(op, self._workspace)
+            case _:
+                assert_never(op)
 
     def _choose_paths(self, most_fused_rows: int | None) -> None:
         """Times one matrix of each shape, unless the limit is given."""

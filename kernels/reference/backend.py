@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import pairwise
+from typing import assert_never
 
 import numpy as np
 import torch
@@ -61,20 +62,24 @@ class ReferenceProgram:
     def run(self, batch: Batch) -> None:
         rows = len(batch.tokens)
         for op in self._ops:
-            if isinstance(op, KeepOutputRows):
-                rows = len(batch.output_rows)
-                for values in map(self.buffer, op.buffers):
-                    values[:rows] = values[self._tensor(batch.output_rows)]
-            elif isinstance(op, Callback):
-                if rows:
+            if not rows:
+                return
+            match op:
+                case KeepOutputRows():
+                    rows = len(batch.output_rows)
+                    for values in map(self.buffer, op.buffers):
+                        values[:rows] = values[self._tensor(batch.output_rows)]
+                case Callback():
                     op.function(self.buffer(op.buffer)[:rows])
-            elif rows:
-                self.buffer(op.out)[:rows] = self._result(op, batch, rows)
+                case Lookup() | Linear() | Normalize() | Attention():
+                    self.buffer(op.out)[:rows] = self._result(op, batch, rows)
+                case _:
+                    assert_never(op)
 
     def _result(self, op: Lookup | Linear | Normalize | Attention, batch: Batch, rows: int) -> Tensor:
         previous = self.buffer(op.out)[:rows]
         match op:
-            case Lookup(by_position=True):
+            case Lookup() if op.by_position:
                 return previous + op.table[self._tensor(batch.positions)]
             case Lookup():
                 return op.table[self._tensor(batch.tokens)]
@@ -85,6 +90,8 @@ class ReferenceProgram:
                 return functions.normalize(self.buffer(op.x)[:rows], op.norm)
             case Attention():
                 return self._attention(op, batch)
+            case _:
+                assert_never(op)
 
     def _attention(self, op: Attention, batch: Batch) -> Tensor:
         positions = self._tensor(batch.positions)

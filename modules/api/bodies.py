@@ -10,8 +10,8 @@ from halfbyte.modules.api.errors import Json
 from halfbyte.modules.api.fields import GenerationFields, ListOf
 from halfbyte.modules.chat.cards import Character
 from halfbyte.modules.engine.errors import RequestError
+from halfbyte.modules.engine.prompt.tools import forced_call
 from halfbyte.modules.engine.request import Chat, Grammar, Message, ToolCall, require_between
-from halfbyte.modules.engine.tools import forced_call
 
 MAX_CHOICES = 128  # n, times the prompts
 MAX_LOGPROBS = 20

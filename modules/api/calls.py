@@ -5,9 +5,9 @@ import re
 import uuid
 from collections.abc import Collection
 
+from halfbyte.modules.engine.detokenizer import start_of_unfinished
+from halfbyte.modules.engine.prompt.tools import CALL_CLOSES, CALL_OPENS
 from halfbyte.modules.engine.request import ToolCall
-from halfbyte.modules.engine.text import start_of_unfinished
-from halfbyte.modules.engine.tools import CALL_CLOSES, CALL_OPENS
 
 OPENING = re.compile(rf"[\s;]*(?:{CALL_OPENS}\s*)?")
 CLOSING = re.compile(rf"\s*(?:{CALL_CLOSES})?")

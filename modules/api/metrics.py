@@ -4,8 +4,8 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from halfbyte.modules.engine.client import EngineClient
 from halfbyte.modules.engine.events import Activity
+from halfbyte.modules.engine.process.client import EngineClient
 
 # By the fields of Activity.
 COUNTERS = {

@@ -11,7 +11,8 @@ from typing import Any
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
 from starlette.requests import HTTPConnection
 
-from halfbyte.loaders.locate import HubModel, list_models
+from halfbyte.loaders.sources.hub_id import HubModel
+from halfbyte.loaders.sources.locate import list_models
 from halfbyte.modules.api.bodies import ChatBody
 from halfbyte.modules.api.errors import Refusal
 from halfbyte.modules.api.fields import GenerationFields
@@ -20,9 +21,9 @@ from halfbyte.modules.chat.characters import Characters
 from halfbyte.modules.chat.errors import NotFound
 from halfbyte.modules.chat.model_choices import with_remembered
 from halfbyte.modules.chat.presets import Presets
-from halfbyte.modules.engine.client import EngineClient
 from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.engine.events import Event
+from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.engine.request import Chat, Request
 from halfbyte.modules.model.options import LoadOptions
 

@@ -11,7 +11,7 @@ from halfbyte.modules.chat.account import Account
 from halfbyte.modules.chat.catalog import model_label
 from halfbyte.modules.chat.runs import Run
 from halfbyte.modules.chat.tokens import ALTERNATIVES, Choice, choices
-from halfbyte.modules.engine.client import EngineClient
+from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.engine.request import Chat, Request, Sampling
 from halfbyte.modules.model.info import ModelInfo
 from halfbyte.modules.model.options import LoadOptions

@@ -13,7 +13,7 @@ from halfbyte.modules.chat.errors import ChatError, NotFound
 from halfbyte.modules.chat.prompts import chat_prompt, speakers
 from halfbyte.modules.chat.replies import Reply
 from halfbyte.modules.chat.tree import ROOT, Attachment, Node, Tree
-from halfbyte.modules.engine.client import EngineClient
+from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.engine.request import Request
 
 BLANK_REPLY = Node(role="assistant", content="", details={"model": ""})

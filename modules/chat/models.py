@@ -4,14 +4,15 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from halfbyte.loaders.locate import HubModel, list_models
+from halfbyte.loaders.sources.hub_id import HubModel
+from halfbyte.loaders.sources.locate import list_models
 from halfbyte.modules.chat.catalog import Catalog
 from halfbyte.modules.chat.documents import Document, number
 from halfbyte.modules.chat.errors import ChatError, NotFound
 from halfbyte.modules.chat.jobs import Job, Jobs, run_command
 from halfbyte.modules.chat.model_choices import remember, remembered
 from halfbyte.modules.chat.shelf import free_name
-from halfbyte.modules.engine.client import EngineClient
+from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.model.options import LoadOptions
 
 RECOMMENDED = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -7,7 +7,7 @@ from halfbyte.modules.chat.account import Account
 from halfbyte.modules.chat.catalog import model_label
 from halfbyte.modules.chat.runs import Run
 from halfbyte.modules.chat.tokens import ALTERNATIVES, Choice, choices
-from halfbyte.modules.engine.client import EngineClient
+from halfbyte.modules.engine.process.client import EngineClient
 
 
 class Notebooks:

@@ -11,7 +11,7 @@ from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.chat.account import Account
 from halfbyte.modules.chat.catalog import model_label
 from halfbyte.modules.chat.runs import Run
-from halfbyte.modules.engine.client import EngineClient
+from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.engine.request import Request
 
 logger = logging.getLogger(__name__)

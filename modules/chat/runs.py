@@ -7,8 +7,8 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.modules.engine.client import EngineClient
 from halfbyte.modules.engine.events import Delta, Finished, ScoredToken, Started
+from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.engine.request import Request
 
 QUICKEST_UPDATE_SECONDS = 0.1  # tokens that come within this time reach the page together

@@ -12,7 +12,7 @@ from halfbyte.modules.chat.models import Models
 from halfbyte.modules.chat.notebook import Notebooks
 from halfbyte.modules.chat.preferences import load_defaults
 from halfbyte.modules.chat.presets import Presets
-from halfbyte.modules.engine.client import EngineClient
+from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.model.options import LoadOptions
 
 logger = logging.getLogger(__name__)

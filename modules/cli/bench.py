@@ -6,13 +6,13 @@ import logging
 from statistics import median
 from typing import TYPE_CHECKING
 
-from halfbyte.modules.cli.arguments import UsageError, integer
-from halfbyte.modules.cli.loading import MODEL_HELP, add_loading_arguments, load_options
+from halfbyte.modules.cli.flags.loading import MODEL_HELP, add_loading_arguments, load_options
+from halfbyte.modules.cli.flags.parser import UsageError, integer
 from halfbyte.modules.cli.ranks import run_as_rank
 from halfbyte.modules.model.options import LoadOptions
 
 if TYPE_CHECKING:
-    from halfbyte.modules.model.decoder import Decoder
+    from halfbyte.modules.model.graph import Decoder
 
 MAX_ROWS = 512
 
@@ -76,7 +76,7 @@ def _report(args: argparse.Namespace, options: LoadOptions) -> None:
 
 def _load(args: argparse.Namespace, options: LoadOptions) -> tuple[str, str, "Decoder"]:
     from halfbyte.modules.model.load import first_backend, load_model
-    from halfbyte.modules.model.shaped import shaped_decoder
+    from halfbyte.modules.model.random_model import shaped_decoder
 
     if not args.shape:
         model = load_model(options, max_rows=MAX_ROWS, sequences=args.streams)

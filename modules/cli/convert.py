@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from halfbyte.kernels.host import default_threads
-from halfbyte.loaders.locate import find_model, find_tokenizer
 from halfbyte.loaders.progress import Report
-from halfbyte.modules.cli.arguments import UsageError, integer
-from halfbyte.modules.cli.loading import MODEL_HELP, add_source_arguments, add_tokenizer_argument
+from halfbyte.loaders.sources.locate import find_model, find_tokenizer
+from halfbyte.modules.cli.flags.loading import MODEL_HELP, add_source_arguments, add_tokenizer_argument
+from halfbyte.modules.cli.flags.parser import UsageError, integer
 from halfbyte.modules.cli.progress import show_progress
 from halfbyte.modules.model.options import LoadOptions
 
 if TYPE_CHECKING:
-    from halfbyte.loaders.stored import StoredModel
+    from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -101,8 +101,8 @@ def run(args: argparse.Namespace) -> None:
     name, to = _check(args)
     model_dir = args.model_dir.expanduser()
 
-    from halfbyte.loaders.selection import open_model
-    from halfbyte.loaders.tokenizer import load_tokenizer
+    from halfbyte.loaders.checkpoints.selection import open_checkpoint
+    from halfbyte.loaders.tokenizer.tokenizer import load_tokenizer
     from halfbyte.modules.convert.output import check_output
 
     if args.out and to != EXPORT:
@@ -110,7 +110,7 @@ def run(args: argparse.Namespace) -> None:
     choice = {"bits": args.gptq_bits, "group_size": args.groupsize}
     with show_progress() as report:
         path = find_model(name, model_dir, report=report, **choice)
-        model = open_model(path, family=args.gptq_model_type, rounds=False, **choice)
+        model = open_checkpoint(path, family=args.gptq_model_type, rounds=False, **choice)
         tokenizer = find_tokenizer(args.tokenizer, model_dir) if args.tokenizer else model.tokenizer_folder
         if to != EXPORT or args.do_generation:
             load_tokenizer(tokenizer)  # a result without one could not be served
@@ -142,7 +142,7 @@ def _check(args: argparse.Namespace) -> tuple[str, str]:
 
 
 def _write(
-    model: "StoredModel", to: str, out: Path, tokenizer: Path, args: argparse.Namespace, report: Report
+    model: "Checkpoint", to: str, out: Path, tokenizer: Path, args: argparse.Namespace, report: Report
 ) -> Path:
     from halfbyte.modules.convert.fastertransformer import export_fastertransformer
     from halfbyte.modules.convert.output import output_folder

@@ -4,9 +4,10 @@ import argparse
 import logging
 import shlex
 
-from halfbyte.loaders.locate import HubModel, is_model
-from halfbyte.modules.cli.arguments import UsageError
-from halfbyte.modules.cli.loading import add_model_dir_argument, parse_group_size
+from halfbyte.loaders.sources.hub_id import HubModel
+from halfbyte.loaders.sources.locate import is_model
+from halfbyte.modules.cli.flags.loading import add_model_dir_argument, parse_group_size
+from halfbyte.modules.cli.flags.parser import UsageError
 from halfbyte.modules.cli.progress import show_progress
 
 logger = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
         logger.info("%s is already there; --force downloads it again", folder)
         return
 
-    from halfbyte.loaders.download import download_model
+    from halfbyte.loaders.sources.download import download_model
 
     with show_progress() as report:
         download_model(

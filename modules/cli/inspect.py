@@ -8,8 +8,8 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.loaders.locate import find_model
-from halfbyte.modules.cli.loading import MODEL_HELP, add_source_arguments
+from halfbyte.loaders.sources.locate import find_model
+from halfbyte.modules.cli.flags.loading import MODEL_HELP, add_source_arguments
 from halfbyte.modules.ui.figures import size
 
 if TYPE_CHECKING:

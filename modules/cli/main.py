@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Sequence
 
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.modules.cli.arguments import Parser, UsageError
+from halfbyte.modules.cli.flags.parser import Parser, UsageError
 from halfbyte.modules.cli.logs import configure_logging
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`, imported only when it is

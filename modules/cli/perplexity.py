@@ -6,8 +6,8 @@ import logging
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from halfbyte.modules.cli.arguments import UsageError, integer
-from halfbyte.modules.cli.loading import MODEL_HELP, add_loading_arguments, load_options
+from halfbyte.modules.cli.flags.loading import MODEL_HELP, add_loading_arguments, load_options
+from halfbyte.modules.cli.flags.parser import UsageError, integer
 from halfbyte.modules.cli.text_files import read_text
 
 logger = logging.getLogger(__name__)

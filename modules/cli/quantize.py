@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.modules.cli.arguments import UsageError, integer
-from halfbyte.modules.cli.loading import MODEL_HELP, add_model_dir_argument
+from halfbyte.modules.cli.flags.loading import MODEL_HELP, add_model_dir_argument
+from halfbyte.modules.cli.flags.parser import UsageError, integer
 from halfbyte.modules.cli.text_files import read_text
 from halfbyte.modules.quantize.settings import Scheme
 
 if TYPE_CHECKING:
-    from halfbyte.loaders.checkpoint import Checkpoint
-    from halfbyte.loaders.tokenizer import Tokenizer
+    from halfbyte.loaders.checkpoints.native import NativeCheckpoint
+    from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -91,8 +91,8 @@ def run(args: argparse.Namespace) -> None:
 
     from halfbyte.kernels.choice import choose_backend
     from halfbyte.kernels.host import default_threads
-    from halfbyte.loaders.tokenizer import load_tokenizer
-    from halfbyte.loaders.vocabulary import has_vocabulary
+    from halfbyte.loaders.tokenizer.tokenizer import load_tokenizer
+    from halfbyte.loaders.tokenizer.vocabulary import has_vocabulary
     from halfbyte.modules.cli.progress import show_progress
     from halfbyte.modules.convert.output import check_output
     from halfbyte.modules.quantize.calibration import spread_windows
@@ -161,16 +161,16 @@ def _calibration_text(name: str, contents: str | None, tokenizer: "Tokenizer") -
     return text_of_records(contents, name, tokenizer) if name.lower().endswith(RECORD_SUFFIXES) else contents
 
 
-def _open_float_model(args: argparse.Namespace) -> "Checkpoint":
-    from halfbyte.loaders.locate import find_model
-    from halfbyte.loaders.selection import open_checkpoint
+def _open_float_model(args: argparse.Namespace) -> "NativeCheckpoint":
+    from halfbyte.loaders.checkpoints.selection import open_native_checkpoint
+    from halfbyte.loaders.sources.locate import find_model
 
     path = find_model(args.model, args.model_dir.expanduser(), bits=0)
-    checkpoint = open_checkpoint(path, family=args.gptq_model_type)
+    checkpoint = open_native_checkpoint(path, family=args.gptq_model_type)
     if checkpoint.quantization.format == "float":
         return checkpoint
     try:  # a folder may hold both
-        return open_checkpoint(path, bits=0, family=args.gptq_model_type)
+        return open_native_checkpoint(path, bits=0, family=args.gptq_model_type)
     except HalfbyteError:
         raise HalfbyteError(
             f"{checkpoint.folder.name} is already quantized ({checkpoint.quantization}); "
@@ -178,7 +178,7 @@ def _open_float_model(args: argparse.Namespace) -> "Checkpoint":
         ) from None
 
 
-def _scheme(args: argparse.Namespace, checkpoint: "Checkpoint") -> Scheme:
+def _scheme(args: argparse.Namespace, checkpoint: "NativeCheckpoint") -> Scheme:
     from halfbyte.loaders.rtn import fitting_group_size
     from halfbyte.modules.convert.marlin import planned_obstacles
 

@@ -4,21 +4,21 @@ import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from halfbyte.modules.cli.arguments import UsageError
-from halfbyte.modules.model.options import LoadOptions, Seat
+from halfbyte.modules.cli.flags.parser import UsageError
+from halfbyte.modules.model.options import LoadOptions, RankInfo
 
 if TYPE_CHECKING:
-    from halfbyte.modules.model.parallel.torchrun import Job
+    from halfbyte.modules.model.parallel.torchrun import TorchrunJob
 
 REQUIRED = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
-def torchrun_seat(environment: Mapping[str, str]) -> Seat | None:
+def torchrun_rank(environment: Mapping[str, str]) -> RankInfo | None:
     """None unless this process is one of several ranks."""
     if not all(environment.get(name) for name in REQUIRED):
         return None
     try:
-        seat = Seat(
+        seat = RankInfo(
             rank=int(environment["RANK"]),
             ranks=int(environment["WORLD_SIZE"]),
             local_rank=int(environment.get("LOCAL_RANK", 0)),
@@ -36,9 +36,9 @@ def torchrun_seat(environment: Mapping[str, str]) -> Seat | None:
     return seat if seat.ranks > 1 else None
 
 
-def _join(options: LoadOptions) -> "Job | None":
+def _join(options: LoadOptions) -> "TorchrunJob | None":
     """Under torchrun, waits for the other ranks."""
-    if (seat := torchrun_seat(os.environ)) is None:
+    if (seat := torchrun_rank(os.environ)) is None:
         return None
     if options.tensor_parallel not in (1, seat.ranks):
         raise UsageError(
@@ -47,12 +47,12 @@ def _join(options: LoadOptions) -> "Job | None":
     if options.places_layers:
         raise UsageError("torchrun's ranks share every layer; drop the flags that place layers on devices")
 
-    from halfbyte.modules.model.parallel.torchrun import Job  # it imports torch
+    from halfbyte.modules.model.parallel.torchrun import TorchrunJob  # it imports torch
 
-    return Job(options, seat, os.environ.get("GLOO_SOCKET_IFNAME"))
+    return TorchrunJob(options, seat, os.environ.get("GLOO_SOCKET_IFNAME"))
 
 
-def run_as_rank(options: LoadOptions, lead: "Callable[[LoadOptions, Job | None], None]") -> None:
+def run_as_rank(options: LoadOptions, lead: "Callable[[LoadOptions, TorchrunJob | None], None]") -> None:
     """`lead` is the command's own work, which under torchrun falls to rank 0."""
     job = _join(options)
     if job is None:

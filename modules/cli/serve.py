@@ -11,23 +11,23 @@ import socket
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from halfbyte.loaders.locate import list_models
+from halfbyte.loaders.sources.locate import list_models
 from halfbyte.modules.chat.model_choices import with_remembered
-from halfbyte.modules.cli.listener import ListenError, local_url, open_listener
-from halfbyte.modules.cli.ranks import run_as_rank
-from halfbyte.modules.cli.settings import (
+from halfbyte.modules.cli.flags.settings import (
     STREAMING_PORT,
     Settings,
     add_server_arguments,
     is_loopback,
     server_settings,
 )
-from halfbyte.modules.engine.client import EngineClient
+from halfbyte.modules.cli.listener import ListenError, local_url, open_listener
+from halfbyte.modules.cli.ranks import run_as_rank
 from halfbyte.modules.engine.errors import EngineUnavailable, LoadInterrupted
+from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.model.options import LoadOptions
 
 if TYPE_CHECKING:
-    from halfbyte.modules.model.parallel.torchrun import Job
+    from halfbyte.modules.model.parallel.torchrun import TorchrunJob
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     settings = server_settings(args)
 
-    def lead(loading: LoadOptions, job: "Job | None") -> None:
+    def lead(loading: LoadOptions, job: "TorchrunJob | None") -> None:
         with contextlib.ExitStack() as stack:
             listeners = _listen(settings, stack)
             warn_if_exposed(settings)
@@ -106,7 +106,7 @@ def warn_if_exposed(settings: Settings) -> None:
 
 
 async def _serve_until_signal(
-    settings: Settings, listeners: Sequence[socket.socket], job: "Job | None"
+    settings: Settings, listeners: Sequence[socket.socket], job: "TorchrunJob | None"
 ) -> None:
     """SIGTERM lets open requests finish. Ctrl-C, or a second signal, does not."""
     signals: asyncio.Queue[int | None] = asyncio.Queue()
@@ -131,13 +131,13 @@ async def _serve_until_signal(
         failing.result()
 
 
-async def _fail_with(job: "Job | None", engine: EngineClient) -> None:
+async def _fail_with(job: "TorchrunJob | None", engine: EngineClient) -> None:
     """A rank that torchrun started cannot be replaced from here, so its loss ends the server."""
     if job is None:
         return await asyncio.Future()
-    while not job.watch.loss:
+    while not job.heartbeat.loss:
         await asyncio.sleep(0.25)
-    fault = f"{job.watch.loss}; start torchrun again on every machine"
+    fault = f"{job.heartbeat.loss}; start torchrun again on every machine"
     logger.error("%s", fault)
     await engine.close(fault)
     await asyncio.sleep(LAST_WORDS_SECONDS)

@@ -15,9 +15,9 @@ from halfbyte.modules.api.guard import Guard
 from halfbyte.modules.api.limits import MAX_BODY_BYTES
 from halfbyte.modules.api.metrics import Metrics
 from halfbyte.modules.api.service import Service
+from halfbyte.modules.cli.flags.settings import Settings
 from halfbyte.modules.cli.listener import local_url
-from halfbyte.modules.cli.settings import Settings
-from halfbyte.modules.engine.client import EngineClient
+from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.ui.gateway import mount
 
 GRACE_SECONDS = 1  # for open responses to end, once the engine has closed

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.loaders.fastertransformer.layout import ExportShape, Piece
+from halfbyte.loaders.sources.fastertransformer_layout import ExportShape, Piece
 
 CHUNK_VALUES = 1 << 20
 

@@ -14,12 +14,12 @@ import torch
 from numpy.typing import NDArray
 
 from halfbyte.kernels.weight import QuantizedWeight
-from halfbyte.loaders.checkpoint import Checkpoint
+from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
+from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.families.rope import frequencies
-from halfbyte.loaders.fastertransformer.layout import ASSUMED, DTYPES, SECTION, ExportShape, Piece
-from halfbyte.loaders.locate import SPLIT_FOLDER
 from halfbyte.loaders.progress import Report, silent
-from halfbyte.loaders.stored import StoredModel
+from halfbyte.loaders.sources.fastertransformer_layout import ASSUMED, DTYPES, SECTION, ExportShape, Piece
+from halfbyte.loaders.sources.locate import SPLIT_FOLDER
 from halfbyte.modules.convert.export_worker import Region, cast, start_worker, write_piece
 from halfbyte.modules.convert.output import ConvertError, output_folder
 from halfbyte.modules.convert.writer import dequantized
@@ -31,7 +31,7 @@ ACTIVATION_NAMES = {"gelu_tanh": "gelu_new"}
 
 
 def export_fastertransformer(
-    model: StoredModel,
+    model: Checkpoint,
     out: Path,
     *,
     ranks: int = 1,
@@ -42,7 +42,7 @@ def export_fastertransformer(
     report: Report = silent,
 ) -> Path:
     """Writes `out/N-gpu` and gives its path. Exports for other numbers of GPUs in `out` are kept."""
-    if not isinstance(model, Checkpoint) or model.spec.family != "gptneox":
+    if not isinstance(model, NativeCheckpoint) or model.spec.family != "gptneox":
         raise ConvertError(
             f"{model.name} is a {model.spec.family} model, and the FasterTransformer export is for "
             "GPT-NeoX alone; convert it --to gptq, marlin or float"
@@ -66,7 +66,7 @@ def export_fastertransformer(
     return out / name
 
 
-def _shape(model: Checkpoint, ranks: int) -> ExportShape:
+def _shape(model: NativeCheckpoint, ranks: int) -> ExportShape:
     heads, inner = model.spec.num_attention_heads, model.spec.intermediate_size
     if heads % ranks or inner % ranks:
         fitting = ", ".join(str(count) for count in range(1, heads + 1) if not heads % count + inner % count)
@@ -84,7 +84,9 @@ def _shape(model: Checkpoint, ranks: int) -> ExportShape:
     )
 
 
-def _settings(model: Checkpoint, shape: ExportShape, dtype: str, name: str) -> configparser.ConfigParser:
+def _settings(
+    model: NativeCheckpoint, shape: ExportShape, dtype: str, name: str
+) -> configparser.ConfigParser:
     spec, config = model.spec, model.model_config
     assert spec.rotary
     rotated = 2 * len(spec.rotary.frequencies)
@@ -121,13 +123,13 @@ def _settings(model: Checkpoint, shape: ExportShape, dtype: str, name: str) -> c
     return parser
 
 
-def _stored_name(model: Checkpoint, piece: Piece) -> str:
+def _stored_name(model: NativeCheckpoint, piece: Piece) -> str:
     if piece.name == "embed_out.weight" or (piece.stem == "wte" and model.head.name == model.token_table):
         return f"{model.head.name}.weight"
     return model.base + piece.name.removeprefix(model.layout.base)
 
 
-def _write_vectors(model: Checkpoint, folder: Path, shape: ExportShape, dtype: str) -> None:
+def _write_vectors(model: NativeCheckpoint, folder: Path, shape: ExportShape, dtype: str) -> None:
     """Values are cast first, and then divided and added in the export's type, as NVIDIA's converter does."""
     shared: dict[str, list[NDArray[Any]]] = {}
     for piece in (piece for piece in shape.pieces() if len(piece.shape) == 1):
@@ -144,7 +146,7 @@ def _write_vectors(model: Checkpoint, folder: Path, shape: ExportShape, dtype: s
 
 
 def _write_matrices(
-    model: Checkpoint, folder: Path, shape: ExportShape, dtype: str, processes: int, report: Report
+    model: NativeCheckpoint, folder: Path, shape: ExportShape, dtype: str, processes: int, report: Report
 ) -> None:
     pieces = [piece for piece in shape.pieces() if len(piece.shape) == 2]
     running: dict[Future[None], int] = {}  # with the bytes that each holds
@@ -182,7 +184,7 @@ def _write_matrices(
         pool.shutdown(cancel_futures=True)
 
 
-def _region(model: Checkpoint, piece: Piece) -> Region | None:
+def _region(model: NativeCheckpoint, piece: Piece) -> Region | None:
     """Where a worker can read the matrix for itself, if it is stored plainly."""
     name = _stored_name(model, piece)
     if name in model.store and (location := model.store[name].location):
@@ -190,7 +192,7 @@ def _region(model: Checkpoint, piece: Piece) -> Region | None:
     return None
 
 
-def _decoded(model: Checkpoint, piece: Piece, dtype: str) -> NDArray[Any]:
+def _decoded(model: NativeCheckpoint, piece: Piece, dtype: str) -> NDArray[Any]:
     name = _stored_name(model, piece)
     if name in model.store:
         values = model.store[name].read()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from halfbyte.kernels.packing import pack_bits
 from halfbyte.kernels.weight import QuantizedWeight
-from halfbyte.loaders.stored import usual
+from halfbyte.loaders.checkpoints.checkpoint import usual
 from halfbyte.modules.convert.layers import Layer, usual_group_size
 
 

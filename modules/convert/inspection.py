@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from halfbyte.loaders.checkpoint import Checkpoint
-from halfbyte.loaders.selection import open_model
+from halfbyte.loaders.checkpoints.native import NativeCheckpoint
+from halfbyte.loaders.checkpoints.selection import open_checkpoint
 from halfbyte.modules.convert import marlin
 from halfbyte.modules.convert.layers import survey
 from halfbyte.modules.model.memory import choose_context, weight_memory
@@ -42,8 +42,8 @@ class Inspection:
 def inspect_model(
     path: Path, *, bits: int | None = None, group_size: int | None = None, family: str | None = None
 ) -> Inspection:
-    """The arguments are `open_model`'s. The memory is what loading with no other flags takes."""
-    model = open_model(path, bits=bits, group_size=group_size, family=family, rounds=False)
+    """The arguments are `open_checkpoint`'s. The memory is what loading with no other flags takes."""
+    model = open_checkpoint(path, bits=bits, group_size=group_size, family=family, rounds=False)
     found, layers = model.quantization, survey(model)
     context_size = choose_context(model.spec, None, model.steady_positions)
     weights_bytes = weight_memory(model, round_head=found.group_size is not None)
@@ -53,7 +53,7 @@ def inspect_model(
         name=model.name,
         path=str(model.store.path),
         family=model.spec.family,
-        native=isinstance(model, Checkpoint),
+        native=isinstance(model, NativeCheckpoint),
         format=model.format,
         bits=found.bits,
         group_size=found.group_size,

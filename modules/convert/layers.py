@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from halfbyte.kernels.weight import QuantizedWeight
+from halfbyte.loaders.checkpoints.checkpoint import Checkpoint, usual
 from halfbyte.loaders.formats.format import LinearName
-from halfbyte.loaders.stored import StoredModel, usual
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +22,7 @@ class Layer:
         return self.group_size == size or (self.group_size == -1 and size >= self.linear.in_features)
 
 
-def survey(model: StoredModel, replacements: Mapping[str, QuantizedWeight] | None = None) -> list[Layer]:
+def survey(model: Checkpoint, replacements: Mapping[str, QuantizedWeight] | None = None) -> list[Layer]:
     """The blocks' linears, and any other that is quantized. It reads no stored codes."""
     blocks, layers = set(model.block_linears()), []
     for linear, stored in model.linears.items():

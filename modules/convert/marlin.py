@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from halfbyte.kernels.weight import QuantizedWeight
+from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
 from halfbyte.loaders.formats import marlin
-from halfbyte.loaders.stored import StoredModel
 from halfbyte.modules.convert.layers import Layer, usual_group_size
 from halfbyte.modules.convert.output import ConvertError
 
@@ -26,7 +26,7 @@ def obstacles(layers: list[Layer]) -> list[str]:
     ]
 
 
-def planned_obstacles(model: StoredModel, *, bits: int, group_size: int, symmetric: bool = True) -> list[str]:
+def planned_obstacles(model: Checkpoint, *, bits: int, group_size: int, symmetric: bool = True) -> list[str]:
     """The obstacles that there would be if the model's blocks were quantized with these settings."""
     return obstacles(
         [
@@ -60,7 +60,7 @@ def _reasons(layer: Layer, model_group_size: int) -> Iterator[str]:
         yield f"a width of {outputs} outputs is not a multiple of {marlin.OUTPUT_MULTIPLE}"
 
 
-def refuse(model: StoredModel, reasons: list[str]) -> None:
+def refuse(model: Checkpoint, reasons: list[str]) -> None:
     """Raises if there are any."""
     if not reasons:
         return

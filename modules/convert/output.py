@@ -10,8 +10,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.loaders.locate import SPLIT_FOLDER, list_models
-from halfbyte.loaders.swap import put_in_place, recover
+from halfbyte.loaders.replace_folder import put_in_place, recover
+from halfbyte.loaders.sources.locate import SPLIT_FOLDER, list_models
 
 
 class ConvertError(HalfbyteError):

@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from halfbyte.loaders.checkpoint import Checkpoint
+from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
+from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.config import Config
-from halfbyte.loaders.stored import StoredModel
-from halfbyte.loaders.tokenizer import load_tokenizer
-from halfbyte.loaders.vocabulary import TOKENIZER_FILES
+from halfbyte.loaders.tokenizer.tokenizer import load_tokenizer
+from halfbyte.loaders.tokenizer.vocabulary import TOKENIZER_FILES
 from halfbyte.modules.convert.shards import write_json
 
 
 def write_support_files(
-    model: StoredModel,
+    model: Checkpoint,
     folder: Path,
     tokenizer_folder: Path,
     quantization: Mapping[str, Any] | None,
@@ -30,7 +30,7 @@ def write_support_files(
     config = dict(model.model_config.values)
     for key in ("quantization_config", "compression_config"):  # the second is early compressed-tensors'
         config.pop(key, None)
-    if isinstance(model, Checkpoint) and "model_type" not in model.model_config:
+    if isinstance(model, NativeCheckpoint) and "model_type" not in model.model_config:
         config["model_type"] = model.model_type
     if dtype:
         config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config} or {"torch_dtype": dtype}
@@ -38,7 +38,7 @@ def write_support_files(
         config["quantization_config"] = quantization
         write_json(folder / "quantize_config.json", quantization)
     write_json(folder / "config.json", config)
-    if isinstance(model, Checkpoint):
+    if isinstance(model, NativeCheckpoint):
         _repair_early_llama(folder, model.spec.max_position_embeddings)
 
 

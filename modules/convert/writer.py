@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 
 from halfbyte.kernels.weight import QuantizedWeight
-from halfbyte.loaders.fastertransformer.layout import DTYPES
+from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
 from halfbyte.loaders.formats.floats import require_finite, to_16_bits
 from halfbyte.loaders.formats.format import LinearName
 from halfbyte.loaders.progress import Report, silent
-from halfbyte.loaders.stored import StoredModel
+from halfbyte.loaders.sources.fastertransformer_layout import DTYPES
 from halfbyte.modules.convert import gptq, marlin
 from halfbyte.modules.convert.layers import survey
 from halfbyte.modules.convert.output import ConvertError
@@ -36,7 +36,7 @@ OUTPUTS_AT_ONCE = 512  # dequantized together
 
 
 def write_quantized(
-    model: StoredModel,
+    model: Checkpoint,
     folder: Path,
     format_name: Literal["gptq", "marlin"],
     *,
@@ -87,7 +87,7 @@ def write_quantized(
 
 
 def write_float(
-    model: StoredModel,
+    model: Checkpoint,
     folder: Path,
     type_name: str = "fp16",
     *,
@@ -111,7 +111,7 @@ def write_float(
     write_shards(folder, _modules(model, None, encode, cast, report))
 
 
-def exact_dtype(model: StoredModel) -> str:
+def exact_dtype(model: Checkpoint) -> str:
     """fp16 if that is how the model's float matrices are stored, and otherwise fp32, which holds any."""
     tensors = (model.store[name] for name in model.store if name.endswith(".weight"))
     return "fp16" if all(one.dtype == torch.float16 for one in tensors if len(one.shape) == 2) else "fp32"
@@ -127,7 +127,7 @@ def dequantized(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
 
 
 def _modules(
-    model: StoredModel,
+    model: Checkpoint,
     replacements: Mapping[str, QuantizedWeight] | None,
     encode: Encode,
     cast: Cast,

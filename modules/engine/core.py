@@ -12,21 +12,21 @@ from typing import TYPE_CHECKING
 
 from halfbyte.kernels.batch import PAGE_TOKENS, Batch, Span, pages_for
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.modules.engine.constraints import Grammars
 from halfbyte.modules.engine.draft import Drafter, DraftModel
 from halfbyte.modules.engine.errors import GenerationError, RequestError
 from halfbyte.modules.engine.events import Activity, Delta, Finished, Started, Timings
 from halfbyte.modules.engine.generation import Generation
 from halfbyte.modules.engine.pages import PagePool
-from halfbyte.modules.engine.penalties import Floats
-from halfbyte.modules.engine.prompts import Prompt, prepare, render
+from halfbyte.modules.engine.prompt.prepare import Prompt, prepare, render
 from halfbyte.modules.engine.request import Request, require_token_ids
+from halfbyte.modules.engine.sampling.constraints import Grammars
+from halfbyte.modules.engine.sampling.penalties import Floats
 from halfbyte.modules.engine.scheduler import Scheduler, Sequence
 from halfbyte.modules.engine.speculation import Guesser, PromptLookup
 
 if TYPE_CHECKING:
-    from halfbyte.loaders.tokenizer import Tokenizer
-    from halfbyte.modules.model.decoder import Decoder
+    from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
+    from halfbyte.modules.model.graph import Decoder
 
 logger = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ import numpy as np
 
 from halfbyte.kernels.batch import Batch, Span, pages_for
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.modules.engine.penalties import Floats
+from halfbyte.modules.engine.sampling.penalties import Floats
 from halfbyte.modules.engine.scheduler import Sequence
 from halfbyte.modules.engine.speculation import LEARNING_RATE, ROW_COST, Pick, outcomes, worthwhile_guesses
 
 if TYPE_CHECKING:
-    from halfbyte.modules.model.decoder import Decoder
+    from halfbyte.modules.model.graph import Decoder
 
 FIRST_HIT_RATE = 0.7
 RECOVERY_RATE = 0.003  # for each step without a guess, so that a poor start is not final

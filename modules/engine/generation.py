@@ -8,18 +8,18 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from halfbyte.modules.engine.constraints import Constraints, Grammars
+from halfbyte.modules.engine.detokenizer import Detokenizer, StopFilter
 from halfbyte.modules.engine.events import Delta, Finished, FinishReason, ScoredToken, Timings
-from halfbyte.modules.engine.penalties import Floats
-from halfbyte.modules.engine.prompts import Prompt
+from halfbyte.modules.engine.prompt.prepare import Prompt
+from halfbyte.modules.engine.prompt.tools import CALL_CLOSES, CALL_OPENS
 from halfbyte.modules.engine.request import Chat, Request
-from halfbyte.modules.engine.sampler import Marks, log_softmax, sample, sampled_logprobs, top_ids
+from halfbyte.modules.engine.sampling.constraints import Constraints, Grammars
+from halfbyte.modules.engine.sampling.penalties import Floats
+from halfbyte.modules.engine.sampling.sampler import Marks, log_softmax, sample, sampled_logprobs, top_ids
 from halfbyte.modules.engine.scheduler import Sequence
-from halfbyte.modules.engine.text import Detokenizer, StopFilter
-from halfbyte.modules.engine.tools import CALL_CLOSES, CALL_OPENS
 
 if TYPE_CHECKING:
-    from halfbyte.loaders.tokenizer import Tokenizer
+    from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
 
 
 class Generation:

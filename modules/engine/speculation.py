@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from itertools import cycle, islice
 from typing import NamedTuple, Protocol
 
-from halfbyte.modules.engine.penalties import Floats
+from halfbyte.modules.engine.sampling.penalties import Floats
 from halfbyte.modules.engine.scheduler import Sequence
 
 ROW_COST = 0.2  # what one more row adds to a step on a CPU, as a share of the step

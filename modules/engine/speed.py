@@ -8,7 +8,7 @@ from halfbyte.modules.engine.core import Engine
 from halfbyte.modules.engine.errors import GenerationError
 from halfbyte.modules.engine.events import Finished
 from halfbyte.modules.engine.request import Request, Sampling
-from halfbyte.modules.model.decoder import Decoder
+from halfbyte.modules.model.graph import Decoder
 
 
 class Stopwatch:

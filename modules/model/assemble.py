@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from halfbyte.kernels.backend import Backend
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.modules.model.blueprint import Blueprint
-from halfbyte.modules.model.decoder import Decoder
+from halfbyte.modules.model.graph import Decoder
+from halfbyte.modules.model.lazy_model import LazyModel
 from halfbyte.modules.model.offload import placed_decoder
-from halfbyte.modules.model.parallel.leader import ParallelDecoder, Team
+from halfbyte.modules.model.parallel.leader import ParallelRunner, RankGroup
 from halfbyte.modules.model.parallel.split import split
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ def exit_on_loss(error: HalfbyteError) -> None:
 
 
 def assemble(
-    blueprint: Blueprint,
+    blueprint: LazyModel,
     backend: Backend,
     context_size: int,
     max_rows: int,
@@ -38,9 +38,9 @@ def assemble(
     if options.tensor_parallel == 1:
         return placed_decoder(blueprint, backend, context_size, max_rows, sequences)
     split(blueprint.decoder_spec("--tensor-parallel"), options.tensor_parallel)  # refuses before any starts
-    team = Team(options, on_loss)
+    team = RankGroup(options, on_loss)
     try:
-        return ParallelDecoder(team, blueprint, backend, context_size, max_rows, sequences)
+        return ParallelRunner(team, blueprint, backend, context_size, max_rows, sequences)
     except BaseException:
         team.close()
         raise

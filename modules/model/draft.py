@@ -2,8 +2,8 @@
 
 import logging
 
-from halfbyte.loaders.locate import find_model
-from halfbyte.loaders.selection import open_model
+from halfbyte.loaders.checkpoints.selection import open_checkpoint
+from halfbyte.loaders.sources.locate import find_model
 from halfbyte.modules.model.load import Model, load_model
 from halfbyte.modules.model.options import LoadOptions
 
@@ -14,7 +14,9 @@ def load_draft(options: LoadOptions) -> Model | None:
     """A float draft is rounded to 4 bits: only its speed matters, since its guesses are checked."""
     if options.draft_model is None:
         return None
-    is_float = open_model(find_model(options.draft_model, options.model_dir)).quantization.format == "float"
+    is_float = (
+        open_checkpoint(find_model(options.draft_model, options.model_dir)).quantization.format == "float"
+    )
     return load_model(
         LoadOptions(
             model=options.draft_model,

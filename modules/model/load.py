@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from halfbyte.kernels.backend import Backend
 from halfbyte.kernels.choice import choose_backend
-from halfbyte.loaders.locate import find_tokenizer
-from halfbyte.loaders.stored import StoredModel
-from halfbyte.loaders.tokenizer import Tokenizer, load_tokenizer
+from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
+from halfbyte.loaders.sources.locate import find_tokenizer
+from halfbyte.loaders.tokenizer.tokenizer import Tokenizer, load_tokenizer
 from halfbyte.modules.model.assemble import OnLoss, assemble, exit_on_loss
-from halfbyte.modules.model.blueprint import StoredBlueprint, locate
-from halfbyte.modules.model.decoder import Decoder
+from halfbyte.modules.model.graph import Decoder
 from halfbyte.modules.model.info import ModelInfo
+from halfbyte.modules.model.lazy_model import CheckpointModel, locate
 from halfbyte.modules.model.memory import choose_context
 from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.model.parallel.rank import rank_threads
@@ -34,7 +34,7 @@ def load_model(
     backend = first_backend(options)
     path = locate(options)
     started = time.perf_counter()
-    blueprint = StoredBlueprint(path, options)
+    blueprint = CheckpointModel(path, options)
     checkpoint, rounding, quantization = blueprint.checkpoint, blueprint.rounding, blueprint.quantization
     spec, name = checkpoint.spec, checkpoint.name
     context_size = choose_context(spec, options.context_size, checkpoint.steady_positions)
@@ -78,7 +78,7 @@ def first_backend(options: LoadOptions) -> Backend:
     return choose_backend(options.kernels, rank_threads(options), options.cpu_only)
 
 
-def _tokenizer(checkpoint: StoredModel, options: LoadOptions) -> Tokenizer:
+def _tokenizer(checkpoint: Checkpoint, options: LoadOptions) -> Tokenizer:
     folder = find_tokenizer(options.tokenizer, options.model_dir) if options.tokenizer else None
     tokenizer = load_tokenizer(folder or checkpoint.tokenizer_folder, checkpoint.model_config)
     tokens, rows = tokenizer.vocab_size, checkpoint.spec.vocab_size

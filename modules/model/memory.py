@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import PAGE_TOKENS, pages_for
-from halfbyte.loaders.checkpoint import Checkpoint
+from halfbyte.loaders.checkpoints.checkpoint import Checkpoint, Quantization
+from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.spec import ModelShape
-from halfbyte.loaders.stored import Quantization, StoredModel
 from halfbyte.modules.model.head import HEAD_BITS
 
 logger = logging.getLogger(__name__)
@@ -43,12 +43,12 @@ class Footprint:
 
 
 def weight_memory(
-    checkpoint: StoredModel, rounding: Quantization | None = None, round_head: bool = False
+    checkpoint: Checkpoint, rounding: Quantization | None = None, round_head: bool = False
 ) -> int:
     return stored_footprint(checkpoint, rounding, round_head).total
 
 
-def stored_footprint(checkpoint: StoredModel, rounding: Quantization | None, round_head: bool) -> Footprint:
+def stored_footprint(checkpoint: Checkpoint, rounding: Quantization | None, round_head: bool) -> Footprint:
     """`rounding` applies to a float model's layers. A model of no family counts as one layer."""
     blocks, sizes = set(checkpoint.block_linears()), {}
     for linear, stored in checkpoint.linears.items():
@@ -59,7 +59,7 @@ def stored_footprint(checkpoint: StoredModel, rounding: Quantization | None, rou
             bits, group_size = HEAD_BITS, 128
         sizes[linear] = matrix_bytes(linear.out_features * linear.in_features, bits, group_size)
     by_layer = [blocks]
-    if isinstance(checkpoint, Checkpoint):
+    if isinstance(checkpoint, NativeCheckpoint):
         by_layer = [
             set(checkpoint.layer_linears(i).values()) for i in range(checkpoint.spec.num_hidden_layers)
         ]

@@ -14,8 +14,8 @@ from halfbyte.kernels.errors import BackendError
 from halfbyte.kernels.host import GIB
 from halfbyte.kernels.ops import Op
 from halfbyte.loaders.errors import LoadError
-from halfbyte.modules.model.blueprint import Blueprint
-from halfbyte.modules.model.decoder import Decoder, DecoderGraph
+from halfbyte.modules.model.graph import Decoder, DecoderGraph
+from halfbyte.modules.model.lazy_model import LazyModel
 from halfbyte.modules.model.memory import fit_limits
 from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.model.placement import Stage, describe_stages, plan_stages
@@ -23,10 +23,10 @@ from halfbyte.modules.model.placement import Stage, describe_stages, plan_stages
 logger = logging.getLogger(__name__)
 
 
-class StagedDecoder(Decoder):
+class OffloadRunner(Decoder):
     """Each backend keeps its layers' weights and KV pages. Only `hidden` moves, once between two stages."""
 
-    def __init__(self, blueprint: Blueprint, stages: Sequence[tuple[Backend, range]], limits: Limits) -> None:
+    def __init__(self, blueprint: LazyModel, stages: Sequence[tuple[Backend, range]], limits: Limits) -> None:
         self.spec = blueprint.decoder_spec("--gpu-layers")
         self.limits = limits
         self.kernels = " + ".join(backend.description for backend, _ in stages)
@@ -56,7 +56,7 @@ class StagedDecoder(Decoder):
 
 
 def placed_decoder(
-    blueprint: Blueprint, backend: Backend, context_size: int, max_rows: int, sequences: int
+    blueprint: LazyModel, backend: Backend, context_size: int, max_rows: int, sequences: int
 ) -> Decoder:
     """`backend` is the first GPU's if there is one."""
     options, spec = blueprint.options, blueprint.spec
@@ -92,7 +92,7 @@ def placed_decoder(
     placed = [(devices.backend(stage), stage.layers) for stage in stages]
     if len(placed) == 1:
         return blueprint.decoder(placed[0][0], limits)
-    return StagedDecoder(blueprint, placed, limits)
+    return OffloadRunner(blueprint, placed, limits)
 
 
 class _Devices:
@@ -105,7 +105,7 @@ class _Devices:
         if not self.gpus and (any(options.gpu_layers) or any(options.gpu_memory)):
             logger.warning("There is no GPU to put layers on, so all of them run on the CPU")
 
-    def plan(self, blueprint: Blueprint, context_tokens: int) -> list[Stage]:
+    def plan(self, blueprint: LazyModel, context_tokens: int) -> list[Stage]:
         options, first = self._options, self._cpu or self.gpus[0]
         footprint = blueprint.footprint(first)
         kv_bytes = context_tokens * blueprint.spec.kv_bytes_per_token // len(footprint.layers)
@@ -137,7 +137,7 @@ class _Devices:
         self._cpu = self._cpu or choose_backend("auto", self._options.threads, cpu_only=True)
         return self._cpu
 
-    def spare_bytes(self, stage: Stage, blueprint: Blueprint) -> int:
+    def spare_bytes(self, stage: Stage, blueprint: LazyModel) -> int:
         """What the stage's weights leave for KV pages."""
         if stage.gpu is not None:
             return self._gpu_bytes()[stage.gpu] - stage.weight_bytes

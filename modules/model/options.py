@@ -8,7 +8,7 @@ DEFAULT_SPECULATION = 7
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Seat:
+class RankInfo:
     """A process's place among the ranks, and where they meet."""
 
     rank: int = 0
@@ -35,7 +35,7 @@ class LoadOptions:
     exact_head: bool = False  # --exact-head: keep a quantized model's float output head in 16 bits
     tokenizer: str | None = None  # --tokenizer: named as `model` is
     tensor_parallel: int = 1
-    seat: Seat | None = None  # if the ranks are there already, as under torchrun
+    seat: RankInfo | None = None  # if the ranks are there already, as under torchrun
     gpu_layers: tuple[int, ...] = ()  # one total, or a running total for each GPU
     gpu_memory: tuple[int, ...] = ()  # the most bytes on each GPU
     cpu_memory: int | None = None

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from halfbyte.kernels.ops import Attention, Buffer, Linear, Lookup, Normalize
 from halfbyte.kernels.weight import QuantizedWeight
-from halfbyte.loaders.checkpoint import Checkpoint
+from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.families.family import Role
 from halfbyte.loaders.spec import DecoderSpec
-from halfbyte.modules.model.decoder import DecoderGraph
+from halfbyte.modules.model.graph import DecoderGraph
 from halfbyte.modules.quantize.attention import head_hessians
 from halfbyte.modules.quantize.fitting import LinearFit
 from halfbyte.modules.quantize.gptq import quantize_matrix
@@ -40,7 +40,7 @@ def working_bytes(spec: DecoderSpec, tokens: int) -> tuple[int, int]:
     return 8 * tokens * (2 * spec.hidden_size + widest), 4 * matrices
 
 
-def embed(checkpoint: Checkpoint, tokens: Tensor) -> Tensor:
+def embed(checkpoint: NativeCheckpoint, tokens: Tensor) -> Tensor:
     """What enters the first block, [windows, tokens, hidden_size]."""
     graph, state = DecoderGraph(checkpoint.spec), Activations()
     for op in graph.input_ops(checkpoint.inputs()):
@@ -55,7 +55,12 @@ class BlockQuantizer:
     """Holds both models' activations between blocks. Only one batch of them is on `device` at a time."""
 
     def __init__(
-        self, checkpoint: Checkpoint, scheme: Scheme, device: torch.device, exact: Tensor, rounded: Tensor
+        self,
+        checkpoint: NativeCheckpoint,
+        scheme: Scheme,
+        device: torch.device,
+        exact: Tensor,
+        rounded: Tensor,
     ) -> None:
         self._checkpoint, self._scheme, self._device = checkpoint, scheme, device
         self._graph = DecoderGraph(checkpoint.spec)

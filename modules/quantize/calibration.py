@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.loaders.tokenizer import Tokenizer
+from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 

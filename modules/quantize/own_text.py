@@ -7,13 +7,13 @@ from halfbyte.kernels.backend import Backend, Limits
 from halfbyte.kernels.batch import Batch, Span, pages_for
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.kernels.host import GIB
-from halfbyte.loaders.checkpoint import Checkpoint
+from halfbyte.loaders.checkpoints.checkpoint import Quantization
+from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.errors import ChatTemplateError
 from halfbyte.loaders.progress import Report
 from halfbyte.loaders.rtn import RoundedWeights, fitting_group_size
-from halfbyte.loaders.stored import Quantization
-from halfbyte.loaders.tokenizer import Tokenizer
-from halfbyte.modules.model.decoder import Decoder
+from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
+from halfbyte.modules.model.graph import Decoder
 from halfbyte.modules.model.head import RoundedHead
 from halfbyte.modules.model.memory import weight_memory
 
@@ -25,7 +25,7 @@ TASK = "Writing calibration text"
 
 
 def write_windows(
-    checkpoint: Checkpoint,
+    checkpoint: NativeCheckpoint,
     tokenizer: Tokenizer,
     backend: Backend,
     count: int,
@@ -63,7 +63,7 @@ def write_windows(
     return windows
 
 
-def _writer(checkpoint: Checkpoint, backend: Backend, window: int, count: int) -> Decoder:
+def _writer(checkpoint: NativeCheckpoint, backend: Backend, window: int, count: int) -> Decoder:
     spec = checkpoint.spec
     group_size = fitting_group_size(linear.in_features for linear in checkpoint.block_linears())
     needed = weight_memory(checkpoint, Quantization("rtn", WRITER_BITS, group_size), round_head=True)

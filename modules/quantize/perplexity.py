@@ -9,8 +9,8 @@ from torch import Tensor
 
 from halfbyte.kernels.batch import Batch, Span, pages_for
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.loaders.tokenizer import Tokenizer
-from halfbyte.modules.model.decoder import Decoder
+from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
+from halfbyte.modules.model.graph import Decoder
 
 
 @dataclass(frozen=True, slots=True)

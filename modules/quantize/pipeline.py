@@ -13,9 +13,9 @@ from torch import Tensor
 from halfbyte.kernels.backend import Backend
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.kernels.host import GIB, available_memory
-from halfbyte.loaders.checkpoint import Checkpoint
+from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.progress import Report, silent
-from halfbyte.loaders.tokenizer import Tokenizer
+from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
 from halfbyte.modules.convert.output import output_folder
 from halfbyte.modules.convert.writer import write_quantized
 from halfbyte.modules.quantize.blocks import BlockQuantizer, embed, working_bytes
@@ -37,7 +37,7 @@ class OwnText:
 
 
 def quantize_model(
-    checkpoint: Checkpoint,
+    checkpoint: NativeCheckpoint,
     calibration: Tensor | OwnText,
     scheme: Scheme,
     out: Path,
@@ -79,7 +79,7 @@ def quantize_model(
 
 
 def _quantize_blocks(
-    checkpoint: Checkpoint,
+    checkpoint: NativeCheckpoint,
     tokens: Tensor,
     scheme: Scheme,
     work: SavedWork,
@@ -105,7 +105,7 @@ def _quantize_blocks(
         work.save_block(index, quantizer.quantize(index, advance), *quantizer.activations())
 
 
-def _tokens(checkpoint: Checkpoint, calibration: Tensor | OwnText, report: Report) -> Tensor:
+def _tokens(checkpoint: NativeCheckpoint, calibration: Tensor | OwnText, report: Report) -> Tensor:
     if isinstance(calibration, Tensor):
         if calibration.max() >= checkpoint.spec.vocab_size:
             raise HalfbyteError(
@@ -116,7 +116,7 @@ def _tokens(checkpoint: Checkpoint, calibration: Tensor | OwnText, report: Repor
     return write_windows(checkpoint, calibration.tokenizer, calibration.backend, *calibration.shape, report)
 
 
-def _job(checkpoint: Checkpoint, calibration: Tensor | OwnText, scheme: Scheme) -> dict[str, Any]:
+def _job(checkpoint: NativeCheckpoint, calibration: Tensor | OwnText, scheme: Scheme) -> dict[str, Any]:
     """Whatever must be unchanged for saved work to be of use."""
     text = hashlib.sha256(calibration.numpy().data).hexdigest() if isinstance(calibration, Tensor) else None
     files = [(path, path.stat()) for path in (Path(checkpoint.model_config.source), *checkpoint.store.files)]
@@ -127,7 +127,7 @@ def _job(checkpoint: Checkpoint, calibration: Tensor | OwnText, scheme: Scheme) 
     }
 
 
-def _check_memory(checkpoint: Checkpoint, tokens: int, device: torch.device) -> None:
+def _check_memory(checkpoint: NativeCheckpoint, tokens: int, device: torch.device) -> None:
     for_tokens, for_matrices = working_bytes(checkpoint.spec, tokens)
     needed, free = for_tokens + (for_matrices if device.type == "cpu" else 0), available_memory()
     if needed > free:

@@ -15,7 +15,7 @@ from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from halfbyte.modules.chat.workspace import Workspace
-from halfbyte.modules.engine.client import EngineClient
+from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.ui.options import UiSettings
 from halfbyte.modules.ui.visitor import GUEST_COOKIE, Site, guest_id

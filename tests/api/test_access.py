@@ -9,7 +9,7 @@ from starlette.websockets import WebSocketDisconnect
 
 from halfbyte.modules.api.access import SESSION_SECONDS, Access
 from halfbyte.modules.api.guard import IS_ADMIN, OPEN_PATHS, SIGNED_IN, USER, Guard
-from halfbyte.modules.engine.client import EngineClient
+from halfbyte.modules.engine.process.client import EngineClient
 from tests.api.conftest import app_of, bearer
 
 KEYS = {"api_key": "kéy", "admin_key": "boss"}

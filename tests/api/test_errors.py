@@ -7,9 +7,9 @@ from fastapi.testclient import TestClient
 
 from halfbyte.modules.api.guard import IS_ADMIN
 from halfbyte.modules.api.limits import MAX_BODY_BYTES, MAX_NESTING
-from halfbyte.modules.engine.client import EngineClient
 from halfbyte.modules.engine.errors import EngineUnavailable
 from halfbyte.modules.engine.events import Delta, Finished, Started, Timings
+from halfbyte.modules.engine.process.client import EngineClient
 from tests.api.conftest import CONTEXT, app_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$")  # openai, of client.completions

@@ -5,10 +5,10 @@ import sys
 import pytest
 
 from halfbyte.modules.cli import folders
+from halfbyte.modules.cli.flags.settings import server_settings
 from halfbyte.modules.cli.listener import local_url, open_listener
 from halfbyte.modules.cli.main import COMMANDS, main, parse
 from halfbyte.modules.cli.serve import choose_model, warn_if_exposed
-from halfbyte.modules.cli.settings import server_settings
 from halfbyte.modules.model.options import LoadOptions
 from tests.server_process import CHECKOUT
 

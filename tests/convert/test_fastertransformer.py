@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from halfbyte.loaders.checkpoints.selection import open_checkpoint
 from halfbyte.loaders.errors import LoadError
-from halfbyte.loaders.selection import open_model
 from halfbyte.modules.convert import fastertransformer
 from halfbyte.modules.convert.output import ConvertError
 from tests.convert.commands import convert, snapshot
@@ -89,7 +89,7 @@ def test_splits_lie_side_by_side_and_a_rank_reads_its_own_files(neox, tmp_path):
     out = tmp_path / "out"
     assert [export(neox, out, "-i_g", ranks) for ranks in (2, 1, 2)] == [0, 0, 1]
     assert sorted(path.name for path in out.iterdir()) == ["1-gpu", "2-gpu"]
-    store = open_model(out / "2-gpu").store
+    store = open_checkpoint(out / "2-gpu").store
     piece = next(piece for piece in store.shape.pieces() if piece.name.endswith("dense.weight"))
     whole = store[piece.name].read()
     (out / "2-gpu" / piece.file_names(2)[0]).unlink()
@@ -128,5 +128,7 @@ def test_a_worker_that_dies_is_named_and_leaves_nothing(neox, tmp_path):
     others = set(multiprocessing.active_children())
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ConvertError, match="worker process died"):
         patch.setattr(fastertransformer, "IN_FLIGHT_BYTES", 100_000)
-        fastertransformer.export_fastertransformer(open_model(neox), tmp_path / "out", report=kill_workers)
+        fastertransformer.export_fastertransformer(
+            open_checkpoint(neox), tmp_path / "out", report=kill_workers
+        )
     assert [path.name for path in tmp_path.iterdir()] == ["neox"]

@@ -8,8 +8,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from halfbyte.kernels.weight import QuantizedWeight
+from halfbyte.loaders.checkpoints.selection import open_native_checkpoint
 from halfbyte.loaders.rtn import round_to_nearest
-from halfbyte.loaders.selection import open_checkpoint
 from halfbyte.modules.cli.main import main
 from halfbyte.modules.convert import marlin, shards
 from halfbyte.modules.convert.output import ConvertError
@@ -31,7 +31,7 @@ def error_against(case, logits_for):
 
 def quantized_copy(source, folder, make):
     """`make` gives each block linear's weight, or None to leave it."""
-    checkpoint = open_checkpoint(source)
+    checkpoint = open_native_checkpoint(source)
     folder.mkdir()
     weights = {linear.name: weight for linear in checkpoint.block_linears() if (weight := make(linear))}
     write_quantized(checkpoint, folder, "gptq", replacements=weights)
@@ -55,7 +55,7 @@ def test_marlin_matches_its_own_converter_bit_for_bit(tmp_path, grouping):
 
 def test_marlin_keeps_real_biases_and_prints_a_sample(tmp_path, capsys, caplog):
     source = build_model(tmp_path / "float", "opt", hidden_size=256)
-    assert not marlin.planned_obstacles(open_checkpoint(source), bits=4, group_size=128)
+    assert not marlin.planned_obstacles(open_native_checkpoint(source), bits=4, group_size=128)
     gptq = quantized_copy(
         source, tmp_path / "opt", lambda one: random_weight(256, 256, 4, 128, symmetric=True)
     )
@@ -148,7 +148,7 @@ def test_the_sources_quantization_settings_do_not_outlive_it(tmp_path):
 
 def test_gpt2s_transposed_matrices_survive_both_ways(tmp_path):
     source = build_model(tmp_path / "source", "gpt2")
-    checkpoint = open_checkpoint(source)
+    checkpoint = open_native_checkpoint(source)
 
     def make(linear):
         return None if "c_fc" in linear.name else round_to_nearest(checkpoint.projection(linear).weight, 8)

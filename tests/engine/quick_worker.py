@@ -4,8 +4,8 @@ import time
 from types import SimpleNamespace
 
 from halfbyte.loaders.errors import LoadError
-from halfbyte.modules.engine import wire, worker
 from halfbyte.modules.engine.core import Engine
+from halfbyte.modules.engine.process import wire, worker
 from tests.engine.fakes import ByteTokenizer, PagedDecoder
 
 

@@ -12,11 +12,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from halfbyte.modules.engine import supervisor
-from halfbyte.modules.engine.client import EngineClient
 from halfbyte.modules.engine.errors import EngineUnavailable, LoadFailed
 from halfbyte.modules.engine.events import Delta, Finished
-from halfbyte.modules.engine.process import Worker
+from halfbyte.modules.engine.process import supervisor
+from halfbyte.modules.engine.process.client import EngineClient
+from halfbyte.modules.engine.process.handle import Worker
 from halfbyte.modules.engine.request import Request
 from halfbyte.modules.model.options import LoadOptions
 from tests.server_process import CHECKOUT, PATIENCE_SECONDS, wait_until
@@ -28,7 +28,7 @@ A, B, ABSENT = (LoadOptions(model=name, model_dir=Path()) for name in ("a", "b",
 PARENT = """
 import asyncio, pathlib, sys
 from halfbyte.modules.api.app import create_app
-from halfbyte.modules.engine.client import EngineClient
+from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.engine.request import Request
 from halfbyte.modules.model.options import LoadOptions
 

@@ -2,7 +2,7 @@ import pytest
 
 from halfbyte.modules.engine.core import Engine
 from halfbyte.modules.engine.errors import RequestError
-from halfbyte.modules.engine.prompts import prepare
+from halfbyte.modules.engine.prompt.prepare import prepare
 from halfbyte.modules.engine.request import Chat, Message, Request
 from tests.engine.fakes import EOS, ByteTokenizer, PagedDecoder, ScriptedDecoder, run, text_of
 

@@ -14,9 +14,9 @@ from transformers import (
 )
 
 from halfbyte.modules.engine.errors import GenerationError, RequestError
-from halfbyte.modules.engine.penalties import penalize
 from halfbyte.modules.engine.request import SAMPLING_RANGES, Sampling
-from halfbyte.modules.engine.sampler import Marks, sample, sampled_logprobs, top_ids
+from halfbyte.modules.engine.sampling.penalties import penalize
+from halfbyte.modules.engine.sampling.sampler import Marks, sample, sampled_logprobs, top_ids
 
 SEEN = [3, 5, 5, 17, 40]
 

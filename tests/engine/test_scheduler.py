@@ -13,7 +13,7 @@ from halfbyte.modules.engine.errors import GenerationError
 from halfbyte.modules.engine.events import Finished
 from halfbyte.modules.engine.pages import PagePool
 from halfbyte.modules.engine.request import Request, Sampling
-from halfbyte.modules.engine.sampler import log_softmax, sample
+from halfbyte.modules.engine.sampling.sampler import log_softmax, sample
 from halfbyte.modules.engine.scheduler import PREFILL_ROWS_BESIDE_DECODE, SCORED_ROWS
 from tests.engine.fakes import PagedDecoder, drain, run, scores_of
 

@@ -5,13 +5,13 @@ import re
 import pytest
 from sentencepiece import SentencePieceProcessor
 
-from halfbyte.loaders.tokenizer import load_tokenizer
-from halfbyte.modules.engine import templates
-from halfbyte.modules.engine.constraints import Grammars
+from halfbyte.loaders.tokenizer.tokenizer import load_tokenizer
 from halfbyte.modules.engine.core import Engine
 from halfbyte.modules.engine.errors import RequestError
-from halfbyte.modules.engine.prompts import prepare
+from halfbyte.modules.engine.prompt import templates
+from halfbyte.modules.engine.prompt.prepare import prepare
 from halfbyte.modules.engine.request import Chat, Grammar, Message, Request, Sampling, ToolCall
+from halfbyte.modules.engine.sampling.constraints import Grammars
 from tests.engine.fakes import PagedDecoder, ScriptedDecoder, run, scores_of, text_of
 from tests.tiny_models import BOS_ID, CHATML, EOS_ID, VOCAB_SIZE, write_tokenizer
 

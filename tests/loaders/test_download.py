@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from halfbyte.loaders.errors import LoadError
-from halfbyte.loaders.locate import find_model, find_tokenizer, list_models
+from halfbyte.loaders.sources.locate import find_model, find_tokenizer, list_models
 from halfbyte.modules.cli.main import main
 from tests.loaders.mock_hub import MockHub
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from halfbyte.kernels.batch import Batch, Span
 from halfbyte.kernels.weight import QuantizedWeight
-from halfbyte.loaders.selection import open_checkpoint
+from halfbyte.loaders.checkpoints.selection import open_native_checkpoint
 from tests.shared import shared_path
 from tests.tiny_models import load, logit_error, logits_of
 
@@ -43,7 +43,7 @@ def test_loads_with_no_flags_and_matches_transformers(case, kernels, tolerance):
 
 @pytest.mark.parametrize("case", [name for name, case in CASES.items() if case["bits"] < 16])
 def test_weights_stay_packed_and_decode_to_the_originals(case):
-    checkpoint, expected = open_checkpoint(CHECKPOINTS / case), expected_of(case)
+    checkpoint, expected = open_native_checkpoint(CHECKPOINTS / case), expected_of(case)
     weights = {linear.name: checkpoint.projection(linear).weight for linear in checkpoint.linears}
     packed = {name: weight for name, weight in weights.items() if isinstance(weight, QuantizedWeight)}
     assert len(packed) >= len(checkpoint.block_linears()) - 1

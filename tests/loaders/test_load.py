@@ -10,9 +10,9 @@ from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import PAGE_TOKENS
 from halfbyte.kernels.cpu.backend import CpuBackend
 from halfbyte.kernels.reference import ReferenceBackend
+from halfbyte.loaders.checkpoints.selection import open_native_checkpoint
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.formats.floats import to_16_bits
-from halfbyte.loaders.selection import open_checkpoint
 from halfbyte.modules.model import load as load_module
 from halfbyte.modules.model.memory import matrix_bytes, weight_memory
 from halfbyte.modules.model.options import LoadOptions
@@ -64,7 +64,7 @@ def test_context_size(llama):
 
 @pytest.mark.parametrize(("spare_pages", "pages"), [(1000, 64), (40, 40), (3, 16)])
 def test_pages_shrink_to_memory_but_hold_one_context(llama, monkeypatch, spare_pages, pages):
-    checkpoint = open_checkpoint(llama)
+    checkpoint = open_native_checkpoint(llama)
     spare_bytes = spare_pages * PAGE_TOKENS * checkpoint.spec.kv_bytes_per_token
     use_backend(monkeypatch, free_bytes=weight_memory(checkpoint) + spare_bytes)
     model = load_module.load_model(LoadOptions(model=llama.name, model_dir=llama.parent), sequences=4)

@@ -9,9 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from halfbyte.loaders.checkpoints.selection import open_native_checkpoint
 from halfbyte.loaders.errors import LoadError
-from halfbyte.loaders.locate import find_model, list_models
-from halfbyte.loaders.selection import open_checkpoint
+from halfbyte.loaders.sources.locate import find_model, list_models
 from tests.loaders.gptq_files import write_gptq
 from tests.tiny_models import edit_json, edit_tensors, load
 
@@ -19,7 +19,7 @@ POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 
 
 def chosen(folder, **flags):
-    return open_checkpoint(folder, **flags).store.path
+    return open_native_checkpoint(folder, **flags).store.path
 
 
 def quantize_only(folder, path, **settings):
@@ -82,28 +82,28 @@ def test_flags_choose_among_files_by_their_tensors(llama):
 def test_a_flag_that_contradicts_the_files_names_both(llama, flags, message):
     quantize_only(llama, llama / "w.pt")
     with pytest.raises(LoadError, match=message):
-        open_checkpoint(llama, **flags)
+        open_native_checkpoint(llama, **flags)
 
 
 def test_a_group_size_for_a_float_model_needs_bits(llama):
     with pytest.raises(LoadError, match="add --gptq-bits 4"):
-        open_checkpoint(llama, group_size=64)
+        open_native_checkpoint(llama, group_size=64)
 
 
 def test_a_config_that_disagrees_with_the_tensors_is_reported(llama, caplog):
     quantize_only(llama, llama / "w.pt")
     edit_json(llama / "quantize_config.json", bits=8)
-    assert open_checkpoint(llama).quantization.bits == 4
+    assert open_native_checkpoint(llama).quantization.bits == 4
     assert "says 8 bits" in caplog.text
 
 
 def test_the_flag_or_the_folders_name_gives_a_family_that_the_config_lacks(llama):
     edit_json(llama / "config.json", drop=["model_type", "architectures"])
-    assert open_checkpoint(llama).spec.family == "llama"
+    assert open_native_checkpoint(llama).spec.family == "llama"
     renamed = llama.rename(llama.with_name("mystery"))
-    assert open_checkpoint(renamed, family="LLaMA").spec.family == "llama"
+    assert open_native_checkpoint(renamed, family="LLaMA").spec.family == "llama"
     with pytest.raises(LoadError, match="give --gptq-model-type"):
-        open_checkpoint(renamed)
+        open_native_checkpoint(renamed)
 
 
 @pytest.mark.parametrize("indexed", [True, False])
@@ -115,10 +115,10 @@ def test_a_missing_shard_is_reported(llama, indexed):
     (llama / "model.safetensors").unlink()
     if indexed:
         edit_json(llama / "pytorch_model.bin.index.json", weight_map=shards)
-    assert set(open_checkpoint(llama).store) == set(tensors)
+    assert set(open_native_checkpoint(llama).store) == set(tensors)
     (llama / "pytorch_model-00002-of-00002.bin").unlink()
     with pytest.raises(LoadError, match=r"00002-of-00002\.bin is missing|1 of the 2 shards"):
-        open_checkpoint(llama)
+        open_native_checkpoint(llama)
 
 
 @pytest.mark.parametrize("index", ["pytorch_model.bin", "model.safetensors"])
@@ -136,7 +136,7 @@ def test_an_index_cannot_point_outside_its_folder(llama):
     shards = {"a": "../outside.safetensors", "b": "model.safetensors"}
     edit_json(llama / "model.safetensors.index.json", weight_map=shards)
     with pytest.raises(LoadError, match="its own folder"):
-        open_checkpoint(llama)
+        open_native_checkpoint(llama)
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
@@ -164,7 +164,7 @@ def test_an_unrelated_file_is_passed_over_but_a_broken_quantized_one_is_not(llam
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_edited_by_hand(llama, encoding):
-    spec, path = open_checkpoint(llama).spec, llama / "config.json"
+    spec, path = open_native_checkpoint(llama).spec, llama / "config.json"
     edit_json(path, hidden_size="128", num_hidden_layers=2.0, hidden_act="SiLU ", eos_token_id=["7", 8.0])
     path.write_text(path.read_text(), encoding)
     model = load(llama)
@@ -212,6 +212,8 @@ def test_names_paths_and_downloaded_ids_are_found(llama, monkeypatch):
 
 
 def test_the_front_process_needs_no_torch():
-    modules = "halfbyte.loaders.locate, halfbyte.loaders.tokenizer, halfbyte.modules.model.info"
+    modules = (
+        "halfbyte.loaders.sources.locate, halfbyte.loaders.tokenizer.tokenizer, halfbyte.modules.model.info"
+    )
     code = f"import sys, {modules}; print('torch' in sys.modules, 'transformers' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60) == "False False\n"

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from halfbyte.loaders.errors import ChatTemplateError, LoadError
-from halfbyte.loaders.tokenizer import load_tokenizer
+from halfbyte.loaders.tokenizer.tokenizer import load_tokenizer
 from tests.shared import shared_path
 from tests.tiny_models import BOS_ID, CHATML, CORPUS, EOS_ID, edit_json, train_sentencepiece, write_tokenizer
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from halfbyte.loaders.tokenizer import load_tokenizer
+from halfbyte.loaders.tokenizer.tokenizer import load_tokenizer
 from halfbyte.modules.cli.main import main
 from tests.tiny_models import BOS_ID, CORPUS, build_model
 

@@ -10,9 +10,9 @@ import torch
 
 from halfbyte.kernels.choice import choose_backend
 from halfbyte.kernels.errors import HalfbyteError
+from halfbyte.loaders.checkpoints.selection import open_native_checkpoint
 from halfbyte.loaders.progress import silent
-from halfbyte.loaders.selection import open_checkpoint
-from halfbyte.loaders.tokenizer import load_tokenizer
+from halfbyte.loaders.tokenizer.tokenizer import load_tokenizer
 from halfbyte.modules.quantize import corpora, own_text
 from halfbyte.modules.quantize.calibration import spread_windows, text_of_records
 from tests.quantize.conftest import contents, quantize
@@ -116,7 +116,9 @@ def test_a_short_text_is_used_with_a_warning_and_a_tiny_one_refused(tokenizer, c
 
 def test_own_text_is_sampled_from_the_model(llama, tokenizer, monkeypatch):
     def write():
-        return own_text.write_windows(open_checkpoint(llama), tokenizer, choose_backend(), 6, 70, silent)
+        return own_text.write_windows(
+            open_native_checkpoint(llama), tokenizer, choose_backend(), 6, 70, silent
+        )
 
     windows = write()
     assert tokenizer.decode(windows[1].tolist()).startswith("<s><|im_start|>user\n")

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from halfbyte.loaders.selection import open_checkpoint
-from halfbyte.loaders.tokenizer import load_tokenizer
+from halfbyte.loaders.checkpoints.selection import open_native_checkpoint
+from halfbyte.loaders.tokenizer.tokenizer import load_tokenizer
 from halfbyte.modules.cli.main import main
 from halfbyte.modules.quantize.blocks import BlockQuantizer, embed
 from halfbyte.modules.quantize.settings import Scheme
@@ -47,7 +47,7 @@ def test_every_family_beats_rounding_to_nearest(tmp_path, text, model_type, conf
     assert error_of(result, source, text) < 0.8 * error_of(load(source, bits=4), source, text)
 
     # Calibration saw what transformers computes.
-    checkpoint, tokens = open_checkpoint(source), torch.tensor(sample_tokens(source, text)).view(4, 32)
+    checkpoint, tokens = open_native_checkpoint(source), torch.tensor(sample_tokens(source, text)).view(4, 32)
     entering = embed(checkpoint, tokens)
     quantizer = BlockQuantizer(checkpoint, Scheme(), torch.device("cpu"), entering, entering)
     steps = []

@@ -4,7 +4,7 @@ import torch
 
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import Batch, Span
-from halfbyte.modules.model.blueprint import StoredBlueprint
+from halfbyte.modules.model.lazy_model import CheckpointModel
 from halfbyte.modules.model.options import LoadOptions
 
 LIMITS = Limits(max_rows=512, max_positions=128, pages=16)
@@ -22,4 +22,4 @@ def logits_of_steps(decoder):
 
 
 def blueprint_of(folder, **options):
-    return StoredBlueprint.find(LoadOptions(model=str(folder), model_dir=folder.parent, **options))
+    return CheckpointModel.find(LoadOptions(model=str(folder), model_dir=folder.parent, **options))

@@ -10,12 +10,12 @@ from halfbyte.kernels.cuda import CudaBackend
 from halfbyte.kernels.host import GIB
 from halfbyte.kernels.reference import ReferenceBackend
 from halfbyte.loaders.errors import LoadError
-from halfbyte.modules.cli.arguments import UsageError
-from halfbyte.modules.cli.loading import load_options
+from halfbyte.modules.cli.flags.loading import load_options
+from halfbyte.modules.cli.flags.parser import UsageError
 from halfbyte.modules.cli.main import parse
 from halfbyte.modules.model import offload
 from halfbyte.modules.model.assemble import assemble
-from halfbyte.modules.model.offload import StagedDecoder
+from halfbyte.modules.model.offload import OffloadRunner
 from tests.scale.steps import LIMITS, blueprint_of, logits_of_steps
 from tests.tiny_models import build_model, logit_error
 
@@ -54,7 +54,7 @@ def place(monkeypatch, gpu, caplog):
 def test_stages_change_no_bit(tmp_path, kind, config):
     blueprint, backend = blueprint_of(build_model(tmp_path / kind, kind, **config), bits=4), CpuBackend(1)
     whole = blueprint.decoder(backend, LIMITS)
-    staged = StagedDecoder(blueprint, [(backend, range(*ends)) for ends in [(0, 0), (0, 1), (1, 2)]], LIMITS)
+    staged = OffloadRunner(blueprint, [(backend, range(*ends)) for ends in [(0, 0), (0, 1), (1, 2)]], LIMITS)
     assert torch.equal(logits_of_steps(staged), logits_of_steps(whole))
     assert staged.weight_bytes == whole.weight_bytes
 

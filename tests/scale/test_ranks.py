@@ -16,12 +16,12 @@ from halfbyte.kernels.choice import choose_backend
 from halfbyte.kernels.cuda import CudaBackend
 from halfbyte.kernels.reference import ReferenceBackend
 from halfbyte.loaders.errors import LoadError
-from halfbyte.modules.model.blueprint import StoredBlueprint
-from halfbyte.modules.model.options import LoadOptions, Seat
+from halfbyte.modules.model.lazy_model import CheckpointModel
+from halfbyte.modules.model.options import LoadOptions, RankInfo
 from halfbyte.modules.model.parallel import collectives
-from halfbyte.modules.model.parallel.leader import ParallelDecoder, Team
+from halfbyte.modules.model.parallel.leader import ParallelRunner, RankGroup
 from halfbyte.modules.model.parallel.peers import Peers, RankLost
-from halfbyte.modules.model.shaped import ShapedBlueprint
+from halfbyte.modules.model.random_model import RandomModel
 from tests.scale.steps import LIMITS, TOKENS, blueprint_of, logits_of_steps
 from tests.shared import SHARED, shared_path
 from tests.tiny_models import build_model, logit_error
@@ -52,7 +52,7 @@ def team(request, tmp_path_factory):
         model="", model_dir=tmp_path_factory.mktemp("none"), tensor_parallel=request.param, threads=1
     )
     losses = SimpleQueue()
-    team = Team(options, losses.put)
+    team = RankGroup(options, losses.put)
     team.losses = losses
     yield team
     team.close()
@@ -61,7 +61,7 @@ def team(request, tmp_path_factory):
 
 def load_on(team, folder, kernels="reference", backend=None, **options):
     blueprint = blueprint_of(folder, kernels=kernels, tensor_parallel=team.peers.size, **options)
-    return ParallelDecoder(team, blueprint, backend or choose_backend(kernels, 1), 128, LIMITS.max_rows, 4)
+    return ParallelRunner(team, blueprint, backend or choose_backend(kernels, 1), 128, LIMITS.max_rows, 4)
 
 
 def alone(folder, **options):
@@ -98,8 +98,8 @@ def test_a_row_does_not_depend_on_its_batch(team, models):
 
 def test_each_rank_holds_its_share(team, tmp_path):
     options = LoadOptions(model="", model_dir=tmp_path, kernels="cpu", group_size=32)
-    blueprint, backend = ShapedBlueprint(options, "opt-tiny"), choose_backend("cpu", 1)
-    shares = ParallelDecoder(team, blueprint, backend, 128, 8, 1).rank_bytes
+    blueprint, backend = RandomModel(options, "opt-tiny"), choose_backend("cpu", 1)
+    shares = ParallelRunner(team, blueprint, backend, 128, 8, 1).rank_bytes
     assert shares == [blueprint.decoder(backend, LIMITS).weight_bytes / len(shares)] * len(shares)
 
 
@@ -114,9 +114,9 @@ def test_the_cuda_kernels_run_a_rank(team, models, gpu):
 )
 def test_a_rank_with_another_model_or_none_is_named(team, models, theirs, message):
     options = LoadOptions(model=str(models.get(theirs, "no such")), model_dir=models["gpt2"].parent)
-    blueprint = StoredBlueprint(models["gpt2"], replace(options, kernels="reference"))
+    blueprint = CheckpointModel(models["gpt2"], replace(options, kernels="reference"))
     with pytest.raises(LoadError, match=message):
-        ParallelDecoder(team, blueprint, ReferenceBackend(), 128, 8, 1)
+        ParallelRunner(team, blueprint, ReferenceBackend(), 128, 8, 1)
 
 
 def test_idle_ranks_sleep_and_listen_on_loopback_alone(team):
@@ -132,7 +132,7 @@ def test_nccls_calls_on_a_gloo_group():
     store = torch.distributed.HashStore()
 
     def rank(index):
-        seat = Seat(rank=index, ranks=3, local_ranks=3, address="127.0.0.1", store_host="", store_port=0)
+        seat = RankInfo(rank=index, ranks=3, local_ranks=3, address="127.0.0.1", store_host="", store_port=0)
         together = collectives.NcclCollectives(Peers(store, seat).group)
         first, total = torch.full((2, 1), index + 1.0), torch.full((2, 1), index + 1.0)
         together.broadcast(first)
@@ -151,7 +151,7 @@ def test_a_lost_rank_is_named(team, models, monkeypatch):
     """It ends each team. One's last rank falls silent, as a machine without power does."""
     decoder, last = load_on(team, models["gpt2"]), team.peers.size - 1
     if last == 1:
-        monkeypatch.setattr("halfbyte.modules.model.parallel.watch.SILENT_BEATS", 3)
+        monkeypatch.setattr("halfbyte.modules.model.parallel.heartbeat.SILENT_BEATS", 3)
         psutil.Process(team.processes[-1].pid).suspend()
         assert "Rank 1 of 2 has not answered" in str(team.losses.get(timeout=60))
     team.processes[-1].kill()

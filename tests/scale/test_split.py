@@ -10,16 +10,16 @@ from hypothesis import strategies as st
 from halfbyte.kernels.choice import choose_backend
 from halfbyte.kernels.weight import QuantizedWeight
 from halfbyte.loaders.errors import LoadError
-from halfbyte.loaders.fastertransformer.store import ExportStore
-from halfbyte.loaders.shapes import RandomWeights, shape_spec
-from halfbyte.modules.cli.arguments import UsageError
-from halfbyte.modules.cli.ranks import torchrun_seat
-from halfbyte.modules.model.options import LoadOptions, Seat
+from halfbyte.loaders.random_weights import RandomWeights, shape_spec
+from halfbyte.loaders.sources.fastertransformer import ExportStore
+from halfbyte.modules.cli.flags.parser import UsageError
+from halfbyte.modules.cli.ranks import torchrun_rank
+from halfbyte.modules.model.options import LoadOptions, RankInfo
 from halfbyte.modules.model.parallel.leader import spare_tokens, uses_nccl
-from halfbyte.modules.model.parallel.rank import Offer, rank_gpu
+from halfbyte.modules.model.parallel.rank import RankReport, rank_gpu
 from halfbyte.modules.model.parallel.shard import ShardedGraph, ShardedWeights, select_inputs
 from halfbyte.modules.model.parallel.split import split
-from halfbyte.modules.model.shaped import ShapedBlueprint
+from halfbyte.modules.model.random_model import RandomModel
 from tests.scale.steps import blueprint_of
 from tests.shared import shared_path
 
@@ -102,7 +102,7 @@ def test_the_export_for_this_many_ranks_is_preferred(tmp_path):
 
 
 def test_two_ranks_of_the_7b_shape_each_plan_for_little_over_half(tmp_path):
-    blueprint = ShapedBlueprint(LoadOptions(model="", model_dir=tmp_path), "llama-7b")
+    blueprint = RandomModel(LoadOptions(model="", model_dir=tmp_path), "llama-7b")
     whole = blueprint.footprint(choose_backend("cpu", 1))
     assert [share.layer_fraction(blueprint.spec) for share in split(blueprint.spec, 2)] == [0.5, 0.5]
     assert (whole.total + whole.inputs) / 2 < 0.6 * whole.total
@@ -113,7 +113,7 @@ def test_two_ranks_of_the_7b_shape_each_plan_for_little_over_half(tmp_path):
 )
 def test_a_rank_takes_a_gpu_of_its_own_machine(monkeypatch, local_rank, gpus, gpu):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    seat = Seat(
+    seat = RankInfo(
         rank=4 + local_rank, ranks=8, local_rank=local_rank, local_ranks=4, store_host="", store_port=0
     )
     assert rank_gpu(seat) == gpu
@@ -121,7 +121,7 @@ def test_a_rank_takes_a_gpu_of_its_own_machine(monkeypatch, local_rank, gpus, gp
 
 def offer(memory, free_bytes=1000, on_gpu=True):
     sizes = {"free_bytes": free_bytes, "weight_bytes": 400, "kv_bytes_per_token": 10}
-    return Offer(model="", kernels="", on_gpu=on_gpu, memory=memory, **sizes)
+    return RankReport(model="", kernels="", on_gpu=on_gpu, memory=memory, **sizes)
 
 
 def test_ranks_on_one_device_share_its_memory():
@@ -143,8 +143,8 @@ def test_nccl_needs_a_gpu_for_each_rank(monkeypatch, caplog):
 
 def test_torchruns_environment():
     environment = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
-    assert torchrun_seat(environment).rank == 1
-    assert torchrun_seat({"RANK": "3"}) is None
-    assert torchrun_seat(environment | {"RANK": "0", "WORLD_SIZE": "1"}) is None
+    assert torchrun_rank(environment).rank == 1
+    assert torchrun_rank({"RANK": "3"}) is None
+    assert torchrun_rank(environment | {"RANK": "0", "WORLD_SIZE": "1"}) is None
     with pytest.raises(UsageError, match="no rank 2 of 2"):
-        torchrun_seat(environment | {"RANK": "2"})
+        torchrun_rank(environment | {"RANK": "2"})

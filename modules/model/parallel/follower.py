@@ -41,7 +41,7 @@ def main() -> None:
     logging.getLogger("halfbyte").setLevel(logging.DEBUG if verbose else logging.WARNING)
 
     from halfbyte.kernels.errors import HalfbyteError
-    from halfbyte.modules.model.parallel.orders import follow  # torch takes seconds to import
+    from halfbyte.modules.model.parallel.follower_loop import follow  # torch takes seconds to import
 
     gc.freeze()  # or a full collection would walk all of torch in mid-step
     try:

@@ -16,22 +16,22 @@ from halfbyte.kernels.backend import Backend
 from halfbyte.kernels.batch import Batch
 from halfbyte.kernels.host import GIB
 from halfbyte.loaders.errors import LoadError
-from halfbyte.modules.model.blueprint import Blueprint
-from halfbyte.modules.model.decoder import Decoder
+from halfbyte.modules.model.graph import Decoder
+from halfbyte.modules.model.lazy_model import LazyModel
 from halfbyte.modules.model.memory import fit_limits
-from halfbyte.modules.model.options import LoadOptions, Seat
+from halfbyte.modules.model.options import LoadOptions, RankInfo
 from halfbyte.modules.model.parallel.follower import end_follower, start_follower
-from halfbyte.modules.model.parallel.meeting import LOOPBACK, call_followers, host_store
+from halfbyte.modules.model.parallel.heartbeat import BEAT_SECONDS, Heartbeat
 from halfbyte.modules.model.parallel.peers import RankLost
-from halfbyte.modules.model.parallel.rank import Offer, Rank, pack_batch
-from halfbyte.modules.model.parallel.watch import BEAT_SECONDS, Watch
+from halfbyte.modules.model.parallel.rank import Rank, RankReport, pack_batch
+from halfbyte.modules.model.parallel.rendezvous import LOOPBACK, call_followers, host_store
 
 logger = logging.getLogger(__name__)
 
 NCCL_BYTES = GIB // 2  # set aside on each GPU for its buffers
 
 
-class Team:
+class RankGroup:
     """The other ranks. They hold one model at a time, and end with this object or this process.
 
     `on_loss` comes from another thread. It should end the process, since a step may be stuck for good.
@@ -39,19 +39,19 @@ class Team:
 
     def __init__(self, options: LoadOptions, on_loss: Callable[[RankLost], None]) -> None:
         self.processes: list[Popen[bytes]] = []  # those that it started
-        watches: list[Watch] = []
+        watches: list[Heartbeat] = []
         self.close = weakref.finalize(self, _disband, self.processes, watches)
         try:
             self.peers = call_followers(options.seat or self._start_here(options), self._require_alive)
         except BaseException:
             self.close()
             raise
-        watches.append(watch := Watch(self.peers, on_loss))
+        watches.append(watch := Heartbeat(self.peers, on_loss))
         self._watch = watch
 
     @contextmanager
     def naming_losses(self) -> Iterator[None]:
-        """A broken connection does not say which rank broke it, but the Watch soon does."""
+        """A broken connection does not say which rank broke it, but the Heartbeat soon does."""
         try:
             yield
         except RankLost as error:
@@ -69,10 +69,10 @@ class Team:
                 raise LoadError(f"on rank {rank}: {reply['error']}")
         return answers + [reply["answer"] for reply in replies]
 
-    def _start_here(self, options: LoadOptions) -> Seat:
+    def _start_here(self, options: LoadOptions) -> RankInfo:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # NCCL takes this in no other way
         self._store, ranks = host_store(), options.tensor_parallel
-        seat = Seat(
+        seat = RankInfo(
             ranks=ranks, local_ranks=ranks, address=LOOPBACK, store_host=LOOPBACK, store_port=self._store.port
         )
         for rank in range(1, ranks):
@@ -87,20 +87,20 @@ class Team:
                 raise RankLost(f"Rank {rank} died as it started, with status {process.returncode}")
 
 
-def _disband(processes: Sequence["Popen[bytes]"], watches: Sequence[Watch]) -> None:
+def _disband(processes: Sequence["Popen[bytes]"], watches: Sequence[Heartbeat]) -> None:
     for watch in watches:
         watch.close()
     for process in processes:
         end_follower(process)
 
 
-class ParallelDecoder(Decoder):
+class ParallelRunner(Decoder):
     """`spec` is the whole model's. Every rank has the same pages, each with its own heads in them."""
 
     def __init__(
         self,
-        team: Team,
-        blueprint: Blueprint,
+        team: RankGroup,
+        blueprint: LazyModel,
         backend: Backend,
         context_size: int,
         max_rows: int,
@@ -109,7 +109,9 @@ class ParallelDecoder(Decoder):
         self._team = team
         self._rank = rank = Rank(team.peers, blueprint, backend)
         self.spec = blueprint.decoder_spec("--tensor-parallel")
-        offers = [Offer(**one) for one in team.ask({"open": blueprint.recipe}, lambda: asdict(rank.offer()))]
+        offers = [
+            RankReport(**one) for one in team.ask({"open": blueprint.recipe}, lambda: asdict(rank.offer()))
+        ]
         for index, offer in enumerate(offers):
             if offer.model != offers[0].model:
                 raise LoadError(f"rank {index} has another {blueprint.name} than rank 0; copy one to all")
@@ -137,7 +139,7 @@ class ParallelDecoder(Decoder):
             return self._rank.forward(batch)
 
 
-def uses_nccl(offers: Sequence[Offer]) -> bool:
+def uses_nccl(offers: Sequence[RankReport]) -> bool:
     """NCCL wants every rank on a GPU, and no two on the same."""
     gpus = {offer.memory for offer in offers if offer.on_gpu}
     nccl = len(gpus) == len(offers) and distributed.is_nccl_available()
@@ -151,7 +153,7 @@ def uses_nccl(offers: Sequence[Offer]) -> bool:
     return nccl
 
 
-def spare_tokens(name: str, offers: Sequence[Offer], reserved_bytes: int = 0) -> int:
+def spare_tokens(name: str, offers: Sequence[RankReport], reserved_bytes: int = 0) -> int:
     """How many tokens' keys and values the tightest memory holds beside its ranks' weights."""
     weights, token_bytes = Counter[str](), Counter[str]()
     for offer in offers:

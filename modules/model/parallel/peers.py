@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, distributed
 
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.modules.model.options import Seat
+from halfbyte.modules.model.options import RankInfo
 
 CONNECT_TIMEOUT = timedelta(seconds=120)
-# A server may be idle for any time, and a step may take any time. It is Watch that notices a loss.
+# A server may be idle for any time, and a step may take any time. It is Heartbeat that notices a loss.
 FOREVER = timedelta(days=36500)
 DATA, BEATS = range(2)  # gloo's tags: each is in order, and the two may be used from different threads
 
@@ -27,7 +27,7 @@ class RankLost(HalfbyteError):
 class Peers:
     """Raises RankLost, when it is made or used, if a connection fails."""
 
-    def __init__(self, store: distributed.Store, seat: Seat) -> None:
+    def __init__(self, store: distributed.Store, seat: RankInfo) -> None:
         self.store = store
         self.rank, self.size = seat.rank, seat.ranks
         self.others = [rank for rank in range(self.size) if rank != self.rank]

@@ -12,9 +12,9 @@ from halfbyte.kernels.backend import Backend, Limits
 from halfbyte.kernels.batch import Batch
 from halfbyte.kernels.choice import device_of
 from halfbyte.kernels.host import default_threads
-from halfbyte.modules.model.blueprint import Blueprint
-from halfbyte.modules.model.decoder import Decoder
-from halfbyte.modules.model.options import LoadOptions, Seat
+from halfbyte.modules.model.graph import Decoder
+from halfbyte.modules.model.lazy_model import LazyModel
+from halfbyte.modules.model.options import LoadOptions, RankInfo
 from halfbyte.modules.model.parallel.collectives import Collectives, GlooCollectives, NcclCollectives
 from halfbyte.modules.model.parallel.peers import Peers
 from halfbyte.modules.model.parallel.shard import ShardedGraph, ShardedWeights
@@ -24,7 +24,7 @@ STEP = b"step"  # starts a batch's message; any other is JSON
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Offer:
+class RankReport:
     """What a rank tells rank 0 before any weight is read."""
 
     model: str  # the same on every rank, if they have the same model
@@ -37,19 +37,19 @@ class Offer:
 
 
 class Rank:
-    def __init__(self, peers: Peers, blueprint: Blueprint, backend: Backend) -> None:
+    def __init__(self, peers: Peers, blueprint: LazyModel, backend: Backend) -> None:
         self._peers, self._blueprint, self._backend = peers, blueprint, backend
         self._spec = blueprint.decoder_spec("--tensor-parallel")
         shares = split(self._spec, peers.size)
         self._share = shares[peers.rank]
         self._widths = [len(share.vocabulary) for share in shares]
 
-    def offer(self) -> Offer:
+    def offer(self) -> RankReport:
         spec, share, device = self._spec, self._share, device_of(self._backend)
         whole = self._blueprint.footprint(self._backend)
         held = sum(whole.layers) * share.layer_fraction(spec) + (0 if share.rank else whole.inputs)
         on_gpu = device.type == "cuda"
-        return Offer(
+        return RankReport(
             model=self._blueprint.identity,
             kernels=self._backend.description,
             on_gpu=on_gpu,
@@ -84,7 +84,7 @@ def rank_threads(options: LoadOptions) -> int | None:
     return options.threads or (max(1, default_threads() // local_ranks) if local_ranks > 1 else None)
 
 
-def rank_gpu(seat: Seat) -> int:
+def rank_gpu(seat: RankInfo) -> int:
     return seat.local_rank % max(1, torch.cuda.device_count())
 
 

@@ -10,7 +10,7 @@ from halfbyte.kernels.ops import Callback, Linear, Op, Projection
 from halfbyte.kernels.packing import pack_bits
 from halfbyte.kernels.weight import QuantizedWeight
 from halfbyte.loaders.spec import DecoderSpec, InputWeights, LayerWeights, OutputWeights, WeightSource
-from halfbyte.modules.model.decoder import DecoderGraph
+from halfbyte.modules.model.graph import DecoderGraph
 from halfbyte.modules.model.parallel.split import Share
 
 

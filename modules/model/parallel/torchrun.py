@@ -12,19 +12,19 @@ from typing import Self
 import psutil
 from torch import distributed
 
-from halfbyte.modules.model.options import LoadOptions, Seat
+from halfbyte.modules.model.options import LoadOptions, RankInfo
 from halfbyte.modules.model.parallel.follower import end_follower, start_follower
-from halfbyte.modules.model.parallel.meeting import ticket_key
+from halfbyte.modules.model.parallel.heartbeat import BEAT_SECONDS, Heartbeat
 from halfbyte.modules.model.parallel.peers import Peers, RankLost, brief
-from halfbyte.modules.model.parallel.watch import BEAT_SECONDS, Watch
+from halfbyte.modules.model.parallel.rendezvous import ticket_key
 
 logger = logging.getLogger(__name__)
 
 
-class Job:
+class TorchrunJob:
     """Waits until all ranks have started. `options` then has this one's seat, and `watch` any loss."""
 
-    def __init__(self, options: LoadOptions, seat: Seat, interface: str | None) -> None:
+    def __init__(self, options: LoadOptions, seat: RankInfo, interface: str | None) -> None:
         try:
             shared, _, _ = next(distributed.rendezvous("env://"))
             self._store = store = distributed.PrefixStore(seat.store_prefix, shared)
@@ -37,18 +37,18 @@ class Job:
         self.seat = replace(seat, address=address)
         self.options = replace(options, seat=self.seat, tensor_parallel=seat.ranks)
         peers = Peers(distributed.PrefixStore("job", store), self.seat)
-        self.watch = Watch(peers, lambda _: None)
+        self.heartbeat = Heartbeat(peers, lambda _: None)
         logger.info("Rank %d of %d, at %s", seat.rank, seat.ranks, address)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        self.watch.close(failed=error is not None and issubclass(error, Exception))
+        self.heartbeat.close(failed=error is not None and issubclass(error, Exception))
 
     def follow(self) -> None:
         """Returns when rank 0 has finished, and raises RankLost if it has died."""
-        watch, process = self.watch, start_follower(self.options)
+        watch, process = self.heartbeat, start_follower(self.options)
         try:
             while not watch.ended.wait(BEAT_SECONDS):
                 if (status := process.poll()) is None:
@@ -67,7 +67,7 @@ class Job:
         logger.info("%s", watch.loss)
 
 
-def _address_towards_master(store: distributed.Store, seat: Seat) -> str:
+def _address_towards_master(store: distributed.Store, seat: RankInfo) -> str:
     """The last rank looks the master up for all: on the master itself, its name often means loopback."""
     if seat.rank == seat.ranks - 1:
         found = socket.getaddrinfo(seat.store_host, seat.store_port, type=socket.SOCK_DGRAM)

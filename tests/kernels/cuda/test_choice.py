@@ -11,7 +11,7 @@ from halfbyte.kernels.batch import Batch
 from halfbyte.kernels.cuda import CudaBackend, backend
 from halfbyte.kernels.cuda.variants import variants_for
 from halfbyte.kernels.errors import BackendError
-from halfbyte.kernels.reference.fallback import FallbackBackend
+from halfbyte.kernels.reference.on_gpu import GpuReferenceBackend
 from tests.kernels.cases import linear_op, random_weight
 from tests.kernels.cuda.emulator import H100, TURING, EmulatedGpu
 from tests.kernels.test_cpu_attention import attention_op
@@ -30,7 +30,7 @@ def install(monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(choice, "require_gpu", lambda: None)
         monkeypatch.setattr(backend, "open_gpu", open_gpu)
-        monkeypatch.setattr(choice, "FallbackBackend", lambda device: FallbackBackend("cpu"))
+        monkeypatch.setattr(choice, "GpuReferenceBackend", lambda device: GpuReferenceBackend("cpu"))
 
     return with_gpu
 
@@ -60,7 +60,7 @@ def test_a_mismatch_is_announced_or_refused(compiler, install, caplog):
         return source.replace("second ? sine : -sine", "sine")
 
     install(EmulatedGpu(compiler, edit_source=edit))
-    assert isinstance(choice.choose_backend("auto"), FallbackBackend)
+    assert isinstance(choice.choose_backend("auto"), GpuReferenceBackend)
     assert (
         "many times slower: the CUDA kernels failed their self-check (attention: relative error"
         in caplog.text
@@ -71,7 +71,7 @@ def test_a_mismatch_is_announced_or_refused(compiler, install, caplog):
 
 def test_a_missing_cupy_is_announced_or_refused(install, caplog):
     install(BackendError("CuPy cannot be imported"))
-    assert isinstance(choice.choose_backend("auto"), FallbackBackend)
+    assert isinstance(choice.choose_backend("auto"), GpuReferenceBackend)
     assert "many times slower: CuPy cannot be imported" in caplog.text
     with pytest.raises(BackendError, match="CuPy cannot be imported"):
         choice.choose_backend("cuda")
@@ -82,9 +82,9 @@ def test_a_card_that_torch_cannot_use_either_is_left_for_the_cpu(install, monkey
         raise RuntimeError("no kernel image is available")
 
     install(BackendError("it is sm_61"))
-    monkeypatch.setattr(FallbackBackend, "compile", fail)
+    monkeypatch.setattr(GpuReferenceBackend, "compile", fail)
     with caplog.at_level(logging.WARNING):
-        assert not isinstance(choice.choose_backend("auto"), FallbackBackend | CudaBackend)
+        assert not isinstance(choice.choose_backend("auto"), GpuReferenceBackend | CudaBackend)
     assert "The GPU stays unused: it is sm_61; torch's own kernels fail too" in caplog.text
 
 

@@ -1,0 +1,52 @@
+"""The reference on a GPU, for when the CUDA kernels cannot run: it dequantizes each weight as it is used."""
+
+from collections.abc import Iterable
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfbyte.kernels.backend import Limits
+from halfbyte.kernels.batch import Batch
+from halfbyte.kernels.gpu_memory import explained_shortage, spare_gpu_bytes
+from halfbyte.kernels.ops import Op
+from halfbyte.kernels.reference.backend import ReferenceProgram
+
+HEADROOM_BYTES = 2 << 30  # the largest matrix in float32, and a prompt's attention scores
+
+
+class GpuReferenceBackend:
+    name = "reference"
+
+    def __init__(self, device: torch.device | str) -> None:
+        self.device = torch.device(device)
+        self.description = f"reference (plain torch on {self.device}, slow)"
+
+    def free_bytes(self) -> int:
+        return spare_gpu_bytes(self.device, HEADROOM_BYTES)
+
+    def compile(self, ops: Iterable[Op], limits: Limits) -> "GpuReferenceProgram":
+        with explained_shortage(self.device, "the weights and the KV cache"):
+            # Memory is planned for 16-bit pages.
+            return GpuReferenceProgram(
+                (_moved(op, self.device) for op in ops), limits, self.device, torch.float16
+            )
+
+
+class GpuReferenceProgram(ReferenceProgram):
+    def run(self, batch: Batch) -> None:
+        with explained_shortage(self.device, "a step"):
+            super().run(batch)
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, Tensor):
+        return value.to(device)
+    if isinstance(value, tuple):
+        return tuple(_moved(item, device) for item in value)
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(
+            value, **{field.name: _moved(getattr(value, field.name), device) for field in fields(value)}
+        )
+    return value

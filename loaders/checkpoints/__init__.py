@@ -1,0 +1,1 @@
+"""A source's tensors, checked against its architecture and read as weights."""

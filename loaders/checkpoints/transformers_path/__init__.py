@@ -1,0 +1,1 @@
+"""Checkpoints of architectures with no family. These files import transformers, which takes seconds."""

@@ -1,0 +1,1 @@
+"""Where a model lies: a folder, a FasterTransformer export, or the Hub."""

@@ -1,0 +1,1 @@
+"""The flags that commands share, and the server's, with the values that they become."""

@@ -1,0 +1,110 @@
+"""The flags that say how to load a model, shared by every command that loads one."""
+
+import argparse
+from pathlib import Path
+
+from halfbyte.modules.cli.flags.devices import add_device_arguments, with_devices
+from halfbyte.modules.cli.flags.parser import Replaced, UsageError, integer
+from halfbyte.modules.cli.folders import data_folder
+from halfbyte.modules.model.options import LoadOptions
+
+MODEL_HELP = "a name under --model-dir, a path, or a Hugging Face id"
+
+
+def add_model_dir_argument(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--model-dir",
+        type=Path,
+        default=data_folder() / "models",
+        metavar="DIR",
+        help="the folder of local models (default: %(default)s)",
+    )
+
+
+def add_source_arguments(group: argparse._ActionsContainer, rounds: bool = False) -> None:
+    """The flags that find a model and choose among its files."""
+    add_model_dir_argument(group)
+    group.add_argument(
+        "--gptq-bits",
+        "--wbits",
+        type=int,
+        choices=(0, 2, 3, 4, 8),
+        metavar="B",
+        help="2, 3, 4 or 8: pick the file with these bits"
+        f"{', or quantize a float model while loading' * rounds}; "
+        "0: unquantized (default: what the files hold)",
+    )
+    group.add_argument(
+        "--gptq-model-type",
+        "--model_type",
+        metavar="FAMILY",
+        help="the architecture, such as llama or opt, where the folder does not say",
+    )
+    group.add_argument(
+        "--groupsize", type=parse_group_size, metavar="G", help="inputs that share a scale; -1 is all of them"
+    )
+
+
+def add_tokenizer_argument(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--tokenizer", metavar="MODEL", help="take this model's tokenizer, as a FasterTransformer export must"
+    )
+
+
+def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
+    """The command adds `model` itself, as a flag or by position."""
+    group = parser.add_argument_group("loading")
+    add_source_arguments(group, rounds=True)
+    add_tokenizer_argument(group)
+    group.add_argument(
+        "--exact-head", action="store_true", help="keep a quantized model's float output head in 16 bits"
+    )
+    group.add_argument(
+        "--ctx-size",
+        "--n_ctx",
+        "--max_seq_len",
+        type=integer(1),
+        metavar="N",
+        help="the most tokens in a prompt and its reply together",
+    )
+    group.add_argument(
+        "--kernels",
+        choices=("auto", "cuda", "cpu", "reference"),
+        default="auto",
+        help="the backend (default: auto, the fastest that runs here)",
+    )
+    group.add_argument("--cpu", action="store_true", help="use no GPU")
+    group.add_argument(
+        "--threads",
+        type=integer(1),
+        metavar="N",
+        help="CPU threads of each rank (default: one for each physical core, shared among the ranks)",
+    )
+    group.add_argument("--load-in-4bit", action=Replaced, const="--gptq-bits 4")
+    add_device_arguments(parser)
+
+
+def load_options(args: argparse.Namespace) -> LoadOptions:
+    """`model` is empty if the command line names none."""
+    if args.cpu and args.kernels == "cuda":
+        raise UsageError("--cpu contradicts --kernels cuda; drop one of them")
+    options = LoadOptions(
+        model=args.model or "",
+        model_dir=args.model_dir.expanduser(),
+        bits=args.gptq_bits,
+        family=args.gptq_model_type,
+        group_size=args.groupsize,
+        kernels=args.kernels,
+        cpu_only=args.cpu,
+        threads=args.threads,
+        context_size=args.ctx_size,
+        exact_head=args.exact_head,
+        tokenizer=args.tokenizer,
+    )
+    return with_devices(options, args)
+
+
+def parse_group_size(text: str) -> int:
+    if text != "-1" and not (text.isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"expected -1 or a size such as 128, not {text!r}")
+    return int(text)

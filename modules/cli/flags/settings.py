@@ -1,0 +1,124 @@
+"""The server's flags, and the one immutable value that they become."""
+
+import argparse
+import ipaddress
+import math
+from dataclasses import dataclass, replace
+
+from halfbyte.modules.api.access import Access
+from halfbyte.modules.cli.flags.access import access_settings, add_access_arguments
+from halfbyte.modules.cli.flags.loading import MODEL_HELP, add_loading_arguments, load_options
+from halfbyte.modules.cli.flags.parser import Replaced, UsageError, integer
+from halfbyte.modules.cli.flags.ui import add_ui_arguments, ui_settings
+from halfbyte.modules.model.options import DEFAULT_SPECULATION, LoadOptions
+from halfbyte.modules.ui.options import UiSettings
+
+API_PORT, STREAMING_PORT = 5000, 5005
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    loading: LoadOptions  # its `model` is empty if none was named
+    host: str
+    port: int  # 0 takes any free one
+    api_port: int | None  # the API alone is here too
+    streaming_port: int | None  # and here, where old clients expect its WebSocket; None tries the usual one
+    idle_seconds: float | None
+    web_ui: bool
+    ui: UiSettings
+    access: Access
+
+
+def add_server_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", help=f"{MODEL_HELP} (default: the local model, if there is only one)")
+    add_loading_arguments(parser)
+    group = parser.add_argument_group("serving")
+    group.add_argument("--listen", action="store_true", help="accept connections from other machines")
+    group.add_argument("--listen-host", metavar="H", help="with --listen, the address (default: 0.0.0.0)")
+    group.add_argument(
+        "--listen-port",
+        type=integer(0, 65535),
+        default=7860,
+        metavar="P",
+        help="the port of the page and the API; 0 takes a free one (default: %(default)s)",
+    )
+    group.add_argument("--nowebui", action="store_true", help="serve the API alone")
+    group.add_argument(
+        "--api", action="store_true", help=f"serve the API on ports {API_PORT} and {STREAMING_PORT} too"
+    )
+    group.add_argument(
+        "--api-port",
+        "--api-blocking-port",
+        type=integer(0, 65535),
+        metavar="P",
+        help=f"--api, with this port in place of {API_PORT}",
+    )
+    group.add_argument(
+        "--api-streaming-port",
+        type=integer(0, 65535),
+        metavar="P",
+        help=f"--api, with this port in place of {STREAMING_PORT}",
+    )
+    group.add_argument(
+        "--idle-timeout",
+        type=_minutes,
+        default=0,
+        metavar="MINUTES",
+        help="unload the model after so long without a request; the next one loads it again (default: never)",
+    )
+    group.add_argument(
+        "--speculate",
+        type=integer(0, 63),
+        default=DEFAULT_SPECULATION,
+        metavar="N",
+        help="the most tokens guessed and checked in one step; 0 turns that off (default: %(default)s)",
+    )
+    group.add_argument(
+        "--draft-model", metavar="MODEL", help="guess with this smaller model, and not by prompt lookup"
+    )
+    group.add_argument(
+        "--share", action=Replaced, const="--listen with --api-key, or a tunnel with --allow-host"
+    )
+    group.add_argument(
+        "--subpath", action=Replaced, const="a host name of its own on the proxy, with --allow-host"
+    )
+    add_access_arguments(parser)
+    add_ui_arguments(parser)
+
+
+def server_settings(args: argparse.Namespace) -> Settings:
+    host = args.listen_host or ("0.0.0.0" if args.listen else "127.0.0.1")
+    if not args.listen and not is_loopback(host):
+        raise UsageError(f"--listen-host {host} opens the server to other machines; add --listen to allow it")
+    if args.draft_model and not args.speculate:
+        raise UsageError("--speculate 0 leaves --draft-model nothing to do; drop one of them")
+    api_port = args.api_port
+    if api_port is None and (args.api or args.api_streaming_port is not None):
+        api_port = API_PORT
+    return Settings(
+        loading=replace(load_options(args), speculate=args.speculate, draft_model=args.draft_model or None),
+        host=host,
+        port=args.listen_port,
+        api_port=api_port,
+        streaming_port=args.api_streaming_port,
+        idle_seconds=60 * args.idle_timeout or None,
+        web_ui=not args.nowebui,
+        ui=ui_settings(args),
+        access=access_settings(args),
+    )
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _minutes(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number of minutes, not {text!r}")

@@ -1,0 +1,142 @@
+"""One worker process and its open requests, as the front process sees them."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import pickle
+import signal
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from halfbyte.kernels.errors import HalfbyteError
+from halfbyte.modules.engine.errors import EngineUnavailable
+from halfbyte.modules.engine.events import Activity, Finished
+from halfbyte.modules.engine.process import wire
+from halfbyte.modules.model.options import LoadOptions
+
+if TYPE_CHECKING:
+    from halfbyte.modules.model.info import ModelInfo
+
+Inbox = asyncio.Queue[tuple[int, wire.Item]]  # by request id
+
+
+class Worker:
+    """It takes requests at once, and starts on them when its model has loaded."""
+
+    def __init__(
+        self,
+        process: asyncio.subprocess.Process,
+        options: LoadOptions,
+        on_change: Callable[["Worker"], None],
+        on_activity: Callable[[Activity], None],
+    ) -> None:
+        """`on_change` is called when it has loaded, and when it fails by itself."""
+        self.process = process
+        self.options = options
+        self.info: ModelInfo | None = None  # stays after a failure
+        self.failure: str | None = None
+        self.stopped = False  # it did not fail by itself
+        self.settled = asyncio.Event()  # it has loaded, or never will
+        self.idle = asyncio.Event()  # it has no open request
+        self.idle.set()
+        self._on_change = on_change
+        self._on_activity = on_activity
+        self._ids = itertools.count()
+        self._inboxes: dict[int, Inbox] = {}
+        self._reader = asyncio.create_task(self._read())
+        self.send(wire.Load(options, logging.getLogger("halfbyte").getEffectiveLevel()))
+
+    @staticmethod
+    async def spawn() -> asyncio.subprocess.Process:
+        # -P keeps the working directory, which may hold anything, off the import path.
+        # In a session of its own the worker misses the terminal's Ctrl-C even while Python starts.
+        return await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", "halfbyte.modules.engine.process.worker"),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            start_new_session=True,
+        )
+
+    def open(self, inbox: Inbox) -> int:
+        """A new request id, whose items go to `inbox`."""
+        request_id = next(self._ids)
+        self._inboxes[request_id] = inbox
+        self.idle.clear()
+        return request_id
+
+    def abandon(self, request_id: int) -> None:
+        if request_id in self._inboxes:
+            self._close(request_id)
+            self.send(wire.Cancel(request_id))
+
+    def send(self, command: wire.Command) -> None:
+        assert self.process.stdin is not None
+        if not self.process.stdin.is_closing():
+            self.process.stdin.write(wire.frame(command))
+
+    async def stop(self, reason: str | None = None) -> None:
+        """Open requests get EngineUnavailable. It returns once the process has gone."""
+        self.stopped |= self.failure is None
+        self._fail(reason or f"{self.options.model} was unloaded")
+        assert self.process.stdin is not None
+        self.process.stdin.close()  # the worker's cue to exit
+        if not (await asyncio.wait([self._reader], timeout=2))[0]:
+            with contextlib.suppress(ProcessLookupError):
+                self.process.kill()
+        await self.process.wait()
+
+    async def _read(self) -> None:
+        pipe = self.process.stdout
+        assert pipe is not None
+        with contextlib.suppress(asyncio.IncompleteReadError):
+            while True:
+                (length,) = wire.LENGTH.unpack(await pipe.readexactly(wire.LENGTH.size))
+                self._receive(pickle.loads(await pipe.readexactly(length)))
+        code = await self.process.wait()
+        self._receive(wire.NotLoaded(f"The process that ran {self.options.model} {_ending(code)}"))
+
+    def _receive(self, report: wire.Report) -> None:
+        match report:
+            case wire.Log(record):
+                logging.getLogger(record["name"]).handle(logging.makeLogRecord(record))
+            case _ if self.failure is not None:
+                pass
+            case wire.Events(items, activity):
+                self._on_activity(activity)
+                for request_id, item in items:
+                    if inbox := self._inboxes.get(request_id):
+                        inbox.put_nowait((request_id, item))
+                        if isinstance(item, Finished | wire.Answer | HalfbyteError):
+                            self._close(request_id)
+            case wire.Loaded(info):
+                self.info = info
+                self.settled.set()
+                self._on_change(self)
+            case wire.NotLoaded(reason):
+                self._fail(reason)
+                self._on_change(self)
+
+    def _close(self, request_id: int) -> None:
+        del self._inboxes[request_id]
+        if not self._inboxes:
+            self.idle.set()
+
+    def _fail(self, reason: str) -> None:
+        if self.failure is not None:
+            return
+        self.failure = reason
+        self.settled.set()
+        self._on_activity(Activity(endings=["error"] * len(self._inboxes)))
+        for request_id, inbox in list(self._inboxes.items()):
+            inbox.put_nowait((request_id, EngineUnavailable(reason)))
+            self._close(request_id)
+
+
+def _ending(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}; the log above has the cause"
+    if code == -signal.SIGKILL:
+        return "was killed, perhaps for lack of memory; try a smaller model or --ctx-size"
+    return f"crashed ({signal.strsignal(-code)}); --kernels reference avoids the native code"

@@ -1,0 +1,193 @@
+"""The engine's process: loads one model, then takes commands on stdin and reports on stdout."""
+
+import gc
+import logging
+import os
+import pickle
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+from typing import BinaryIO, NamedTuple, NoReturn
+
+from halfbyte.kernels.batch import PAGE_TOKENS
+from halfbyte.kernels.errors import HalfbyteError
+from halfbyte.modules.engine.core import Engine
+from halfbyte.modules.engine.errors import GenerationError
+from halfbyte.modules.engine.events import Delta
+from halfbyte.modules.engine.generation import Generation
+from halfbyte.modules.engine.process import wire
+from halfbyte.modules.model.options import LoadOptions
+
+logger = logging.getLogger("halfbyte.modules.engine.process.worker")  # __name__ is "__main__" here
+
+SEQUENCES = 16  # KV pages for this many full contexts, if memory allows
+# Each report wakes the front process and its client, which take cores from the kernels' threads.
+# So tokens that come faster than a screen refreshes are sent together.
+REPORT_SECONDS = 0.02
+PREPARING_THREADS = 4
+
+
+class Prepared(NamedTuple):
+    """The outcome of a Submit or a Call, from the thread that worked on it."""
+
+    id: int
+    result: Generation | wire.Answer | HalfbyteError
+
+
+class Channel(logging.Handler):
+    """The pipes to the front process. The worker exits as soon as they close, whatever it is doing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.commands: SimpleQueue[wire.Command | Prepared] = SimpleQueue()
+        self._sending = threading.Lock()
+        # The pipes move to descriptors of their own, so that nothing a library prints can get into them.
+        self._reports = os.fdopen(os.dup(1), "wb")
+        commands = os.fdopen(os.dup(0), "rb")
+        os.dup2(2, 1)
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), 0)
+        threading.Thread(target=self._read, args=(commands,), daemon=True).start()
+
+    def send(self, report: wire.Report) -> None:
+        try:
+            with self._sending:
+                self._reports.write(wire.frame(report))
+                self._reports.flush()
+        except BrokenPipeError:
+            _exit(0)
+
+    def give_up(self, error: HalfbyteError) -> NoReturn:
+        """From any thread. Open requests end with this error."""
+        self.send(wire.NotLoaded(str(error)))
+        _exit(1)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # Only text is sent: an argument or a traceback may not pickle, or may need torch to unpickle.
+        fields = {key: getattr(record, key) for key in ("name", "levelno", "levelname", "created")}
+        self.send(wire.Log({**fields, "msg": self.format(record)}))
+
+    def _read(self, pipe: BinaryIO) -> None:
+        try:
+            while header := pipe.read(wire.LENGTH.size):
+                self.commands.put(pickle.loads(pipe.read(*wire.LENGTH.unpack(header))))
+        finally:
+            _exit(0)
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the front process decides when to stop
+    channel = Channel()
+    command = channel.commands.get()
+    assert isinstance(command, wire.Load)
+    logging.getLogger().addHandler(channel)
+    logging.getLogger("halfbyte").setLevel(command.log_level)
+    logging.captureWarnings(True)
+    try:
+        engine = _load(command.options, channel)
+    except Exception as error:
+        logger.debug("Loading failed", exc_info=True)
+        unforeseen = f"{command.options.model} did not load ({error!r}); --verbose shows where"
+        channel.send(wire.NotLoaded(str(error) if isinstance(error, HalfbyteError) else unforeseen))
+        _exit(1)
+    try:
+        Loop(engine, channel).run()
+    except HalfbyteError as error:
+        channel.give_up(error)
+    except Exception:
+        logger.exception("The engine failed")
+        _exit(1)
+
+
+def _load(options: LoadOptions, channel: Channel) -> Engine:
+    # These take seconds to import, and by now the worker can already notice that its parent has gone.
+    import torch
+
+    from halfbyte.modules.model.draft import load_draft, suits
+    from halfbyte.modules.model.load import load_model
+
+    draft = load_draft(options)  # first, since the model's KV pages take what memory is left
+    model = load_model(options, sequences=SEQUENCES, on_loss=channel.give_up)
+    if model.info.kernels.startswith("cpu"):
+        torch.set_num_threads(1)  # the native kernels have their own threads
+    guessing = draft.decoder if draft and suits(draft, model) else None
+    engine = Engine(
+        model.decoder, model.tokenizer, name=model.info.name, speculate=options.speculate, draft=guessing
+    )
+    pages = engine.pool.pages
+    logger.info("KV budget: %d tokens, %d MiB", pages * PAGE_TOKENS, pages * engine.page_bytes >> 20)
+    gc.collect()
+    gc.freeze()  # a full collection would otherwise walk all of torch and transformers in mid-stream
+    channel.send(wire.Loaded(model.info))
+    return engine
+
+
+class Loop:
+    """Steps the engine. Templates, tokenizing and grammars run in other threads, and stall no stream."""
+
+    def __init__(self, engine: Engine, channel: Channel) -> None:
+        self._engine = engine
+        self._channel = channel
+        self._threads = ThreadPoolExecutor(PREPARING_THREADS)
+        self._preparing: dict[int, bool] = {}  # whether each has been cancelled meanwhile
+        self._held: list[tuple[int, wire.Item]] = []
+        self._next_report = 0.0
+
+    def run(self) -> NoReturn:
+        commands = self._channel.commands
+        self._report()
+        while True:
+            while not self._engine.busy or not commands.empty():
+                self._obey(commands.get())
+                if self._held:
+                    self._report()
+                    self._next_report = 0.0  # a first token never waits
+            events = self._engine.step()
+            self._held += events
+            if time.perf_counter() >= self._next_report or not all(isinstance(e, Delta) for _, e in events):
+                self._report()
+
+    def _report(self) -> None:
+        self._channel.send(wire.Events(self._held, self._engine.take_activity()))
+        if self._held:
+            self._held, self._next_report = [], time.perf_counter() + REPORT_SECONDS
+
+    def _obey(self, command: wire.Command | Prepared) -> None:
+        match command:
+            case wire.Submit() | wire.Call():
+                self._preparing[command.id] = False
+                self._threads.submit(self._prepare, command)
+            case wire.Cancel(request_id) if request_id in self._preparing:
+                self._preparing[request_id] = True
+            case wire.Cancel(request_id):
+                self._held += [(request_id, event) for event in self._engine.cancel(request_id)]
+            case Prepared(request_id, result):
+                item = self._engine.admit(result) if isinstance(result, Generation) else result
+                self._held.append((request_id, item))
+                if self._preparing.pop(request_id):
+                    self._obey(wire.Cancel(request_id))
+
+    def _prepare(self, command: wire.Submit | wire.Call) -> None:
+        result: Generation | wire.Answer | HalfbyteError
+        try:
+            if isinstance(command, wire.Submit):
+                result = self._engine.prepare(command.id, command.request)
+            else:
+                result = wire.Answer(getattr(self._engine, command.method)(*command.arguments))
+        except HalfbyteError as error:
+            result = error
+        except BaseException as error:  # a panic in a Rust library is no Exception, and must be answered too
+            logger.exception("A request could not be started")
+            result = GenerationError(f"The request could not be started: {error!r}")
+        self._channel.commands.put(Prepared(command.id, result))
+
+
+def _exit(status: int) -> NoReturn:
+    """Skips Python's clean-up, which would wait for kernels and downloads on other threads."""
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Runs architectures with no family. These files import transformers, which takes seconds."""

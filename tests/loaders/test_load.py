@@ -31,8 +31,10 @@ def use_backend(monkeypatch, name="reference", free_bytes=1 << 40):
 @pytest.mark.parametrize("model_type", DEFAULTS)
 def test_every_family_can_be_rounded_while_loading(tmp_path, model_type):
     folder = build_model(tmp_path, model_type)
-    error = logit_error(logits_of(load(folder, bits=8), TOKENS), logits_of(load(folder), TOKENS))
-    assert 0 < error < 0.04
+    exact = logits_of(load(folder), TOKENS)
+    fine, coarse = ((logits_of(load(folder, bits=bits), TOKENS) - exact).norm() for bits in (8, 4))
+    assert 0 < fine < coarse / 10  # the levels are 17 times as close
+    assert coarse < exact.norm() / 2
 
 
 def test_the_log_and_the_info_say_what_was_loaded(tmp_path, caplog):

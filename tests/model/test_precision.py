@@ -19,11 +19,15 @@ def test_a_huge_key_bias_costs_no_precision(tmp_path):
 
 def test_what_a_heads_rows_share_costs_no_precision_and_stays_in_the_logits(tmp_path):
     folder = build_model(tmp_path / "tiny")
+
+    def head_error():
+        rounded = logits_of(load(folder, "cpu", bits=4), TOKENS)
+        return (rounded - logits_of(load(folder, "cpu", bits=4, exact_head=True), TOKENS)).norm()
+
+    plain = head_error()
     head = load_file(folder / "model.safetensors")["lm_head.weight"]
     edit_tensors(folder / "model.safetensors", {"lm_head.weight": head + torch.linspace(-9, 9, 128).half()})
-    rounded = logits_of(load(folder, "cpu", bits=4), TOKENS)
-    exact = logits_of(load(folder, "cpu", bits=4, exact_head=True), TOKENS)
-    assert 0 < (rounded - exact).abs().max() < 0.05
+    assert 0 < head_error() < 1.25 * plain
 
 
 def test_logits_are_bit_identical_token_by_token_and_at_once(tmp_path):

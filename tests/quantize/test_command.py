@@ -59,24 +59,29 @@ def test_every_family_beats_rounding_to_nearest(tmp_path, text, model_type, conf
 
 
 @pytest.mark.parametrize(
-    ("flags", "stated", "most_error"),
+    ("flags", "stated", "share_of_nearest"),
     [
         ("--gptq-bits 2 --groupsize 16", {"bits": 2, "group_size": 16, "sym": True, "desc_act": True}, 0.8),
         (
             "--gptq-bits 3 --groupsize 32 --no-sym --no-act-order",
             {"bits": 3, "sym": False, "desc_act": False, "checkpoint_format": "gptq_v2"},
-            0.5,
+            0.8,
         ),
-        ("--groupsize 64 --static-groups", {"bits": 4, "static_groups": True, "desc_act": False}, 0.25),
-        ("--gptq-bits 8 --groupsize -1", {"bits": 8, "group_size": -1}, 0.04),
+        ("--groupsize 64 --static-groups", {"bits": 4, "static_groups": True, "desc_act": False}, 0.8),
+        # Much of this one's error is the native kernels' 8-bit activations, which both models have.
+        ("--gptq-bits 8 --groupsize -1", {"bits": 8, "group_size": -1}, 1),
     ],
 )
-def test_flags_reach_the_folder(llama, text, tmp_path, flags, stated, most_error):
-    assert quantize(llama, tmp_path / "out", "--calibration", text, *flags.split()) == 0
+def test_flags_reach_the_folder(llama, text, tmp_path, flags, stated, share_of_nearest):
+    calibration = ("--calibration", text, "--window", 128, "--windows", 16)
+    assert quantize(llama, tmp_path / "out", *calibration, *flags.split()) == 0
     config = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]
     assert config.items() >= {"quant_method": "gptq", "checkpoint_format": "gptq", **stated}.items()
     for kernels in ("reference", "auto"):
-        assert error_of(load(tmp_path / "out", kernels), llama, text) < most_error
+        nearest = error_of(
+            load(llama, kernels, bits=config["bits"], group_size=config["group_size"]), llama, text
+        )
+        assert error_of(load(tmp_path / "out", kernels), llama, text) < share_of_nearest * nearest
 
 
 def test_marlin_holds_the_same_weights_as_gptq(text, tmp_path):
@@ -135,7 +140,7 @@ def test_a_fastertransformer_export_needs_only_a_tokenizer_in_it(text, tmp_path,
     for path in source.glob("tokenizer*"):
         shutil.copy(path, export / "1-gpu")
     assert quantize(export, tmp_path / "out", "--calibration", text) == 0
-    assert error_of(load(tmp_path / "out"), source, text) < 0.25
+    assert error_of(load(tmp_path / "out"), source, text) < error_of(load(source, bits=4), source, text)
 
 
 def test_damaged_weights_leave_nothing(llama, text, tmp_path, capsys):

@@ -30,16 +30,19 @@ def output_error(quantized, weight, x):
     return (x @ (quantized.dequantize() - weight).T).square().sum()
 
 
-def optimal_brain_codes(weight, hessian, grid, order):
-    """Rounds an input, moves the rest by the inverse Hessian, and drops it from that inverse. In float64."""
+def optimal_brain_levels(weight, hessian, grid, order):
+    """Each code before rounding, if each input's error moves the rest by the inverse Hessian. In float64.
+
+    It goes on from the grid's own codes, so that a near tie, which may fall either way, changes nothing else.
+    """
     weight, inverse = weight.double().clone(), torch.linalg.inv(hessian.double())
-    codes, groups = torch.empty_like(weight.T), grid.input_groups()
+    levels, codes, groups = torch.empty_like(weight.T), grid.unpack(), grid.input_groups()
     for i in order:
         scale, zero = grid.scales[groups[i]].double(), grid.zeros[groups[i]].double()
-        codes[i] = (weight[:, i] / scale + zero).round().clamp(0, 2**grid.bits - 1)
+        levels[i] = (weight[:, i] / scale + zero).clamp(0, 2**grid.bits - 1)
         weight -= torch.outer(weight[:, i] - (codes[i] - zero) * scale, inverse[i] / inverse[i, i])
         inverse -= torch.outer(inverse[i], inverse[i] / inverse[i, i])
-    return codes
+    return levels
 
 
 @pytest.mark.parametrize(
@@ -58,8 +61,8 @@ def test_codes_match_the_papers_recurrence(scheme):
     result = quantize_matrix(weight, hessian, scheme, damping=0)
     order = hessian.diagonal().argsort(descending=True) if scheme.act_order else range(150)
     assert result.group_index is None
-    same_rows = (result.unpack() == optimal_brain_codes(weight, hessian, result, order)).all(0)
-    assert same_rows.sum() >= 23  # one near tie changes the rest of its row
+    levels = optimal_brain_levels(weight, hessian, result, order)
+    assert (result.unpack() - levels).abs().max() - 0.5 < 1e-3  # the nearest code, to float32's precision
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])

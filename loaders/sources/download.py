@@ -1,28 +1,29 @@
 """Fetches one copy of a model from the Hugging Face Hub.
 
-Files gather in a hidden folder, which takes the model's name once all are whole. The Hub client's own
-downloader starts a cut-off file again from nothing, so the partial files are kept and resumed here.
+Files gather in a hidden folder, which takes the model's name once all are whole. The Hub client's
+`hf_hub_download` starts a cut-off file again from nothing, with Xet or without, and without Xet it refuses a
+file over 50 GB. So each file is fetched here in byte ranges, which are appended to its partial copy.
 """
 
 import hashlib
 import logging
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 from filelock import FileLock
 from huggingface_hub import HfApi, RepoFile, hf_hub_url
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
-from huggingface_hub.file_download import http_get
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
+from huggingface_hub.utils import httpx
 from tqdm import tqdm
 
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.progress import Report
 from halfbyte.loaders.replace_folder import put_in_place
+from halfbyte.loaders.sources import hub_http
 from halfbyte.loaders.sources.hub_id import HubModel
 from halfbyte.loaders.sources.weight_files import by_preference, group_files
 from halfbyte.loaders.tokenizer.vocabulary import TOKENIZER_FILES
@@ -30,6 +31,7 @@ from halfbyte.loaders.tokenizer.vocabulary import TOKENIZER_FILES
 logger = logging.getLogger(__name__)
 
 CONFIG_FILES = ("config.json", "generation_config.json", "quant_config.json", "quantize_config.json")
+RANGE_BYTES = 1 << 30  # the Hub's CDN will not send a very large file in one response
 
 
 def download_model(
@@ -49,10 +51,8 @@ def download_model(
     repo_id, staging = hub.repo_id, folder.with_name(f".{folder.name}.partial")
     try:
         api = HfApi(endpoint=os.environ.get("HF_ENDPOINT"))
-        commit = api.model_info(repo_id, revision=hub.branch, timeout=30).sha
-        listing = [
-            file for file in api.list_repo_tree(repo_id, revision=commit) if isinstance(file, RepoFile)
-        ]
+        commit = hub_http.with_retries(partial(api.model_info, repo_id, revision=hub.branch, timeout=30)).sha
+        listing = list(_list_files(f"{api.endpoint}/api/models/{repo_id}/tree/{commit}"))
         url_of = partial(hf_hub_url, repo_id, revision=commit, endpoint=api.endpoint)
         wanted = {*CONFIG_FILES, *TOKENIZER_FILES}
         if with_weights:
@@ -63,9 +63,7 @@ def download_model(
             if force or not folder.exists():  # another process may have finished it meanwhile
                 parts = _prepare(staging, files)
                 logger.info("Downloading %s to %s", repo_id, folder)
-                bar = _reporting_bar(report, files, parts) if report else tqdm
-                for file, part in zip(files, parts, strict=True):
-                    _fetch(url_of(file.path), file, part, bar)
+                _fetch_all(url_of, files, parts, report)
                 for file, part in zip(files, parts, strict=True):
                     part.rename(staging / file.path)
                 put_in_place(staging, folder)
@@ -80,12 +78,20 @@ def download_model(
             f"{repo_id} is neither a folder here nor a model on Hugging Face; "
             "check the spelling, or set HF_TOKEN if it is private"
         ) from error
-    except Exception as error:  # the Hub client's transport errors share no base class across its versions
+    except Exception as error:  # those of the transport, the disk and a garbled answer share no base class
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         is_refusal = getattr(getattr(error, "response", None), "status_code", None) in (401, 403)
         advice = "check HF_TOKEN and HF_ENDPOINT" if is_refusal else "run the same command to resume"
         raise LoadError(f"could not download {repo_id} ({reason}); {advice}") from error
     return folder
+
+
+def _list_files(url: str | None) -> Iterator[RepoFile]:
+    """The files on every page of a listing. `list_repo_tree` would wait with no limit, and has no timeout."""
+    while url:
+        page = hub_http.get(url)
+        yield from (RepoFile(**entry) for entry in page.json() if entry["type"] == "file")
+        url = page.links.get("next", {}).get("url")
 
 
 def _weight_files(
@@ -98,9 +104,7 @@ def _weight_files(
     """One set of weights."""
 
     def read(name: str) -> bytes:
-        response = http_backoff("GET", url_of(name), headers=build_hf_headers(), timeout=30)
-        hf_raise_for_status(response)
-        return response.content
+        return hub_http.get(url_of(name)).content
 
     names = [file.path for file in listing if Path(file.path).name == file.path]
     weights = by_preference(group_files(Path(), names, read), bits, group_size)
@@ -133,43 +137,63 @@ def _prepare(staging: Path, files: Sequence[RepoFile]) -> list[Path]:
     return parts
 
 
-def _reporting_bar(report: Report, files: Sequence[RepoFile], parts: Sequence[Path]) -> type[tqdm]:
-    """The Hub client's bar for each file: it draws nothing, and reports on all files as one task."""
-    total, done = (
-        sum(file.size for file in files),
-        sum(part.stat().st_size for part in parts if part.exists()),
-    )
-    report("Downloading", done, total)
+def _fetch_all(
+    url_of: Callable[[str], str], files: Sequence[RepoFile], parts: Sequence[Path], report: Report | None
+) -> None:
+    """Completes and checks each partial copy. `report` hears of all the files as one task."""
+    sizes = {part: part.stat().st_size if part.exists() else 0 for part in parts}
+    total = sum(file.size for file in files)
 
-    class Bar(tqdm):
-        def __init__(self, **settings: Any) -> None:
-            super().__init__(disable=True)
+    def show(part: Path, bar: tqdm, size: int) -> None:
+        sizes[part] = size
+        bar.update(size - bar.n)
+        if report:
+            report("Downloading", min(sum(sizes.values()), total), total)
 
-        def update(self, n: float | None = 1) -> None:
-            nonlocal done
-            done += int(n or 0)
-            report("Downloading", min(done, total), total)
-
-    return Bar
-
-
-def _fetch(url: str, file: RepoFile, part: Path, bar: type[tqdm]) -> None:
-    with part.open("ab") as output:
-        if output.tell() < file.size:
-            http_get(
-                url,
-                output,
-                resume_size=output.tell(),
-                headers=build_hf_headers(),
-                expected_size=file.size,
-                displayed_filename=file.path,
-                tqdm_class=bar,
+    for file, part in zip(files, parts, strict=True):
+        bar = tqdm(
+            desc=file.path,
+            total=file.size,
+            initial=sizes[part],
+            unit="B",
+            unit_scale=True,
+            disable=bool(report),
+        )
+        with bar, part.open("ab") as output:
+            show(part, bar, output.tell())
+            append = partial(_append_range, url_of(file.path), file, output, partial(show, part, bar))
+            while output.tell() < file.size:
+                hub_http.with_retries(append, reconnect=True)
+            output.flush()
+            os.fsync(output.fileno())
+        if not _is_intact(file, part):
+            part.unlink()
+            raise LoadError(
+                f"{file.path} arrived damaged (its checksum is wrong); run the same command again"
             )
-        output.flush()
-        os.fsync(output.fileno())
-    if not _is_intact(file, part):
-        part.unlink()
-        raise LoadError(f"{file.path} arrived damaged (its checksum is wrong); run the same command again")
+
+
+def _append_range(url: str, file: RepoFile, output: BinaryIO, show: Callable[[int], None]) -> None:
+    """Lengthens `output` by one request, or raises. A range that breaks off partway is no failure."""
+    start = output.tell()
+    last = min(start + RANGE_BYTES, file.size) - 1
+    with hub_http.stream(url, {"Range": f"bytes={start}-{last}", "Accept-Encoding": "identity"}) as response:
+        if is_whole := response.status_code != httpx.codes.PARTIAL_CONTENT:  # a server may ignore the range
+            if int(response.headers.get("Content-Length", file.size)) != file.size:
+                raise ValueError(f"the server sent something other than {file.path}")
+            output.seek(0)
+            output.truncate()
+        try:
+            for chunk in response.iter_bytes():
+                output.write(chunk)
+                show(output.tell())
+                if output.tell() > file.size:
+                    break
+        except httpx.TransportError:
+            if is_whole or output.tell() == start:
+                raise
+    if output.tell() <= start:
+        raise EOFError(f"{file.path} ends after {output.tell()} of its {file.size} bytes")
 
 
 def _is_intact(file: RepoFile, part: Path) -> bool:

@@ -6,9 +6,9 @@ import os
 import zlib
 
 from huggingface_hub import hf_hub_url
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 
 from halfbyte.kernels.errors import HalfbyteError
+from halfbyte.loaders.sources import hub_http
 
 logger = logging.getLogger(__name__)
 
@@ -43,11 +43,14 @@ def _c4() -> str:
 
 def _start_of(dataset: str, path: str) -> bytes:
     url = hf_hub_url(dataset, path, repo_type="dataset", endpoint=os.environ.get("HF_ENDPOINT"))
-    data = bytearray()
-    with http_stream_backoff("GET", url, headers=build_hf_headers(), timeout=30, max_retries=1) as response:
-        hf_raise_for_status(response)
-        for chunk in response.iter_bytes():
-            data += chunk
-            if len(data) >= MOST_BYTES:
-                break
-    return bytes(data[:MOST_BYTES])
+
+    def request() -> bytes:
+        data = bytearray()
+        with hub_http.stream(url) as response:
+            for chunk in response.iter_bytes():
+                data += chunk
+                if len(data) >= MOST_BYTES:
+                    break
+        return bytes(data[:MOST_BYTES])
+
+    return hub_http.with_retries(request)

@@ -1,14 +1,24 @@
 """Downloads, from a mock Hub."""
 
+import hashlib
 import json
+import os
+import shutil
+import subprocess
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from email.utils import formatdate
+from types import SimpleNamespace
 
 import pytest
 
 from halfbyte.loaders.errors import LoadError
+from halfbyte.loaders.sources import hub_http
 from halfbyte.loaders.sources.locate import find_model, find_tokenizer, list_models
 from halfbyte.modules.cli.main import main
 from tests.loaders.mock_hub import MockHub
+from tests.server_process import CHECKOUT, wait_until
 
 FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -37,6 +47,18 @@ def hub(monkeypatch):
         server.shutdown()
 
 
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds of each wait between tries, which take no time. The clock stands at 1,000,000,000."""
+    waits = []
+    monkeypatch.setattr(hub_http, "time", SimpleNamespace(sleep=waits.append, time=lambda: 1e9))
+    return waits
+
+
+def set_free_bytes(monkeypatch, free):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=free))
+
+
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
@@ -62,6 +84,143 @@ def test_an_interrupted_download_is_not_a_model_and_resumes_where_it_stopped(hub
     interrupt(hub, tmp_path)
     assert list_models(tmp_path) == [] and not (tmp_path / "Org_Name").exists()
     assert contents(find_model("Org/Name", tmp_path)) == WANTED
+    assert hub.fetches == [(INDEX, 0), (SECOND, 700)]
+
+
+def test_a_killed_download_resumes_in_the_middle_of_its_file(hub, tmp_path):
+    hub.files[SECOND] = bytes(range(251)) * 4000
+    hub.cuts[SECOND] = [600_000]
+    hub.may_hang_up.clear()
+
+    def arrived():
+        return max((part.stat().st_size for part in tmp_path.glob(".*.partial/*")), default=0)
+
+    command = [sys.executable, CHECKOUT / "server.py", "download", "Org/Name", "--model-dir", tmp_path]
+    with subprocess.Popen(command) as process:
+        try:
+            wait_until(lambda: arrived() > 400_000)
+        finally:
+            process.kill()
+            hub.may_hang_up.set()
+    kept = arrived()
+    hub.fetches.clear()
+    assert contents(find_model("Org/Name", tmp_path)) == WANTED | {SECOND: hub.files[SECOND]}
+    assert hub.fetches == [(INDEX, 0), (SECOND, kept)]
+
+
+def test_the_first_releases_partial_download_is_resumed(hub, tmp_path):
+    blob_id = hashlib.sha1(b"blob 2000\0" + WANTED[SECOND]).hexdigest()
+    name = hashlib.sha256(f"{SECOND} {blob_id}".encode()).hexdigest()[:32]
+    (staging := tmp_path / ".Org_Name.partial").mkdir()
+    (staging / f"{name}.part").write_bytes(WANTED[SECOND][:700])
+    (staging / f"{'0' * 32}.part").write_bytes(b"of another commit")
+    assert contents(find_model("Org/Name", tmp_path)) == WANTED
+    assert hub.fetches[-1] == (SECOND, 700)
+
+
+def test_a_connection_may_break_any_number_of_times_while_bytes_arrive(hub, tmp_path, waits):
+    hub.cuts[SECOND] = [100] * 10 + [0, 0]
+    assert contents(find_model("Org/Name", tmp_path)) == WANTED
+    assert [start for name, start in hub.fetches if name == SECOND] == [*range(0, 1001, 100), 1000, 1000]
+    assert waits == [1, 2]
+
+
+def test_a_connection_that_brings_nothing_is_given_up(hub, tmp_path, waits):
+    hub.cuts[SECOND] = [0] * 7
+    with pytest.raises(LoadError, match="run the same command to resume"):
+        find_model("Org/Name", tmp_path)
+    assert waits == [1, 2, 4, 8, 16, 32]
+
+
+def test_a_server_that_ignores_ranges_sends_the_file_again(hub, tmp_path):
+    interrupt(hub, tmp_path)
+    hub.ignores_ranges = True
+    assert contents(find_model("Org/Name", tmp_path)) == WANTED
+
+
+def test_a_networks_sign_in_page_does_not_replace_what_had_arrived(hub, tmp_path):
+    interrupt(hub, tmp_path)
+    hub.refusals[SECOND] = [(200, {})]
+    with pytest.raises(LoadError, match=f"something other than {SECOND}"):
+        find_model("Org/Name", tmp_path)
+    assert contents(find_model("Org/Name", tmp_path)) == WANTED and hub.fetches[-1] == (SECOND, 700)
+
+
+def test_a_file_is_put_together_from_ranges_and_a_listing_from_pages(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("halfbyte.loaders.sources.download.RANGE_BYTES", 900)
+    hub.page_size = 2
+    assert contents(find_model("Org/Name", tmp_path)) == WANTED
+    assert hub.ranges[-3:] == ["bytes=0-899", "bytes=900-1799", "bytes=1800-1999"]
+
+
+def test_a_file_over_50_gb_is_asked_for_in_ranges_that_the_hub_will_send(hub, tmp_path, monkeypatch):
+    """Only its first bytes exist. A hole in the partial copy stands for the middle."""
+    set_free_bytes(monkeypatch, 10**11)
+    hub.sizes[SECOND] = 60 * 10**9
+    with pytest.raises(LoadError, match="ends after 2000 of its 60000000000 bytes"):
+        find_model("Org/Name", tmp_path)
+    [part] = [part for part in tmp_path.glob(".*.partial/*") if part.read_bytes() == WANTED[SECOND]]
+    os.truncate(part, 60 * 10**9 - 10)
+    with pytest.raises(LoadError, match="resume"):
+        find_model("Org/Name", tmp_path)
+    part.unlink()
+    assert hub.ranges[-1] == "bytes=59999999990-59999999999"
+
+
+@pytest.mark.parametrize("path", ["/api/models/Org/Name", "/tree/", INDEX, SECOND])
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_is_waited_for_as_long_as_it_asks(hub, tmp_path, waits, path, status):
+    asked = [
+        {},
+        {"Retry-After": "soon"},
+        {"Retry-After": "40"},
+        {"Retry-After": formatdate(1e9 + 70, usegmt=True)},
+        {"RateLimit": '"resolvers";r=0;t=290'},
+        {"RateLimit": '"resolvers";r=5;t=290'},
+    ]
+    hub.refusals[path] = [(status, headers) for headers in asked]
+    assert contents(find_model("Org/Name", tmp_path)) == WANTED
+    assert waits == [1, 2, 40, 70, 290, 32]
+
+
+@pytest.mark.parametrize("path", ["/api/models/Org/Name", "/tree/", INDEX, SECOND])
+@pytest.mark.parametrize(
+    ("status", "headers", "expected"),
+    [
+        (503, {}, [1, 2, 4, 8, 16, 32]),
+        (429, {"Retry-After": "250"}, [250, 250]),
+        (429, {"Retry-After": "86400"}, []),
+        (403, {}, []),
+    ],
+)
+def test_the_wait_has_a_limit(hub, tmp_path, waits, path, status, headers, expected):
+    hub.refusals[path] = [(status, headers)] * 7
+    with pytest.raises(LoadError, match=rf"could not download Org/Name \(.*{status}"):
+        find_model("Org/Name", tmp_path)
+    assert waits == expected
+
+
+def test_only_what_is_still_missing_needs_room(hub, tmp_path, monkeypatch):
+    interrupt(hub, tmp_path)
+    set_free_bytes(monkeypatch, 1299)
+    with pytest.raises(LoadError, match="make room"):
+        find_model("Org/Name", tmp_path)
+    assert hub.fetches == [(INDEX, 0)]
+    set_free_bytes(monkeypatch, 1300)
+    assert contents(find_model("Org/Name", tmp_path)) == WANTED
+
+
+def test_two_downloads_at_once_fetch_each_file_once(hub, tmp_path):
+    hub.cuts[SECOND] = [700]
+    hub.may_hang_up.clear()
+    with ThreadPoolExecutor(2) as pool:
+        folders = [pool.submit(find_model, "Org/Name", tmp_path)]
+        wait_until(lambda: (SECOND, 0) in hub.fetches)
+        hub.fetches.clear()
+        folders.append(pool.submit(find_model, "Org/Name", tmp_path))
+        wait_until(lambda: hub.fetches)
+        hub.may_hang_up.set()
+    assert [contents(folder.result()) for folder in folders] == [WANTED] * 2
     assert hub.fetches == [(INDEX, 0), (SECOND, 700)]
 
 

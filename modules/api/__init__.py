@@ -1,1 +1,1 @@
-"""The REST API, in OpenAI's protocol."""
+"""The REST API: what every protocol shares, and a folder for each protocol."""

@@ -11,12 +11,12 @@ from starlette.responses import FileResponse, PlainTextResponse
 
 from halfbyte.modules.api.errors import Json, add_error_handlers
 from halfbyte.modules.api.guard import ADMITTED
-from halfbyte.modules.api.legacy import legacy_routes
 from halfbyte.modules.api.metrics import Metrics
-from halfbyte.modules.api.openai import openai_routes
-from halfbyte.modules.api.schemas import ERRORS
+from halfbyte.modules.api.openai.routes import openai_routes
+from halfbyte.modules.api.openai.schemas import ERRORS
 from halfbyte.modules.api.service import Service
-from halfbyte.modules.api.textgen import internal_routes
+from halfbyte.modules.api.textgen.internal import internal_routes
+from halfbyte.modules.api.textgen.legacy import legacy_routes
 from halfbyte.modules.engine.errors import EngineUnavailable
 
 KEY = {"securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}

@@ -16,7 +16,7 @@ Json = dict[str, Any]
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
 
 
-class Refusal(HalfbyteError):
+class HttpError(HalfbyteError):
     """A failure that exists only in HTTP."""
 
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
@@ -36,7 +36,7 @@ def describe(error: HalfbyteError) -> tuple[int, Json]:
     match error:
         case RequestError():
             status, param, code = 400, error.param, error.code
-        case Refusal():
+        case HttpError():
             status, code = error.status, error.code
         case LoadFailed():
             status, code = 400, "model_load_failed"
@@ -67,7 +67,9 @@ def add_error_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     async def routing(request: Request, error: HTTPException) -> Response:
-        return error_response(Refusal(error.status_code, error.detail), request.scope["path"], error.headers)
+        return error_response(
+            HttpError(error.status_code, error.detail), request.scope["path"], error.headers
+        )
 
 
 def malformed(faults: Sequence[Mapping[str, Any]]) -> RequestError:

@@ -12,7 +12,7 @@ from starlette.websockets import WebSocketClose
 
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.api.access import ACCOUNT, ADMIN, Access, Credentials
-from halfbyte.modules.api.errors import Refusal, error_response
+from halfbyte.modules.api.errors import HttpError, error_response
 from halfbyte.modules.api.limits import MAX_PAGE_BODY_BYTES, capped, checked_json
 from halfbyte.modules.api.login import Login
 
@@ -48,15 +48,19 @@ class Guard:
             return await _refuse(refusal, scope, receive, send)
         await self._known_site(scope, receive, send_unframed)
 
-    def _foreign(self, connection: HTTPConnection) -> Refusal | None:
+    def _foreign(self, connection: HTTPConnection) -> HttpError | None:
         host, origin = connection.headers.get("host", "localhost"), connection.headers.get("origin")
         if not self._access.allows_host(host):
-            return Refusal(400, f"This server is not {host}; to make that its name, add --allow-host", "host")
+            return HttpError(
+                400, f"This server is not {host}; to make that its name, add --allow-host", "host"
+            )
         if origin is None or self._access.is_own_origin(origin, host):
             return None
         if self._access.shares_with(origin) and _is_api(connection.scope):
             return None
-        return Refusal(403, f"Pages from {origin} may not call this; --allow-origin opens the API", "origin")
+        return HttpError(
+            403, f"Pages from {origin} may not call this; --allow-origin opens the API", "origin"
+        )
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection, access = HTTPConnection(scope), self._access
@@ -76,7 +80,7 @@ class Guard:
                 app = await self._login.respond(Request(scope, receive), admitted)
             elif not admitted and scope["path"] not in OPEN_PATHS:
                 if not _is_page_load(connection):
-                    raise Refusal(401, self._how_to_enter(), "invalid_api_key")
+                    raise HttpError(401, self._how_to_enter(), "invalid_api_key")
                 app = RedirectResponse("/login", 303)
             elif scope["type"] == "http" and _is_api(scope):
                 scope, receive = await checked_json(scope, receive)
@@ -96,7 +100,7 @@ class Guard:
 
 def require_admin(connection: HTTPConnection, action: str) -> None:
     if not connection.scope.get(IS_ADMIN):
-        raise Refusal(403, f"{action} takes the admin key; send it in place of the API key", "admin_key")
+        raise HttpError(403, f"{action} takes the admin key; send it in place of the API key", "admin_key")
 
 
 def _is_api(scope: Scope) -> bool:

@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import Message, Receive, Scope
 
-from halfbyte.modules.api.errors import Refusal
+from halfbyte.modules.api.errors import HttpError
 from halfbyte.modules.engine.errors import RequestError
 
 MAX_BODY_BYTES = 4 * 2**20
@@ -20,7 +20,7 @@ def capped(scope: Scope, receive: Receive, limit: int) -> Receive:
     message = f"The body is over the limit of {limit} bytes; send less"
     stated = Headers(scope=scope).get("content-length", "")
     if stated.isdecimal() and int(stated) > limit:
-        raise Refusal(413, message, "body_too_large")
+        raise HttpError(413, message, "body_too_large")
     received = 0
 
     async def counting() -> Message:
@@ -38,7 +38,7 @@ async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
     try:
         return await Request(scope, capped(scope, receive, limit)).body()
     except HTTPException as error:
-        raise Refusal(error.status_code, error.detail, "body_too_large") from None
+        raise HttpError(error.status_code, error.detail, "body_too_large") from None
 
 
 async def checked_json(scope: Scope, receive: Receive) -> tuple[Scope, Receive]:

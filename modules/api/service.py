@@ -13,18 +13,18 @@ from starlette.requests import HTTPConnection
 
 from halfbyte.loaders.sources.hub_id import HubModel
 from halfbyte.loaders.sources.locate import list_models
-from halfbyte.modules.api.bodies import ChatBody
-from halfbyte.modules.api.errors import Refusal
+from halfbyte.modules.api.errors import HttpError
 from halfbyte.modules.api.fields import GenerationFields
 from halfbyte.modules.api.guard import IS_ADMIN, require_admin
-from halfbyte.modules.chat.characters import Characters
-from halfbyte.modules.chat.errors import NotFound
-from halfbyte.modules.chat.model_choices import with_remembered
-from halfbyte.modules.chat.presets import Presets
+from halfbyte.modules.api.openai.bodies import ChatBody
 from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.engine.events import Event
 from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.engine.request import Chat, Request
+from halfbyte.modules.library.characters import Characters
+from halfbyte.modules.library.errors import NotFound
+from halfbyte.modules.library.presets import Presets
+from halfbyte.modules.library.remembered_options import with_remembered
 from halfbyte.modules.model.options import LoadOptions
 
 logger = logging.getLogger(__name__)
@@ -77,9 +77,9 @@ class Service:
         local = await self._local_name(name)
         if local is None:
             choices = ", ".join(await self.local_models()) or "none yet"
-            raise Refusal(404, f"There is no local model {name!r}; there are: {choices}", "model_not_found")
+            raise HttpError(404, f"There is no local model {name!r}; there are: {choices}", "model_not_found")
         arguments = arguments or LoadArguments.model_validate({})
-        warn_of(list(arguments.model_extra or ()))
+        warn_ignored(list(arguments.model_extra or ()))
         # Not by model_dump, where an unknown argument such as "bits" would stand in for the field.
         values = {field: getattr(arguments, field) for field in LoadArguments.model_fields}
         options = self._options(local, {field: value for field, value in values.items() if value is not None})
@@ -145,7 +145,7 @@ class Service:
         return with_remembered(options, self._user_data)
 
 
-def warn_of(ignored: Sequence[str]) -> list[str]:
+def warn_ignored(ignored: Sequence[str]) -> list[str]:
     """Logs the names of fields that have no effect, and gives the warnings for the reply."""
     warnings = [f"{name!a:.80} is not supported and was ignored" for name in ignored[:50]]
     if warnings:

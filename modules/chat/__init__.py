@@ -1,1 +1,1 @@
-"""Chats, characters, presets and settings: all that the pages do, with no web library."""
+"""Conversations, the notebook and their database: what the page does, with no web library."""

@@ -5,13 +5,13 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
-from halfbyte.modules.chat.documents import Document
-from halfbyte.modules.chat.errors import ChatError, NotFound
+from halfbyte.modules.chat.generation import Generation
 from halfbyte.modules.chat.history import History
-from halfbyte.modules.chat.preferences import Preferences, checked
-from halfbyte.modules.chat.presets import DEFAULT_PRESET, NEUTRAL, Presets, Values, to_sampling
-from halfbyte.modules.chat.runs import Run
 from halfbyte.modules.engine.request import Chat, Request
+from halfbyte.modules.library.documents import Document
+from halfbyte.modules.library.errors import ActionError, NotFound
+from halfbyte.modules.library.preferences import Preferences, parse_preferences
+from halfbyte.modules.library.presets import DEFAULT_PRESET, NEUTRAL, Presets, Values, to_sampling
 
 RECENT_SPEEDS = 200
 FEWEST_TOKENS_TIMED = 4
@@ -34,7 +34,7 @@ class Account:
     def preferences(self) -> Preferences:
         """A change is kept with the default that it replaced, and lapses when that default changes."""
         defaults = dataclasses.asdict(self._defaults)
-        changes = self.history.kept("preferences", {})
+        changes = self.history.get_value("preferences", {})
         standing = {
             key: new for key, (old, new) in changes.items() if key in defaults and defaults[key] == old
         }
@@ -46,9 +46,9 @@ class Account:
         Choosing a preset drops the changes that were made to the last one.
         """
         try:
-            changes = checked(document)
+            changes = parse_preferences(document)
         except ValueError as error:
-            raise ChatError(str(error)) from None
+            raise ActionError(str(error)) from None
         current = self.preferences
         if "sampling" in changes and "preset" not in changes:
             changes["sampling"] = current.sampling | changes["sampling"]
@@ -58,7 +58,7 @@ class Account:
 
     def apply(self, changes: dict[str, Any]) -> None:
         pairs = {key: (getattr(self._defaults, key), value) for key, value in changes.items()}
-        self.history.keep("preferences", self.history.kept("preferences", {}) | pairs)
+        self.history.set_value("preferences", self.history.get_value("preferences", {}) | pairs)
 
     @property
     def preset(self) -> tuple[str, Values]:
@@ -95,10 +95,18 @@ class Account:
         return dataclasses.replace(request, **changes)
 
     def speeds(self) -> list[Speed]:
-        return [Speed(*fields) for fields in self.history.kept("speeds", [])]
+        return [Speed(*fields) for fields in self.history.get_value("speeds", [])]
 
-    def record_speed(self, run: Run, model: str) -> None:
-        if run.started and run.finished and run.finished.timings.predicted_n >= FEWEST_TOKENS_TIMED:
-            timings = run.finished.timings
-            speed = model, run.started.prompt_tokens + timings.predicted_n // 2, timings.predicted_per_second
-            self.history.keep("speeds", [*self.history.kept("speeds", []), speed][-RECENT_SPEEDS:])
+    def record_speed(self, generation: Generation, model: str) -> None:
+        if (
+            generation.started
+            and generation.finished
+            and generation.finished.timings.predicted_n >= FEWEST_TOKENS_TIMED
+        ):
+            timings = generation.finished.timings
+            speed = (
+                model,
+                generation.started.prompt_tokens + timings.predicted_n // 2,
+                timings.predicted_per_second,
+            )
+            self.history.set_value("speeds", [*self.history.get_value("speeds", []), speed][-RECENT_SPEEDS:])

@@ -2,16 +2,16 @@
 
 import io
 
-from halfbyte.modules.chat.documents import reading, whole_characters
-from halfbyte.modules.chat.text import decode
 from halfbyte.modules.chat.tree import Attachment
+from halfbyte.modules.library.documents import naming_file, replace_lone_surrogates
+from halfbyte.modules.library.text import decode
 
 MOST_CHARACTERS = 2_000_000  # beyond any context
 
 
 def read_attachment(file_name: str, data: bytes) -> Attachment:
     """A long PDF takes seconds, so call it in a thread."""
-    with reading(file_name):
+    with naming_file(file_name):
         is_pdf = data.startswith(b"%PDF-") or file_name.lower().endswith(".pdf")
         text = (_pdf_text(data) if is_pdf else decode(data)).strip("\n")
         if not text.strip():
@@ -35,4 +35,4 @@ def _pdf_text(data: bytes) -> str:
         raise ValueError("it is encrypted; save a copy with no password") from None
     except Exception as error:  # a damaged file can end pypdf with almost any built-in error
         raise ValueError(f"it is not a readable PDF ({error})") from None
-    return whole_characters("\n\n".join(pages))
+    return replace_lone_surrogates("\n\n".join(pages))

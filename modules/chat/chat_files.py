@@ -8,19 +8,19 @@ from datetime import datetime
 from pathlib import PurePath
 from typing import Any
 
-from halfbyte.modules.chat.cards import character_from
-from halfbyte.modules.chat.documents import (
+from halfbyte.modules.chat.tree import ROOT, Attachment, Node, Tree
+from halfbyte.modules.library.cards import character_from
+from halfbyte.modules.library.documents import (
     VERSION,
     VERSION_KEY,
     Document,
-    number,
+    boolean_field,
+    naming_file,
+    number_field,
     parse,
-    reading,
-    text_of,
-    truth,
+    text_field,
 )
-from halfbyte.modules.chat.text import decode
-from halfbyte.modules.chat.tree import ROOT, Attachment, Node, Tree
+from halfbyte.modules.library.text import decode
 
 GREETING_MARK = "<|BEGIN-VISIBLE-CHAT|>"
 SPEAKER = re.compile(r"^([^\s:][^:\n]{0,39}):(?:[ \t]|$)", re.MULTILINE)
@@ -55,7 +55,7 @@ def to_markdown(tree: Tree, user_name: str, assistant_name: str) -> bytes:
 
 def read_chat(file_name: str, data: bytes, user_name: str) -> Tree:
     """`user_name` helps to tell the speakers of a plain transcript apart."""
-    with reading(file_name):
+    with naming_file(file_name):
         text = decode(data)
         is_json = text.lstrip().startswith(("{", "[")) or file_name.lower().endswith(".json")
         document = parse(text) if is_json else {}
@@ -70,7 +70,7 @@ def read_chat(file_name: str, data: bytes, user_name: str) -> Tree:
         if not nodes:
             raise ValueError("it holds no chat; choose an exported chat or a text-generation-webui log")
         opening = next((node.content for node in nodes if node.role == "user"), "")
-        title = text_of(document, "title") or opening or PurePath(file_name).stem
+        title = text_field(document, "title") or opening or PurePath(file_name).stem
         card = _map(document, "character")
         return Tree("", title, character_from({VERSION_KEY: VERSION, **card}) if card else None, nodes)
 
@@ -80,15 +80,17 @@ def _our_nodes(messages: list[Document]) -> list[Node]:
     for message in messages:
         details = _map(message, "details")
         node = Node(
-            id=int(number(message, "id", 0)),
-            parent=int(number(message, "parent", 0)),
-            role=text_of(message, "role"),
-            content=text_of(message, "content"),
-            chosen=truth(message, "chosen", True),
-            created=number(message, "created", 0.0),
+            id=int(number_field(message, "id", 0)),
+            parent=int(number_field(message, "parent", 0)),
+            role=text_field(message, "role"),
+            content=text_field(message, "content"),
+            chosen=boolean_field(message, "chosen", True),
+            created=number_field(message, "created", 0.0),
             attachments=_attachments(message),
             details={
-                key: text_of(details, key) if isinstance(sample, str) else number(details, key, sample)
+                key: text_field(details, key)
+                if isinstance(sample, str)
+                else number_field(details, key, sample)
                 for key, sample in DETAILS.items()
                 if key in details
             },
@@ -108,12 +110,12 @@ def _log_nodes(document: Document) -> list[Node]:
         if len(row) < 2:
             raise ValueError(f"row {index + 1} should be a pair: the user's text and the reply")
         for role, cell in zip(("user", "assistant"), row, strict=False):
-            content = text_of({f"row {index + 1}": cell}, f"row {index + 1}")
+            content = text_field({f"row {index + 1}": cell}, f"row {index + 1}")
             notes = _map(metadata, f"{role}_{index}")
             if content == GREETING_MARK or not (content or _attachments(notes)):
                 continue
             versions = [
-                text_of(version, "content") or html.unescape(text_of(version, "visible_content"))
+                text_field(version, "content") or html.unescape(text_field(version, "visible_content"))
                 for version in _list(notes, "versions", dict)
             ]
             if content not in versions:
@@ -145,7 +147,7 @@ def _speeches(text: str, user_name: str) -> list[str]:
 
 
 def _spoken_nodes(speeches: list[str], user_name: str) -> list[Node]:
-    said = [text_of({"chat": speech}, "chat").partition(":") for speech in speeches]
+    said = [text_field({"chat": speech}, "chat").partition(":") for speech in speeches]
     if not all(colon for _, colon, _ in said):
         raise ValueError("each entry of chat should be `Name: text`")
     names = [name for name, _, _ in said]
@@ -158,13 +160,13 @@ def _spoken_nodes(speeches: list[str], user_name: str) -> list[Node]:
 
 def _attachments(message: Document) -> tuple[Attachment, ...]:
     files = _list(message, "attachments", dict)
-    found = (Attachment(text_of(file, "name"), text_of(file, "text", "content")) for file in files)
+    found = (Attachment(text_field(file, "name"), text_field(file, "text", "content")) for file in files)
     return tuple(attachment for attachment in found if attachment.text)
 
 
 def _time(notes: Document) -> float:
     try:
-        return datetime.strptime(text_of(notes, "timestamp"), "%b %d, %Y %H:%M").timestamp()
+        return datetime.strptime(text_field(notes, "timestamp"), "%b %d, %Y %H:%M").timestamp()
     except ValueError:
         return 0.0
 

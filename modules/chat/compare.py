@@ -8,13 +8,13 @@ import psutil
 
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.chat.account import Account
-from halfbyte.modules.chat.catalog import model_label
-from halfbyte.modules.chat.runs import Run
-from halfbyte.modules.chat.tokens import ALTERNATIVES, Choice, choices
+from halfbyte.modules.chat.generation import Generation
+from halfbyte.modules.chat.token_probabilities import ALTERNATIVES, TokenChoice, token_choices
 from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.engine.request import Chat, Request, Sampling
 from halfbyte.modules.model.info import ModelInfo
 from halfbyte.modules.model.options import LoadOptions
+from halfbyte.modules.serving.catalog import model_label
 
 
 @dataclass(slots=True)
@@ -23,13 +23,13 @@ class Side:
     options: LoadOptions
     begun: bool = False
     info: ModelInfo | None = None
-    run: Run | None = None
+    generation: Generation | None = None
     process_bytes: int | None = None  # resident in the model's process, after its reply
     error: str | None = None
 
     @property
-    def choices(self) -> list[Choice]:
-        return choices(self.run) if self.run else []
+    def choices(self) -> list[TokenChoice]:
+        return token_choices(self.generation) if self.generation else []
 
 
 class Comparison:
@@ -67,24 +67,24 @@ class Comparison:
             except HalfbyteError as error:
                 side.error = str(error)
             finally:
-                if side.run:
-                    side.run.stop()
-                    await side.run.wait()
+                if side.generation:
+                    side.generation.stop()
+                    await side.generation.wait()
                 if engine is not self._serving:
                     await asyncio.shield(engine.close())
 
     async def _answer(self, side: Side, engine: EngineClient) -> None:
         side.begun = True
         info = side.info = engine.info or await engine.load(side.options)
-        run = side.run = Run(engine, self._request)
-        await run.wait()
-        side.error = run.error
-        self._account.record_speed(run, model_label(info))
+        generation = side.generation = Generation(engine, self._request)
+        await generation.wait()
+        side.error = generation.error
+        self._account.record_speed(generation, model_label(info))
         if engine.worker_pid:
             side.process_bytes = psutil.Process(engine.worker_pid).memory_info().rss
 
 
-def parting(first: Sequence[Choice], second: Sequence[Choice]) -> tuple[int, int] | None:
+def first_divergence(first: Sequence[TokenChoice], second: Sequence[TokenChoice]) -> tuple[int, int] | None:
     """In each reply, the token that holds the first character where they differ; None if they agree so far.
 
     It goes by text, since the two models need not share a vocabulary.
@@ -97,7 +97,7 @@ def parting(first: Sequence[Choice], second: Sequence[Choice]) -> tuple[int, int
     return places[0], places[1]
 
 
-def _token_at(reply: Sequence[Choice], character: int) -> int | None:
+def _token_at(reply: Sequence[TokenChoice], character: int) -> int | None:
     """Past the text there may be an end-of-text token, which is a choice too."""
     for index, choice in enumerate(reply):
         character -= len(choice.text)

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.chat.account import Account
-from halfbyte.modules.chat.cards import Character
-from halfbyte.modules.chat.characters import Characters
-from halfbyte.modules.chat.errors import ChatError, NotFound
 from halfbyte.modules.chat.prompts import chat_prompt, speakers
 from halfbyte.modules.chat.replies import Reply
 from halfbyte.modules.chat.tree import ROOT, Attachment, Node, Tree
 from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.engine.request import Request
+from halfbyte.modules.library.cards import Character
+from halfbyte.modules.library.characters import Characters
+from halfbyte.modules.library.errors import ActionError, NotFound
 
 BLANK_REPLY = Node(role="assistant", content="", details={"model": ""})
 
@@ -31,7 +31,7 @@ class Conversations:
         """The one that is being written."""
         return self._replies.get(tree.id)
 
-    def cast(self, account: Account, tree: Tree) -> Character:
+    def speakers(self, account: Account, tree: Tree) -> Character:
         return speakers(self._character(tree), account.preferences)
 
     def draft(self, account: Account) -> Tree:
@@ -46,7 +46,7 @@ class Conversations:
     def send(self, account: Account, chat: str | None, text: str, files: Sequence[Attachment] = ()) -> str:
         """Returns the chat, which is a new one for None."""
         if not text.strip() and not files:
-            raise ChatError("Type a message first")
+            raise ActionError("Type a message first")
         if chat is None:
             draft = self.draft(account)
             chat = account.history.create(text.strip() or files[0].name, draft.character, draft.path())
@@ -61,7 +61,7 @@ class Conversations:
         if node.role == "user":
             self._answer(account, chat, node.id)
         elif node.parent == ROOT:
-            raise ChatError("A greeting answers nothing, so it cannot be regenerated; edit it")
+            raise ActionError("A greeting answers nothing, so it cannot be regenerated; edit it")
         elif node.content:
             self._answer(account, chat, node.parent)
         else:
@@ -69,14 +69,14 @@ class Conversations:
 
     def continue_reply(self, account: Account, chat: str, message: int) -> None:
         if self._idle(account, chat).node(message).role != "assistant":
-            raise ChatError("Only a reply can be continued")
+            raise ActionError("Only a reply can be continued")
         self._write(account, chat, message)
 
     def edit(self, account: Account, chat: str, message: int, text: str, *, resend: bool) -> None:
         """In place; or with `resend` as a new version that gets its own reply."""
         node = self._idle(account, chat).node(message)
         if not text.strip() and not node.attachments:
-            raise ChatError("A message cannot be empty")
+            raise ActionError("A message cannot be empty")
         if resend and node.role == "user":
             self._answer(account, chat, node.parent, dataclasses.replace(node, content=text, created=0))
         elif text != node.content:
@@ -102,18 +102,18 @@ class Conversations:
         tree = self._idle(account, chat)
         path = tree.path()
         if not path or path[-1].id != message:
-            raise ChatError("This chat has changed in another tab; look at it again first")
+            raise ActionError("This chat has changed in another tab; look at it again first")
         said = next((node for node in path[:-3:-1] if node.role == "user"), None)
         if said is None:
-            raise ChatError("There is no turn to remove")
+            raise ActionError("There is no turn to remove")
         # Later turns under another version of its reply stay reachable, as a version of the next message.
         leads_on = any(tree.children[reply.id] for reply in tree.children[said.id])
-        account.history.set_aside(chat, said.id, delete=not leads_on)
+        account.history.remove_turn(chat, said.id, delete=not leads_on)
         return said
 
     def stop(self, account: Account, chat: str) -> None:
         if reply := self.reply(account.history.get(chat)):
-            reply.run.stop()
+            reply.generation.stop()
 
     async def context_tokens(self, account: Account, tree: Tree) -> int | None:
         """How much of the context the chat fills, if a model can say."""
@@ -130,13 +130,13 @@ class Conversations:
     async def close(self) -> None:
         """Returns once every reply is saved."""
         for reply in self._replies.values():
-            reply.run.stop()
+            reply.generation.stop()
         await asyncio.gather(*(reply.saving for reply in self._replies.values()))
 
     def _idle(self, account: Account, chat: str) -> Tree:
         tree = account.history.get(chat)
         if self.reply(tree):
-            raise ChatError("A reply is still being written in this chat; wait for it, or stop it")
+            raise ActionError("A reply is still being written in this chat; wait for it, or stop it")
         return tree
 
     def _answer(self, account: Account, chat: str, parent: int, *said: Node) -> None:

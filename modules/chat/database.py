@@ -4,7 +4,7 @@ import sqlite3
 import time
 from pathlib import Path
 
-from halfbyte.modules.chat.errors import BadFile
+from halfbyte.modules.library.errors import BadFile
 
 FILE_NAME = "chats.sqlite"
 UNDO_SECONDS = 7 * 24 * 3600  # what was deleted stays in the file this long

@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from halfbyte.modules.chat.cards import Character
-from halfbyte.modules.chat.documents import one_line
-from halfbyte.modules.chat.errors import NotFound
 from halfbyte.modules.chat.tree import ROOT, Attachment, Node, Tree
+from halfbyte.modules.library.cards import Character
+from halfbyte.modules.library.documents import one_line
+from halfbyte.modules.library.errors import NotFound
 
 LONGEST_TITLE = 120
 OWN_CHAT = "chat = (SELECT id FROM chats WHERE id = ? AND owner = ?)"
@@ -105,7 +105,7 @@ class History:
                     self._database.execute(restore, (chat, message, deleted))
                 message = parent
 
-    def set_aside(self, chat: str, message: int, *, delete: bool) -> None:
+    def remove_turn(self, chat: str, message: int, *, delete: bool) -> None:
         """The conversation then ends before it. With `delete` it goes, with its replies, until chosen."""
         deleted = time.time() if delete else None
         with self._database:
@@ -121,13 +121,13 @@ class History:
         with self._database:
             self._database.execute(query, (text, chat, self.owner))
 
-    def kept(self, name: str, default: Any) -> Any:
+    def get_value(self, name: str, default: Any) -> Any:
         """A JSON value that belongs to the user and to no chat."""
         query = "SELECT value FROM kept WHERE owner = ? AND name = ?"
         row = self._database.execute(query, (self.owner, name)).fetchone()
         return json.loads(row[0]) if row else default
 
-    def keep(self, name: str, value: object) -> None:
+    def set_value(self, name: str, value: object) -> None:
         with self._database:
             self._database.execute(
                 "REPLACE INTO kept VALUES (?, ?, ?)", (self.owner, name, json.dumps(value))

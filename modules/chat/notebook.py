@@ -4,46 +4,46 @@ import contextlib
 from collections.abc import AsyncGenerator
 
 from halfbyte.modules.chat.account import Account
-from halfbyte.modules.chat.catalog import model_label
-from halfbyte.modules.chat.runs import Run
-from halfbyte.modules.chat.tokens import ALTERNATIVES, Choice, choices
+from halfbyte.modules.chat.generation import Generation
+from halfbyte.modules.chat.token_probabilities import ALTERNATIVES, TokenChoice, token_choices
 from halfbyte.modules.engine.process.client import EngineClient
+from halfbyte.modules.serving.catalog import model_label
 
 
 class Notebooks:
     def __init__(self, engine: EngineClient) -> None:
         self._engine = engine
-        self._runs: dict[str, Run] = {}  # by owner
+        self._generations: dict[str, Generation] = {}  # by owner
 
     async def complete(
         self, account: Account, text: str, max_tokens: int, *, stream: bool
-    ) -> AsyncGenerator[tuple[list[Choice], Run], None]:
-        """Yields the new tokens in batches, the last once the run is done. Closing it stops the run."""
+    ) -> AsyncGenerator[tuple[list[TokenChoice], Generation], None]:
+        """Yields the new tokens in batches, the last once the generation is done. Closing it stops the generation."""
         self.stop(account)
         request = account.request(text, max_tokens=max_tokens, logprobs=ALTERNATIVES, truncate=True)
-        account.history.keep("notebook", text)
+        account.history.set_value("notebook", text)
         owner = account.history.owner
-        run = self._runs[owner] = Run(self._engine, request)
+        generation = self._generations[owner] = Generation(self._engine, request)
         sent = 0
         try:
             if stream:
-                async with contextlib.aclosing(run.ticks()) as ticks:
-                    async for _ in ticks:
-                        fresh = choices(run, sent)
+                async with contextlib.aclosing(generation.updates()) as updates:
+                    async for _ in updates:
+                        fresh = token_choices(generation, sent)
                         sent += len(fresh)
-                        yield fresh, run
-            await run.wait()
+                        yield fresh, generation
+            await generation.wait()
             if self._engine.info:
-                account.record_speed(run, model_label(self._engine.info))
-            yield choices(run, sent), run
+                account.record_speed(generation, model_label(self._engine.info))
+            yield token_choices(generation, sent), generation
         finally:
-            run.stop()
-            if self._runs.get(owner) is run:
-                del self._runs[owner]
+            generation.stop()
+            if self._generations.get(owner) is generation:
+                del self._generations[owner]
 
     def stop(self, account: Account) -> None:
-        if run := self._runs.get(account.history.owner):
-            run.stop()
+        if generation := self._generations.get(account.history.owner):
+            generation.stop()
 
     async def count(self, text: str) -> int | None:
         """None with no model awake to count them."""

@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from halfbyte.modules.chat.cards import Character
-from halfbyte.modules.chat.preferences import Preferences
 from halfbyte.modules.chat.tree import Node
 from halfbyte.modules.engine.request import Chat, Message
+from halfbyte.modules.library.cards import Character
+from halfbyte.modules.library.preferences import Preferences
 
 # Text averages about 4. Turns beyond this many characters a token cannot fit, so they are never tokenized.
 MOST_CHARACTERS_PER_TOKEN = 16
@@ -15,21 +15,21 @@ REASONING_START = re.compile(r"\s*<(think|thinking|reasoning)>")
 
 
 @dataclass(frozen=True, slots=True)
-class Reasoned:
+class ReasoningSplit:
     reasoning: str
     answer: str
     thinking: bool = False  # the reasoning has not ended
 
 
-def split_reasoning(text: str) -> Reasoned:
+def split_reasoning(text: str) -> ReasoningSplit:
     """Some templates write the opening tag themselves, so a closing tag on its own line counts too."""
     if opening := REASONING_START.match(text):
         reasoning, closing, answer = text[opening.end() :].partition(f"</{opening[1]}>")
-        return Reasoned(reasoning.strip(), answer.lstrip(), not closing)
+        return ReasoningSplit(reasoning.strip(), answer.lstrip(), not closing)
     reasoning, closing, answer = text.partition("\n</think>")
     if closing and "<think>" not in reasoning:
-        return Reasoned(reasoning.strip(), answer.lstrip())
-    return Reasoned("", text)
+        return ReasoningSplit(reasoning.strip(), answer.lstrip())
+    return ReasoningSplit("", text)
 
 
 def speakers(character: Character | None, preferences: Preferences) -> Character:
@@ -46,16 +46,16 @@ def chat_prompt(
     continue_last: bool = False,
 ) -> tuple[Chat, int]:
     """Also returns how many old messages were left out here; the engine may drop more."""
-    cast = speakers(character, preferences)
-    instructions = Character(cast.name, preferences.custom_system_message).filled(cast.user_name).context
-    system = "\n\n".join(part for part in (instructions, cast.context) if part.strip())
+    names = speakers(character, preferences)
+    instructions = Character(names.name, preferences.custom_system_message).filled(names.user_name).context
+    system = "\n\n".join(part for part in (instructions, names.context) if part.strip())
     messages = _alternating(path, continue_last)
     start = _first_that_may_fit(messages, context_size * MOST_CHARACTERS_PER_TOKEN) if context_size else 0
     chat = Chat(
         (*([Message("system", system)] if system else []), *messages[start:]),
         drop_old_turns=True,
-        user_name=cast.user_name,
-        assistant_name=cast.name,
+        user_name=names.user_name,
+        assistant_name=names.name,
         continue_last=continue_last,
         transcript=preferences.mode == "chat",
     )

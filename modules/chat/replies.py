@@ -9,10 +9,10 @@ from typing import Any
 
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.chat.account import Account
-from halfbyte.modules.chat.catalog import model_label
-from halfbyte.modules.chat.runs import Run
+from halfbyte.modules.chat.generation import Generation
 from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.engine.request import Request
+from halfbyte.modules.serving.catalog import model_label
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Reply:
         dropped: int,
     ) -> None:
         self.message = message
-        self.run = Run(engine, request)
+        self.generation = Generation(engine, request)
         self.failure: str | None = None  # it could not be saved
         self._account = account
         self._chat = chat
@@ -46,7 +46,7 @@ class Reply:
 
     @property
     def text(self) -> str:
-        return self._earlier_text + self.run.text
+        return self._earlier_text + self.generation.text
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
@@ -58,7 +58,7 @@ class Reply:
 
     def _details(self) -> dict[str, Any]:
         """No `ending` on a message that nothing is writing means that the server died."""
-        details = self.run.details()
+        details = self.generation.details()
         return {
             "model": "",
             **details,
@@ -66,12 +66,12 @@ class Reply:
         }
 
     async def _save_until_done(self, engine: EngineClient, request: Request) -> None:
-        history, run = self._account.history, self.run
+        history, generation = self._account.history, self.generation
         saved, unwatched_seconds = self._earlier_text, 0.0
         noting = asyncio.create_task(self._note_prompt(engine, request))
         try:
             while True:
-                done = await run.wait(SAVE_SECONDS)
+                done = await generation.wait(SAVE_SECONDS)
                 if done or self.text != saved:
                     saved = self.text
                     history.rewrite(self._chat, self.message, saved, self._details())
@@ -79,13 +79,13 @@ class Reply:
                     break
                 unwatched_seconds = 0 if self._watchers else unwatched_seconds + SAVE_SECONDS
                 if unwatched_seconds >= UNWATCHED_SECONDS:
-                    run.stop()
+                    generation.stop()
             if engine.info:
-                self._account.record_speed(run, model_label(engine.info))
-            if run.started:
+                self._account.record_speed(generation, model_label(engine.info))
+            if generation.started:
                 await noting
         except sqlite3.Error as error:
-            run.stop()
+            generation.stop()
             self.failure = f"The reply could not be saved ({error}); copy it, and check the disk"
             logger.error("%s", self.failure)
         finally:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from halfbyte.modules.chat.cards import Character
-from halfbyte.modules.chat.errors import NotFound
+from halfbyte.modules.library.cards import Character
+from halfbyte.modules.library.errors import NotFound
 
 ROOT = 0  # the parent of a chat's first message
 

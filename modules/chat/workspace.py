@@ -5,15 +5,15 @@ from pathlib import Path
 
 from halfbyte.modules.chat import database
 from halfbyte.modules.chat.account import Account
-from halfbyte.modules.chat.characters import Characters
 from halfbyte.modules.chat.conversations import Conversations
 from halfbyte.modules.chat.history import History
-from halfbyte.modules.chat.models import Models
 from halfbyte.modules.chat.notebook import Notebooks
-from halfbyte.modules.chat.preferences import load_defaults
-from halfbyte.modules.chat.presets import Presets
 from halfbyte.modules.engine.process.client import EngineClient
+from halfbyte.modules.library.characters import Characters
+from halfbyte.modules.library.preferences import load_defaults
+from halfbyte.modules.library.presets import Presets
 from halfbyte.modules.model.options import LoadOptions
+from halfbyte.modules.serving.model_jobs import Models
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.loaders.sources.locate import find_model
 from halfbyte.modules.cli.flags.loading import MODEL_HELP, add_source_arguments
-from halfbyte.modules.ui.figures import size
+from halfbyte.modules.ui.formatting import size
 
 if TYPE_CHECKING:
     from halfbyte.modules.convert.inspection import Inspection

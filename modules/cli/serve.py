@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from halfbyte.loaders.sources.locate import list_models
-from halfbyte.modules.chat.model_choices import with_remembered
 from halfbyte.modules.cli.flags.settings import (
     STREAMING_PORT,
     Settings,
@@ -24,6 +23,7 @@ from halfbyte.modules.cli.listener import ListenError, local_url, open_listener
 from halfbyte.modules.cli.ranks import run_as_rank
 from halfbyte.modules.engine.errors import EngineUnavailable, LoadInterrupted
 from halfbyte.modules.engine.process.client import EngineClient
+from halfbyte.modules.library.remembered_options import with_remembered
 from halfbyte.modules.model.options import LoadOptions
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 FIRST_MODEL = "--model HuggingFaceTB/SmolLM2-360M-Instruct --gptq-bits 4"
-LAST_WORDS_SECONDS = 5  # for so long, requests are told why a job has failed
+FAULT_NOTICE_SECONDS = 5  # for so long, requests are told why a job has failed
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -140,7 +140,7 @@ async def _fail_with(job: "TorchrunJob | None", engine: EngineClient) -> None:
     fault = f"{job.heartbeat.loss}; start torchrun again on every machine"
     logger.error("%s", fault)
     await engine.close(fault)
-    await asyncio.sleep(LAST_WORDS_SECONDS)
+    await asyncio.sleep(FAULT_NOTICE_SECONDS)
     raise EngineUnavailable(fault)
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.modules.chat.text import decode
+from halfbyte.modules.library.text import decode
 
 
 def read_text(path: Path) -> str:

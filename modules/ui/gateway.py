@@ -59,7 +59,7 @@ class Gateway:
         try:
             await asyncio.to_thread(importlib.import_module, "halfbyte.modules.ui.page")
             from halfbyte.modules.ui.page import create_page
-            from halfbyte.modules.ui.routes import create_routes
+            from halfbyte.modules.ui.routes.app import create_routes
 
             page = create_page(self._site)
             async with page.router.lifespan_context(page):

@@ -5,12 +5,12 @@ from typing import Any
 import gradio as gr
 from fastapi import FastAPI
 
-from halfbyte.modules.ui.callbacks import Callbacks, widget
-from halfbyte.modules.ui.characters_tab import CharactersTab
-from halfbyte.modules.ui.compare_tab import CompareTab
-from halfbyte.modules.ui.models_tab import ModelsTab
-from halfbyte.modules.ui.routes import STATIC
-from halfbyte.modules.ui.settings_tab import SettingsTab
+from halfbyte.modules.ui.routes.app import STATIC
+from halfbyte.modules.ui.tabs.callbacks import Callbacks, widget
+from halfbyte.modules.ui.tabs.characters import CharactersTab
+from halfbyte.modules.ui.tabs.compare import CompareTab
+from halfbyte.modules.ui.tabs.models import ModelsTab
+from halfbyte.modules.ui.tabs.settings import SettingsTab
 from halfbyte.modules.ui.visitor import Site
 
 FORMS = {"Compare": CompareTab, "Characters": CharactersTab, "Models": ModelsTab, "Settings": SettingsTab}
@@ -29,13 +29,13 @@ def create_page(site: Site) -> FastAPI:
             for name, form in FORMS.items():
                 with gr.Tab(name, id=name, elem_classes="sheet") as tab:
                     form(callbacks, tab)
-    sheets = sorted(path.name for path in STATIC.glob("*.css"))
+    sheets = sorted(path.name for path in STATIC.glob("css/*.css"))
     return gr.mount_gradio_app(
         FastAPI(openapi_url=None),
         blocks.queue(api_open=False, default_concurrency_limit=None),
         "/",
         theme=_theme(),
-        head="".join(f'<link rel="stylesheet" href="ui/static/{name}">' for name in sheets),
+        head="".join(f'<link rel="stylesheet" href="ui/static/css/{name}">' for name in sheets),
         favicon_path=str(STATIC / "logo.svg"),
         footer_links=[],
         run_history=False,
@@ -46,7 +46,7 @@ def create_page(site: Site) -> FastAPI:
 
 
 def _theme() -> gr.Theme:
-    """Gradio's controls take the colours of static/base.css, which has them for light and for dark."""
+    """Gradio's controls take the colours of static/css/base.css, which has them for light and for dark."""
     colours = {
         "body_background_fill": "--page",
         "background_fill_primary": "--page",

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from starlette.requests import HTTPConnection
 
 from halfbyte.modules.chat.account import Account
-from halfbyte.modules.chat.errors import ChatError
 from halfbyte.modules.chat.workspace import Workspace
+from halfbyte.modules.library.errors import ActionError
 from halfbyte.modules.ui.options import UiSettings
 
 GUEST_COOKIE = "halfbyte_guest"  # tells browsers apart under --multi-user
 
 
-class Forbidden(ChatError):
+class Forbidden(ActionError):
     """The visitor lacks the right."""
 
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
-from halfbyte.modules.api.calls import CallFinder
+from halfbyte.modules.serving.tool_calls import ToolCallParser
 
 ASK = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "seed": 1}
 
@@ -129,7 +129,7 @@ def test_with_tool_choice_none_a_call_is_text(client):
 @given(reply=st.sampled_from(REPLIES), cuts=st.lists(st.integers(0, 80)))
 def test_calls_are_found_wherever_the_stream_is_cut(reply, cuts):
     text, content, calls = reply
-    finder, cuts = CallFinder({"now"}), sorted(cuts)
+    finder, cuts = ToolCallParser({"now"}), sorted(cuts)
     sent = "".join(finder.add(text[start:end]) for start, end in zip([0, *cuts], [*cuts, None], strict=True))
     rest, found = finder.finish()
     assert (sent + rest, [(call.name, call.arguments) for call in found]) == (content, calls)

@@ -8,9 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from websockets.sync.client import connect
 
-from halfbyte.modules.api.bodies import ChatBody, CompletionBody
 from halfbyte.modules.api.fields import ALIASES
-from halfbyte.modules.api.legacy import GenerateBody
+from halfbyte.modules.api.openai.bodies import ChatBody, CompletionBody
+from halfbyte.modules.api.textgen.legacy import GenerateBody
 
 ENDLESS = {"prompt": "Hi", "max_new_tokens": 8000, "ban_eos_token": True}
 USER = [{"role": "user", "content": "Hello"}]

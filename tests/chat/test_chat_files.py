@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from halfbyte.modules.chat.attachments import read_attachment
-from halfbyte.modules.chat.cards import Character, read_card
 from halfbyte.modules.chat.chat_files import read_chat, to_json, to_markdown
-from halfbyte.modules.chat.errors import BadFile
-from halfbyte.modules.chat.preferences import read_settings
-from halfbyte.modules.chat.presets import read_preset
 from halfbyte.modules.chat.tree import Attachment, Node
-from tests.chat.samples import however_saved, pdf
+from halfbyte.modules.library.cards import Character, read_card
+from halfbyte.modules.library.errors import BadFile
+from halfbyte.modules.library.preferences import read_settings
+from halfbyte.modules.library.presets import read_preset
+from tests.library.samples import however_saved, pdf
 
 ROWS = [["<|BEGIN-VISIBLE-CHAT|>", "Grüß dich"], ["1 < 2?", "Yes.\nNote: surely"]]
 LINES = ["Zoë: Grüß dich", "You: 1 < 2?", "Zoë: Yes.\nNote: surely"]

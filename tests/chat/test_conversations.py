@@ -1,12 +1,12 @@
 import pytest
 
 from halfbyte.modules.chat import replies
-from halfbyte.modules.chat.cards import Character
 from halfbyte.modules.chat.chat_files import read_chat, to_json
-from halfbyte.modules.chat.errors import ChatError, NotFound
 from halfbyte.modules.chat.prompts import split_reasoning
 from halfbyte.modules.chat.tree import Attachment, Node
 from halfbyte.modules.engine.errors import EngineUnavailable
+from halfbyte.modules.library.cards import Character
+from halfbyte.modules.library.errors import ActionError, NotFound
 from tests.chat.conftest import until
 
 pytestmark = pytest.mark.anyio
@@ -62,7 +62,7 @@ async def test_the_message_is_on_disk_before_the_engine_hears_of_it_and_the_repl
     await until(lambda: on_disk()[-1].content == "reply 1")
     assert "ending" not in on_disk()[-1].details
 
-    with pytest.raises(ChatError, match="still being written"):
+    with pytest.raises(ActionError, match="still being written"):
         tab.start("from another tab")
     tab.conversations.stop(tab.account, tab.id)
     await tab.settle()
@@ -78,7 +78,7 @@ async def test_a_reply_stops_once_no_page_watches_it(tab, engine, monkeypatch):
     tab.start("one")
     reply = tab.conversations.reply(tab.tree)
     with reply.watched():
-        assert not await reply.run.wait(0.2)
+        assert not await reply.generation.wait(0.2)
     await tab.settle()
     assert tab.texts == ["one", "reply 1"]
 
@@ -108,7 +108,7 @@ async def test_editing_continuing_and_branching(tab, engine):
 
 async def test_removing_a_turn_can_be_undone_and_spares_other_versions(tab):
     await tab.send("one", "two")
-    with pytest.raises(ChatError, match="another tab"):
+    with pytest.raises(ActionError, match="another tab"):
         await tab.do("remove_last_turn", 1)
     removed = await tab.do("remove_last_turn", -1)
     assert (removed.content, len(tab.tree.nodes)) == ("two", 2)
@@ -228,7 +228,7 @@ async def test_another_user_can_neither_see_nor_change_a_chat(tab, workspace):
             attempt()
     own = other.history.create("own", None)
     other.history.rewrite(own, message, "changed", {})
-    other.history.set_aside(own, message, delete=True)
+    other.history.remove_turn(own, message, delete=True)
     assert tab.texts == ["secret", "reply 1"]
 
 

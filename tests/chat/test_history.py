@@ -4,9 +4,9 @@ from contextlib import closing
 import pytest
 
 from halfbyte.modules.chat import database
-from halfbyte.modules.chat.errors import BadFile
 from halfbyte.modules.chat.history import History
 from halfbyte.modules.chat.tree import Node
+from halfbyte.modules.library.errors import BadFile
 
 
 def add_chat(history, title, text="hello"):

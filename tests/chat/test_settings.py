@@ -5,13 +5,13 @@ import json
 import pytest
 
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.modules.chat.documents import to_yaml
-from halfbyte.modules.chat.errors import BadFile
-from halfbyte.modules.chat.model_choices import remember, with_remembered
-from halfbyte.modules.chat.preferences import Preferences, read_settings
-from halfbyte.modules.chat.presets import BUILT_IN, Presets, read_preset, to_sampling
+from halfbyte.modules.library.documents import to_yaml
+from halfbyte.modules.library.errors import BadFile
+from halfbyte.modules.library.preferences import Preferences, read_settings
+from halfbyte.modules.library.presets import BUILT_IN, Presets, read_preset, to_sampling
+from halfbyte.modules.library.remembered_options import remember, with_remembered
 from halfbyte.modules.model.options import LoadOptions
-from tests.chat.samples import however_saved
+from tests.library.samples import however_saved
 
 
 @however_saved

@@ -5,7 +5,7 @@ import json
 import pytest
 from playwright.sync_api import expect
 
-from tests.chat.samples import pdf
+from tests.library.samples import pdf
 from tests.ui.driving import (
     CONTEXT,
     MARKUP,

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from halfbyte.modules.ui.markdown import GrowingMarkdown, Markdown
-from halfbyte.modules.ui.plot import axis
+from halfbyte.modules.ui.routes.markdown import GrowingMarkdown, Markdown
+from halfbyte.modules.ui.tabs.plot import axis
 
 MARKDOWN = Markdown()
 PIECES = [

@@ -8,7 +8,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from halfbyte.modules.chat.models import RECOMMENDED
+from halfbyte.modules.serving.model_jobs import RECOMMENDED
 from tests.loaders.mock_hub import Handler, MockHub
 from tests.server_process import ServerProcess
 from tests.ui.driving import ROOMY, button, open_tab, say, start_saying

@@ -5,7 +5,7 @@ import re
 import yaml
 from playwright.sync_api import expect
 
-from tests.chat.samples import TAVERN, card_png
+from tests.library.samples import TAVERN, card_png
 from tests.ui.driving import MARKUP, button, downloaded, last_prompt, open_tab, pick, say, upload
 
 

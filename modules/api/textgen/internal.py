@@ -1,0 +1,134 @@
+"""text-generation-webui's /v1/internal routes."""
+
+import math
+from typing import Literal
+
+from fastapi import APIRouter, Response
+from pydantic import BaseModel, Field
+from starlette.requests import HTTPConnection
+
+from halfbyte.modules.api.disconnect import GenerationResponse
+from halfbyte.modules.api.errors import json_response
+from halfbyte.modules.api.fields import GenerationFields, ListOf
+from halfbyte.modules.api.guard import require_admin
+from halfbyte.modules.api.openai.bodies import ChatBody
+from halfbyte.modules.api.openai.replies import logprobs_by_token
+from halfbyte.modules.api.service import Events, LoadArguments, Service, warn_ignored
+from halfbyte.modules.engine.events import Delta
+from halfbyte.modules.engine.request import MAX_ALTERNATIVES
+
+
+class Text(BaseModel):
+    text: str
+
+
+class Tokens(BaseModel):
+    tokens: ListOf[int]
+
+
+class Length(BaseModel):
+    length: int
+
+
+class Encoded(Tokens, Length):
+    pass
+
+
+class Rendered(BaseModel):
+    prompt: str
+
+
+class ModelDescription(BaseModel):
+    model_name: str
+    lora_names: list[str] = []
+    loader: str | None
+
+
+class ModelNames(BaseModel):
+    model_names: list[str]
+
+
+class LoadBody(BaseModel):
+    model_name: str
+    args: LoadArguments | None = None
+    instruction_template: str | None = Field(None, description="Not supported; send the template's text")
+    instruction_template_str: str | None = None
+
+
+class LogitsBody(GenerationFields):
+    prompt: str
+    top_logits: int = Field(50, ge=1, le=MAX_ALTERNATIVES)
+    use_samplers: bool = False
+
+
+def internal_routes(service: Service) -> APIRouter:
+    router = APIRouter(prefix="/v1/internal", tags=["text-generation-webui"])
+    engine = service.engine
+
+    @router.get("/health")
+    async def health() -> dict[str, str]:
+        """200 while the server is up, with or without a model."""
+        return {"status": "ok"}
+
+    @router.get("/model/info")
+    async def model_info() -> ModelDescription:
+        info = engine.info
+        return ModelDescription(model_name=info.name if info else "None", loader="halfbyte" if info else None)
+
+    @router.get("/model/list")
+    async def model_list(connection: HTTPConnection) -> ModelNames:
+        require_admin(connection, "This route")
+        return ModelNames(model_names=await service.local_models())
+
+    @router.post("/model/load")
+    async def model_load(body: LoadBody, connection: HTTPConnection) -> Literal["OK"]:
+        """Answers once the model is ready. If it fails, the previous one comes back."""
+        warn_ignored(["instruction_template"] if body.instruction_template else [])
+        await service.load(connection, body.model_name, body.args, body.instruction_template_str)
+        return "OK"
+
+    @router.post("/model/unload")
+    async def model_unload(connection: HTTPConnection) -> Literal["OK"]:
+        await service.unload(connection)
+        return "OK"
+
+    @router.post("/stop-generation")
+    async def stop_generation(connection: HTTPConnection) -> Literal["OK"]:
+        """Ends the API's generations for the caller's address."""
+        service.stop(connection)
+        return "OK"
+
+    @router.post("/encode")
+    async def encode(body: Text) -> Encoded:
+        tokens = await engine.tokenize(body.text)
+        return Encoded(tokens=tokens, length=len(tokens))
+
+    @router.post("/decode")
+    async def decode(body: Tokens) -> Text:
+        return Text(text=await engine.detokenize(body.tokens, skip_special=True))
+
+    @router.post("/token-count")
+    async def token_count(body: Text) -> Length:
+        return Length(length=len(await engine.tokenize(body.text)))
+
+    @router.post("/chat-prompt")
+    async def chat_prompt(body: ChatBody, connection: HTTPConnection) -> Rendered:
+        """The text that a chat completion would give the loaded model."""
+        request = body.to_request(service.chat(connection, body), None, **body.options())
+        return Rendered(prompt=(await engine.render(request)).text or "")
+
+    @router.post("/logits", response_model=dict[str, float])
+    async def logits(body: LogitsBody, connection: HTTPConnection) -> Response:
+        """The likeliest next tokens and their probabilities, best first."""
+        warn_ignored(body.ignored())
+        scoring = {"max_tokens": 1, "logprobs": body.top_logits, "score_after_sampling": body.use_samplers}
+        request = body.to_request(body.prompt, service.preset(body), **scoring)
+        return GenerationResponse(service.generate(connection, [request]), _probabilities)
+
+    return router
+
+
+async def _probabilities(events: Events) -> Response:
+    tokens = [token async for _, event in events if isinstance(event, Delta) for token in event.tokens]
+    best = logprobs_by_token([alternative for token in tokens for alternative in token.alternatives])
+    return json_response({spelling: math.exp(logprob) for spelling, logprob in best.items()})

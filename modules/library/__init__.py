@@ -1,0 +1,1 @@
+"""The user's documents: characters, presets, settings and each model's remembered options."""

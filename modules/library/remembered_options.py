@@ -1,0 +1,94 @@
+"""The loading options that each model was last given in the Models tab."""
+
+import dataclasses
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+from halfbyte.modules.library.documents import (
+    Document,
+    naming_file,
+    number_field,
+    parse,
+    text_field,
+    to_yaml,
+    write_atomically,
+)
+from halfbyte.modules.library.text import decode
+from halfbyte.modules.model.options import LoadOptions
+
+logger = logging.getLogger(__name__)
+
+FILE_NAME = "models.yaml"
+# LoadOptions' fields, and their other spellings in text-generation-webui's config-user.yaml.
+SPELLINGS = {
+    "bits": ("wbits",),
+    "group_size": ("groupsize",),
+    "context_size": ("ctx_size", "n_ctx", "max_seq_len"),
+    "threads": (),
+}
+
+
+def with_remembered(options: LoadOptions, user_data: Path) -> LoadOptions:
+    """Fills in what `options` leaves unset: a flag wins."""
+    choices = remembered(options.model, options.model_dir, user_data)
+    unset = {key: value for key, value in choices.items() if getattr(options, key) is None}
+    if unset:
+        listing = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in unset.items())
+        logger.info("Using the options remembered for %s: %s", options.model, listing)
+    return dataclasses.replace(options, **unset)
+
+
+def remembered(model: str, model_dir: Path, user_data: Path) -> dict[str, Any]:
+    ours = user_data / FILE_NAME
+    with naming_file(ours):
+        models = _models(ours)
+        for name in (model, model.replace("/", "_")):  # the folder of a Hub id
+            if name in models:
+                return _choices(models[name])
+    theirs = model_dir / "config-user.yaml"
+    with naming_file(theirs):
+        matching = [entry for pattern, entry in _read(theirs).items() if _matches(pattern, model)]
+        # It writes 0 for "not set".
+        return {key: value for entry in matching for key, value in _choices(entry).items() if value}
+
+
+def remember(model: str, choices: Document, user_data: Path) -> None:
+    path = user_data / FILE_NAME
+    with naming_file(path):
+        write_atomically(path, to_yaml({"models": {**_models(path), model: _choices(choices)}}))
+
+
+def _read(path: Path) -> Document:
+    return parse(decode(path.read_bytes())) if path.is_file() else {}
+
+
+def _models(path: Path) -> dict[str, dict[str, Any]]:
+    models = _read(path).get("models", {})
+    if not isinstance(models, dict):
+        raise ValueError("models should map each model's name to its options")
+    return {name: _choices(entry) for name, entry in models.items()}
+
+
+def _choices(entry: object) -> dict[str, Any]:
+    if not isinstance(entry, dict):
+        raise ValueError("a model's options should be lines of `key: value`")
+    entry = {key: value for key, value in entry.items() if value not in (None, "None", "")}
+    choices: dict[str, Any] = {
+        field: number_field(entry, key, 0)
+        for field, others in SPELLINGS.items()
+        for key in (*others, field)
+        if key in entry
+    }
+    if family := text_field(entry, "family", "model_type"):
+        choices["family"] = family
+    return choices
+
+
+def _matches(pattern: str, model: str) -> bool:
+    """A key is a regular expression, but is saved as the name and `$` with nothing escaped."""
+    try:
+        return pattern == f"{model}$" or bool(re.match(pattern, model, re.IGNORECASE))
+    except re.error:
+        return False

@@ -1,0 +1,1 @@
+"""The private routes under /ui/, which the page's own scripts call."""

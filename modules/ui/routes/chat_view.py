@@ -1,0 +1,83 @@
+"""A chat as the page shows it, and the changes to a reply that is being written."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from halfbyte.modules.chat.account import Account
+from halfbyte.modules.chat.prompts import split_reasoning
+from halfbyte.modules.chat.replies import Reply
+from halfbyte.modules.chat.tree import Node, Tree
+from halfbyte.modules.ui.routes.markdown import GrowingMarkdown, Markdown
+from halfbyte.modules.ui.visitor import Site
+
+WINDOW = 40  # messages at a time; the page asks for earlier ones
+
+Json = dict[str, Any]
+
+
+class ChatView:
+    """Only the `html` and `blocks` that it gives are markup. The page shows all else as text."""
+
+    def __init__(self, site: Site) -> None:
+        self._workspace = site.workspace
+        self._stream = site.settings.stream
+        self._markdown = Markdown()
+
+    def chat(self, account: Account, tree: Tree, before: int | None = None) -> Json:
+        """The last messages, or those before one."""
+        path = tree.path() if before is None else tree.up_to(before)[:-1]
+        reply = self._workspace.conversations.reply(tree)
+        writing = reply and reply.message
+        character = tree.character and self._workspace.conversations.speakers(account, tree).name
+        return {
+            "id": tree.id or None,
+            "title": tree.title,
+            "character": character,
+            "picture": bool(character and self._workspace.characters.picture(character)),
+            "writing": writing,
+            "earlier": max(0, len(path) - WINDOW),
+            "messages": [self._message(tree, node, node.id == writing) for node in path[-WINDOW:]],
+        }
+
+    async def follow(self, account: Account, chat: str, reply: Reply | None) -> AsyncGenerator[Json, None]:
+        """Changes to the reply, and then the whole chat."""
+        if reply is not None:
+            with reply.watched():
+                if self._stream:
+                    async with contextlib.aclosing(self._changes(reply)) as changes:
+                        async for change in changes:
+                            yield change
+                await asyncio.shield(reply.saving)
+            if reply.failure:
+                yield {"unsaved": reply.failure}
+                return
+        yield {"chat": self.chat(account, account.history.get(chat))}
+
+    async def _changes(self, reply: Reply) -> AsyncGenerator[Json, None]:
+        growing, shown, reasoning = GrowingMarkdown(self._markdown), "", ""
+        async with contextlib.aclosing(reply.generation.updates()) as updates:
+            async for _ in updates:
+                if reply.text != shown:
+                    parts = split_reasoning(shown := reply.text)
+                    keep, blocks = growing.update(parts.answer)
+                    change = {"keep": keep, "blocks": blocks, "thinking": parts.thinking}
+                    yield change if parts.reasoning == reasoning else change | {"reasoning": parts.reasoning}
+                    reasoning = parts.reasoning
+
+    def _message(self, tree: Tree, node: Node, writing: bool) -> Json:
+        message = {
+            "id": node.id,
+            "role": node.role,
+            "text": node.content,
+            "attachments": [each.name for each in node.attachments],
+            "versions": [version.id for version in tree.children[node.parent]],
+            "details": node.details,
+            "greeting": node.role == "assistant" and not node.parent,
+            "writing": writing,
+        }
+        if node.role == "assistant":
+            parts = split_reasoning("" if writing and not self._stream else node.content)
+            message |= {"reasoning": parts.reasoning, "html": self._markdown.render(parts.answer)}
+        return message

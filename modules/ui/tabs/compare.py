@@ -1,0 +1,156 @@
+"""The Compare tab: two models on one prompt, and the speed of recent generations."""
+
+from collections.abc import AsyncGenerator, Sequence
+from html import escape
+from typing import Any
+
+import gradio as gr
+
+from halfbyte.modules.chat.compare import Comparison, Side, first_divergence
+from halfbyte.modules.chat.token_probabilities import TokenChoice
+from halfbyte.modules.engine.request import Chat, Message
+from halfbyte.modules.library.errors import ActionError
+from halfbyte.modules.ui.formatting import bar, percent, size
+from halfbyte.modules.ui.tabs.callbacks import (
+    Callbacks,
+    Interaction,
+    Updates,
+    button,
+    dropdown,
+    heading,
+    markup,
+)
+from halfbyte.modules.ui.tabs.models import PRECISIONS
+from halfbyte.modules.ui.tabs.plot import speed_plot
+
+UPDATE_SECONDS = 0.4  # each update goes through Gradio, and takes time from the model that is measured
+KINDS = [("A chat turn", "chat"), ("Text to continue", "text")]
+LENGTHS = [(f"{count} tokens", count) for count in (32, 128, 512)]
+
+
+class CompareTab:
+    def __init__(self, callbacks: Callbacks, tab: gr.Tab) -> None:
+        self._workspace = callbacks.site.workspace
+        self._stream = callbacks.site.settings.stream
+        self._running: dict[str, Comparison] = {}  # by owner
+        heading("Compare", "Both models always take their likeliest token, so any difference is their own.")
+        self.models, precisions = [], []
+        with gr.Column(elem_classes="card"):
+            with gr.Row():
+                for letter, bits in (("A", ""), ("B", 4)):
+                    with gr.Column(min_width=280), gr.Row():
+                        self.models.append(dropdown(f"Model {letter}", scale=2, min_width=150))
+                        precisions.append(
+                            dropdown(f"Precision {letter}", PRECISIONS, value=bits, min_width=110)
+                        )
+            prompt = gr.Textbox("Explain why the sky is blue.", label="Prompt", lines=2, max_lines=8)
+            with gr.Row(elem_classes="ending"):
+                kind = dropdown("Send it as", KINDS, min_width=140)
+                length = dropdown("Longest reply", LENGTHS, value=128, min_width=120)
+                start, stop = button("Compare", variant="primary"), button("Stop")
+        self.result = markup(elem_id="comparison")
+        with gr.Column(elem_classes="card"):
+            heading("Speed against context length", "Decoding speed of your recent replies, one dot each.")
+            self.plot = markup()
+
+        on = callbacks.on
+        on(tab.select, self._refresh, self.models, [*self.models, self.plot])
+        inputs = [prompt, kind, length, *self.models, *precisions]
+        on(start.click, self._compare, inputs, [self.result, self.plot])
+        on(stop.click, self._stop)
+
+    def _refresh(self, interaction: Interaction, *picked: str | None) -> Updates:
+        names, info = list(self._workspace.models.folders()), self._workspace.engine.info
+        first = info.name if info and info.name in names else next(iter(names), None)
+        return {self.plot: speed_plot(interaction.visitor.account.speeds())} | {
+            picker: gr.update(choices=names, value=name if name in names else first)
+            for picker, name in zip(self.models, picked, strict=True)
+        }
+
+    async def _compare(
+        self, interaction: Interaction, text: str, kind: str, length: int, *picked: Any
+    ) -> AsyncGenerator[Updates, None]:
+        interaction.visitor.require_admin()
+        if not (text or "").strip():
+            raise ActionError("Type a prompt first")
+        sides = [
+            Side(
+                name,
+                self._workspace.models.options(
+                    name, {"bits": None if bits == "" else bits, "group_size": None}
+                ),
+            )
+            for name, bits in zip(picked[:2], picked[2:], strict=True)
+        ]
+        prompt = Chat((Message("user", text),)) if kind == "chat" else text
+        account, shown = interaction.visitor.account, None
+        self._stop(interaction)
+        comparison = Comparison(sides, prompt, length, self._workspace.engine, account)
+        self._running[account.history.owner] = comparison
+        try:
+            while not await comparison.wait(0 if shown is None else UPDATE_SECONDS):
+                # Gradio notices a closed tab only at a yield, so there is one even with nothing new.
+                before, shown = shown, _result(comparison, show_partial=self._stream)
+                yield {} if shown == before else {self.result: shown}
+        finally:
+            comparison.stop()
+        yield {self.result: _result(comparison, show_partial=True), self.plot: speed_plot(account.speeds())}
+
+    def _stop(self, interaction: Interaction) -> None:
+        if comparison := self._running.pop(interaction.visitor.account.history.owner, None):
+            comparison.stop()
+
+
+def _result(comparison: Comparison, *, show_partial: bool) -> str:
+    sides = comparison.sides
+    replies = [
+        side.choices if show_partial or (side.generation and side.generation.done) else [] for side in sides
+    ]
+    places = first_divergence(*replies)
+    verdict = "Stopped." if comparison.stopped else ""
+    if places:
+        verdict = f"They agree for {places[0]} token{'s' * (places[0] != 1)}, and part at the marked one."
+    elif not verdict and all(side.generation and side.generation.finished for side in sides):
+        same = len({side.generation.text for side in sides if side.generation}) == 1
+        verdict = "The replies are the same." if same else "They agree as far as the shorter reply goes."
+    cards = map(_card, "AB", sides, replies, places or (None, None), [comparison.stopped] * 2)
+    return f'<p class="verdict" role="status">{verdict}</p><div class="sides">{"".join(cards)}</div>'
+
+
+def _card(letter: str, side: Side, reply: Sequence[TokenChoice], place: int | None, stopped: bool) -> str:
+    summary = side.info.summary if side.info else ""
+    if side.generation and side.generation.finished and side.info:
+        timings = side.generation.finished.timings
+        measured = {
+            "tokens/s": f"{timings.predicted_per_second:.1f}",
+            "first token": f"{timings.first_token_ms:.0f} ms",
+            "weights": size(side.info.weight_bytes),
+            "process": size(side.process_bytes) if side.process_bytes else "…",
+        }
+        numbers = "".join(f"<div><b>{value}</b>{label}</div>" for label, value in measured.items())
+    else:
+        numbers = ""
+    if side.error:
+        body = f'<p class="failure">{escape(side.error)}</p>'
+    elif not reply:
+        state = "Writing…" if side.generation else "Loading…" if side.begun else "Waiting its turn"
+        body = f'<p class="quiet">{"No reply" if stopped else state}</p>'
+    elif place is None:
+        body = f'<p class="written">{_text(reply)}</p>'
+    else:
+        odds = "".join(
+            f"<li><code>{escape(other.text.replace(chr(10), '↵'))}</code>"
+            f"{bar(other.probability)}{percent(other.probability)}</li>"
+            for other in reply[place].alternatives
+        )
+        body = (
+            f'<p class="written"><span class="quiet">{_text(reply[:place])}</span>'
+            f"<mark>{_text([reply[place]]) or '(end)'}</mark>{_text(reply[place + 1 :])}</p>"
+            f'<h4>Its choices at the mark</h4><ul class="odds">{odds}</ul>'
+        )
+    title = f'<h3>{letter}: {escape(side.name)}</h3><p class="quiet">{escape(summary)}</p>'
+    return f'<section class="card">{title}<div class="measured">{numbers}</div>{body}</section>'
+
+
+def _text(choices: Sequence[TokenChoice]) -> str:
+    return escape("".join(choice.text for choice in choices))

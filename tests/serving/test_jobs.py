@@ -1,0 +1,62 @@
+import sys
+
+import psutil
+import pytest
+
+from halfbyte.modules.chat.compare import first_divergence
+from halfbyte.modules.chat.token_probabilities import TokenChoice
+from halfbyte.modules.library.errors import ActionError
+from halfbyte.modules.serving import jobs
+from tests.chat.conftest import until
+
+pytestmark = pytest.mark.anyio
+
+SLOW_COMMAND = """
+import json, os, pathlib, signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(pathlib.Path(sys.argv[1]).write_text("cleaned up")))
+print(json.dumps({"task": os.getpid(), "done": 1, "total": 4}), flush=True)
+time.sleep(60)
+"""
+
+
+async def test_a_command_shows_its_progress_and_cleans_up_when_cancelled(tmp_path, monkeypatch):
+    monkeypatch.setattr(jobs, "PROGRAM", (sys.executable, "-c", SLOW_COMMAND))
+    running = jobs.Jobs()
+    job = running.start("Slow", lambda job: jobs.run_command([tmp_path / "note"], job))
+    await until(lambda: job.fraction == 0.25)
+    pid = int(job.note)
+    with pytest.raises(ActionError, match="Already under way"):
+        running.start("Slow", None)
+    running.cancel(job.id)
+    await until(lambda: job.state == "cancelled")
+    assert (tmp_path / "note").read_text() == "cleaned up"
+    assert not psutil.pid_exists(pid)
+
+
+async def test_a_failure_reads_as_on_the_command_line():
+    with pytest.raises(ActionError, match=r"^'fly' is not a command"):
+        await jobs.run_command(["fly"])
+
+
+@pytest.mark.parametrize("name", ["../elsewhere", "/", "--force", "org/hub-id"])
+def test_a_page_can_name_only_a_local_model(workspace, name):
+    models = workspace.models
+    for start in (models.load, lambda name: models.convert(name, "marlin")):
+        with pytest.raises(ActionError, match="There is no model"):
+            start(name)
+    assert models.jobs.listing() == []
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "places"),
+    [
+        ("a| b| c", "a| b| d", (2, 2)),
+        ("a|b| cat", "ab| c|ow", (2, 2)),  # two vocabularies
+        ("a| b|", "a| b| c", (2, 2)),  # one ends
+        ("a| b", "a| b| c", None),  # one is still being written
+        ("a| b|", "a| b|", None),
+    ],
+)
+def test_where_two_replies_part(first, second, places):
+    replies = [[TokenChoice(text, 1.0) for text in reply.split("|")] for reply in (first, second)]
+    assert first_divergence(*replies) == places

@@ -1,4 +1,4 @@
-"""Who may use the server, and from where. It imports no web library."""
+"""The server's access rules, and the checking of credentials. It imports no web library."""
 
 import base64
 import binascii
@@ -17,6 +17,8 @@ SESSION_SECONDS = 30 * 24 * 3600
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Access:
+    """The keys, accounts, host names and origins that the server accepts."""
+
     api_key: str | None = field(default=None, repr=False)
     admin_key: str | None = field(default=None, repr=False)  # None makes an admin of whoever gets in
     accounts: Mapping[str, str] = field(default_factory=dict, repr=False)  # passwords by name

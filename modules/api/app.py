@@ -9,11 +9,10 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import HTTPConnection
 from starlette.responses import FileResponse, PlainTextResponse
 
-from halfbyte.modules.api.errors import Json, add_error_handlers
+from halfbyte.modules.api.errors import ERRORS, Json, add_error_handlers
 from halfbyte.modules.api.guard import ADMITTED
 from halfbyte.modules.api.metrics import Metrics
 from halfbyte.modules.api.openai.routes import openai_routes
-from halfbyte.modules.api.openai.schemas import ERRORS
 from halfbyte.modules.api.service import Service
 from halfbyte.modules.api.textgen.internal import internal_routes
 from halfbyte.modules.api.textgen.legacy import legacy_routes

@@ -1,4 +1,4 @@
-"""Runs a generation for as long as its client listens."""
+"""Ends a generation when its client disconnects."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
@@ -8,11 +8,14 @@ from typing import Any
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from halfbyte.modules.api.service import Events
+from halfbyte.modules.serving.output import Events
 
 
 class GenerationResponse(Response):
-    """The server does not interrupt a handler whose client has left, so this watches for that itself."""
+    """A response that generates for as long as its client is connected.
+
+    The server does not interrupt a handler whose client has left, so this watches for that itself.
+    """
 
     def __init__(self, events: Events, respond: Callable[[Events], Awaitable[Response]]) -> None:
         super().__init__()

@@ -1,11 +1,12 @@
-"""Every failure, in OpenAI's error shape."""
+"""The API's error responses, which have OpenAI's shape."""
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from halfbyte.kernels.errors import HalfbyteError
@@ -14,6 +15,24 @@ from halfbyte.modules.engine.errors import EngineUnavailable, LoadFailed, Overlo
 Json = dict[str, Any]
 
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: Literal["invalid_request_error", "server_error"]
+    param: str | None
+    code: str | None
+
+
+class Error(BaseModel):
+    error: ErrorDetail
+
+
+# For /openapi.json.
+ERRORS: dict[int | str, Json] = {
+    "4XX": {"model": Error, "description": "The request is refused"},
+    503: {"model": Error, "description": "No model can answer"},
+}
 
 
 class HttpError(HalfbyteError):

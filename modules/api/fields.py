@@ -2,9 +2,10 @@
 
 import dataclasses
 import json
+import logging
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import ConfigDict, Field, create_model, model_validator
@@ -12,6 +13,8 @@ from pydantic import ConfigDict, Field, create_model, model_validator
 from halfbyte.modules.api.errors import Json
 from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.engine.request import LARGE, SAMPLING_RANGES, Chat, Grammar, Request, Sampling
+
+logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 ListOf = Annotated[list[Item], Field(fail_fast=True)]  # a million bad items make one error
@@ -85,7 +88,7 @@ SamplerNumbers: Any = create_model(
 
 
 class GenerationFields(SamplerNumbers):
-    """Null stands for a field's default. Fields that are not known here pass."""
+    """The fields of a request to generate. Null stands for a default, and unknown fields pass."""
 
     model_config = ConfigDict(extra="allow")
     OWN_ALIASES: ClassVar[Mapping[str, tuple[str, ...]]] = {}
@@ -111,7 +114,7 @@ class GenerationFields(SamplerNumbers):
 
     @model_validator(mode="before")
     @classmethod
-    def _respell(cls, body: Any) -> Any:
+    def _resolve_aliases(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
         given = {name: value for name, value in body.items() if value is not None}
@@ -124,10 +127,6 @@ class GenerationFields(SamplerNumbers):
         if "max_tokens" in body:  # here null asks for the rest of the context
             given.setdefault("max_tokens", None)
         return given
-
-    @property
-    def preset_name(self) -> str | None:
-        return None if self.preset in ("", "None") else self.preset
 
     def to_request(
         self, prompt: str | tuple[int, ...] | Chat, preset: Mapping[str, float] | None, **more: Any
@@ -150,8 +149,8 @@ class GenerationFields(SamplerNumbers):
     def ignored(self) -> list[str]:
         """The unsupported fields that ask for something."""
         extra = self.model_extra or {}
-        names = [name for name in UNSUPPORTED if _asks(extra.get(name))]
-        names += [name for name in UNSUPPORTED_OFF_AT_ONE if _asks(extra.get(name), off_at_one=True)]
+        names = [name for name in UNSUPPORTED if _is_set(extra.get(name))]
+        names += [name for name in UNSUPPORTED_OFF_AT_ONE if _is_set(extra.get(name), off_at_one=True)]
         if extra.get("modalities", ["text"]) != ["text"]:
             names.append("modalities")
         if self._reorders(extra.get("sampler_priority", [])):
@@ -189,7 +188,15 @@ class GenerationFields(SamplerNumbers):
         return [name for name in fields if name in active] != [name for name in ours if name in fields]
 
 
-def _asks(value: Any, off_at_one: bool = False) -> bool:
+def warn_ignored(names: Sequence[str]) -> list[str]:
+    """Logs the names of fields that have no effect, and gives the warnings for the reply."""
+    warnings = [f"{name!a:.80} is not supported and was ignored" for name in names[:50]]
+    if warnings:
+        logger.warning("In a request, %s", "; ".join(warnings))
+    return warnings
+
+
+def _is_set(value: Any, off_at_one: bool = False) -> bool:
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):

@@ -24,16 +24,18 @@ OPEN_PATHS = frozenset({"/health", "/v1/internal/health"})
 
 
 class Guard:
+    """Middleware that checks a request's host, origin, credentials and size."""
+
     def __init__(self, app: ASGIApp, access: Access, home: str = "/") -> None:
         """`home` is where a browser goes once it has signed in."""
         self._app = app
         self._access = access
         self._credentials = Credentials(access)
         self._login = Login(access, self._credentials, home)
-        self._known_site: ASGIApp = self._admit
+        self._after_site_check: ASGIApp = self._admit
         if access.origins:  # without credentials: another site's page needs a key of its own
             origins = sorted(access.origins)
-            self._known_site = CORSMiddleware(self._admit, origins, ("GET", "POST"), ("*",))
+            self._after_site_check = CORSMiddleware(self._admit, origins, ("GET", "POST"), ("*",))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -44,11 +46,11 @@ class Guard:
                 MutableHeaders(scope=message).setdefault("X-Frame-Options", "SAMEORIGIN")
             await send(message)
 
-        if refusal := self._foreign(HTTPConnection(scope)):
+        if refusal := self._check_host_and_origin(HTTPConnection(scope)):
             return await _refuse(refusal, scope, receive, send)
-        await self._known_site(scope, receive, send_unframed)
+        await self._after_site_check(scope, receive, send_unframed)
 
-    def _foreign(self, connection: HTTPConnection) -> HttpError | None:
+    def _check_host_and_origin(self, connection: HTTPConnection) -> HttpError | None:
         host, origin = connection.headers.get("host", "localhost"), connection.headers.get("origin")
         if not self._access.allows_host(host):
             return HttpError(
@@ -80,7 +82,7 @@ class Guard:
                 app = await self._login.respond(Request(scope, receive), admitted)
             elif not admitted and scope["path"] not in OPEN_PATHS:
                 if not _is_page_load(connection):
-                    raise HttpError(401, self._how_to_enter(), "invalid_api_key")
+                    raise HttpError(401, self._unauthorized_message(), "invalid_api_key")
                 app = RedirectResponse("/login", 303)
             elif scope["type"] == "http" and _is_api(scope):
                 scope, receive = await checked_json(scope, receive)
@@ -92,7 +94,7 @@ class Guard:
             return
         await app(scope, receive, send)
 
-    def _how_to_enter(self) -> str:
+    def _unauthorized_message(self) -> str:
         if self._access.api_key is None:
             return "Unauthorized; sign in at /login, or send an account by HTTP Basic authentication"
         return "Unauthorized; send the server's key as 'Authorization: Bearer KEY', or sign in at /login"

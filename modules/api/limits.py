@@ -1,4 +1,4 @@
-"""Refuses a body that is too large or too deep, before anything parses it."""
+"""Limits on a request body's size and nesting, which apply before anything parses it."""
 
 from itertools import accumulate
 

@@ -1,4 +1,4 @@
-"""The pages where a browser trades a key or a password for a cookie, and gives it back."""
+"""The sign-in and sign-out pages, where a browser trades a key or a password for a cookie."""
 
 from urllib.parse import parse_qsl
 

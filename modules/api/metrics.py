@@ -1,4 +1,4 @@
-"""The engine's activity, for Prometheus."""
+"""Prometheus metrics of the engine's activity."""
 
 from typing import Any
 

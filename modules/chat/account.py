@@ -1,4 +1,4 @@
-"""All that is one user's own: their chats, settings, notebook and recent speeds."""
+"""A user's account: their chats, settings, notebook and recent speeds."""
 
 import dataclasses
 from collections.abc import Container
@@ -19,12 +19,16 @@ FEWEST_TOKENS_TIMED = 4
 
 @dataclass(frozen=True, slots=True)
 class Speed:
+    """One reply's point in the plot of speed against context length."""
+
     model: str
     context_tokens: int  # halfway through the reply
     tokens_per_second: float  # of decoding alone
 
 
 class Account:
+    """One user's history and settings, and the requests that those settings make."""
+
     def __init__(self, history: History, defaults: Preferences, presets: Presets) -> None:
         self.history = history
         self._defaults = defaults

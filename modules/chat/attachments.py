@@ -1,4 +1,4 @@
-"""The text of a file that a user attaches to a message."""
+"""Reads the text of a file that a user attaches to a message."""
 
 import io
 

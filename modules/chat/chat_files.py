@@ -1,4 +1,4 @@
-"""Chats as files: our JSON and Markdown going out; our JSON and text-generation-webui's logs coming in."""
+"""Exports chats as JSON and Markdown, and imports our JSON and text-generation-webui's logs."""
 
 import dataclasses
 import html

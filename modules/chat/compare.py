@@ -1,4 +1,4 @@
-"""One prompt through two models, greedily, so that any difference is the models' own."""
+"""Compares two models on one prompt. Decoding is greedy, so that any difference is the models' own."""
 
 import asyncio
 from collections.abc import Sequence
@@ -19,6 +19,8 @@ from halfbyte.modules.serving.catalog import model_label
 
 @dataclass(slots=True)
 class Side:
+    """One of the two models in a comparison, and its reply."""
+
     name: str
     options: LoadOptions
     begun: bool = False
@@ -33,7 +35,7 @@ class Side:
 
 
 class Comparison:
-    """Fills in the sides, in a task of its own. They take turns, so that each has every core."""
+    """A running comparison of two models. They take turns, so that each has every core."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What a user can do in a chat. Each action starts from what is stored, never from what a tab shows."""
+"""The actions on a chat, such as send and edit. Each starts from what is stored, not from a tab."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,10 @@ BLANK_REPLY = Node(role="assistant", content="", details={"model": ""})
 
 
 class Conversations:
-    """No action awaits between reading a chat and writing it, so two tabs cannot interleave."""
+    """The actions on chats, and the replies that are being written.
+
+    No action awaits between reading a chat and writing it, so two tabs cannot interleave.
+    """
 
     def __init__(self, engine: EngineClient, characters: Characters) -> None:
         self._engine = engine
@@ -50,14 +53,14 @@ class Conversations:
         if chat is None:
             draft = self.draft(account)
             chat = account.history.create(text.strip() or files[0].name, draft.character, draft.path())
-        path = self._idle(account, chat).path()
+        path = self._require_idle(account, chat).path()
         said = Node(role="user", content=text, attachments=tuple(files))
         self._answer(account, chat, path[-1].id if path else ROOT, said)
         return chat
 
     def regenerate(self, account: Account, chat: str, message: int) -> None:
         """Another version of a reply, or a reply to a message of the user's."""
-        node = self._idle(account, chat).node(message)
+        node = self._require_idle(account, chat).node(message)
         if node.role == "user":
             self._answer(account, chat, node.id)
         elif node.parent == ROOT:
@@ -68,13 +71,13 @@ class Conversations:
             self._write(account, chat, node.id)
 
     def continue_reply(self, account: Account, chat: str, message: int) -> None:
-        if self._idle(account, chat).node(message).role != "assistant":
+        if self._require_idle(account, chat).node(message).role != "assistant":
             raise ActionError("Only a reply can be continued")
         self._write(account, chat, message)
 
     def edit(self, account: Account, chat: str, message: int, text: str, *, resend: bool) -> None:
         """In place; or with `resend` as a new version that gets its own reply."""
-        node = self._idle(account, chat).node(message)
+        node = self._require_idle(account, chat).node(message)
         if not text.strip() and not node.attachments:
             raise ActionError("A message cannot be empty")
         if resend and node.role == "user":
@@ -86,7 +89,7 @@ class Conversations:
 
     def choose(self, account: Account, chat: str, message: int) -> None:
         """Steps to a version, or undoes the removal of a turn."""
-        self._idle(account, chat)
+        self._require_idle(account, chat)
         account.history.choose(chat, message)
 
     def branch(self, account: Account, chat: str, message: int) -> str:
@@ -99,7 +102,7 @@ class Conversations:
 
     def remove_last_turn(self, account: Account, chat: str, message: int) -> Node:
         """`message` is the last one that the tab shows. Returns the user's message that went."""
-        tree = self._idle(account, chat)
+        tree = self._require_idle(account, chat)
         path = tree.path()
         if not path or path[-1].id != message:
             raise ActionError("This chat has changed in another tab; look at it again first")
@@ -133,7 +136,7 @@ class Conversations:
             reply.generation.stop()
         await asyncio.gather(*(reply.saving for reply in self._replies.values()))
 
-    def _idle(self, account: Account, chat: str) -> Tree:
+    def _require_idle(self, account: Account, chat: str) -> Tree:
         tree = account.history.get(chat)
         if self.reply(tree):
             raise ActionError("A reply is still being written in this chat; wait for it, or stop it")

@@ -17,6 +17,8 @@ PAUSE_PER_WORK = 60  # the kernels use every core, so a watcher gets a sixtieth 
 
 
 class Generation:
+    """One request's text, tokens and outcome so far."""
+
     def __init__(self, engine: EngineClient, request: Request) -> None:
         self.text = ""
         self.tokens: list[ScoredToken] = []

@@ -18,7 +18,7 @@ class Notebooks:
     async def complete(
         self, account: Account, text: str, max_tokens: int, *, stream: bool
     ) -> AsyncGenerator[tuple[list[TokenChoice], Generation], None]:
-        """Yields the new tokens in batches, the last once the generation is done. Closing it stops the generation."""
+        """Yields the new tokens in batches, the last once the generation is done. Closing it stops that."""
         self.stop(account)
         request = account.request(text, max_tokens=max_tokens, logprobs=ALTERNATIVES, truncate=True)
         account.history.set_value("notebook", text)

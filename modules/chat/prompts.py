@@ -1,35 +1,15 @@
-"""From the messages of a chat to the prompt that the engine gets."""
+"""Builds the engine's prompt from the messages of a chat."""
 
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from halfbyte.modules.chat.tree import Node
 from halfbyte.modules.engine.request import Chat, Message
 from halfbyte.modules.library.cards import Character
 from halfbyte.modules.library.preferences import Preferences
+from halfbyte.modules.serving.reasoning import split_reasoning
 
 # Text averages about 4. Turns beyond this many characters a token cannot fit, so they are never tokenized.
 MOST_CHARACTERS_PER_TOKEN = 16
-REASONING_START = re.compile(r"\s*<(think|thinking|reasoning)>")
-
-
-@dataclass(frozen=True, slots=True)
-class ReasoningSplit:
-    reasoning: str
-    answer: str
-    thinking: bool = False  # the reasoning has not ended
-
-
-def split_reasoning(text: str) -> ReasoningSplit:
-    """Some templates write the opening tag themselves, so a closing tag on its own line counts too."""
-    if opening := REASONING_START.match(text):
-        reasoning, closing, answer = text[opening.end() :].partition(f"</{opening[1]}>")
-        return ReasoningSplit(reasoning.strip(), answer.lstrip(), not closing)
-    reasoning, closing, answer = text.partition("\n</think>")
-    if closing and "<think>" not in reasoning:
-        return ReasoningSplit(reasoning.strip(), answer.lstrip())
-    return ReasoningSplit("", text)
 
 
 def speakers(character: Character | None, preferences: Preferences) -> Character:
@@ -46,16 +26,18 @@ def chat_prompt(
     continue_last: bool = False,
 ) -> tuple[Chat, int]:
     """Also returns how many old messages were left out here; the engine may drop more."""
-    names = speakers(character, preferences)
-    instructions = Character(names.name, preferences.custom_system_message).filled(names.user_name).context
-    system = "\n\n".join(part for part in (instructions, names.context) if part.strip())
+    speaker = speakers(character, preferences)
+    instructions = (
+        Character(speaker.name, preferences.custom_system_message).filled(speaker.user_name).context
+    )
+    system = "\n\n".join(part for part in (instructions, speaker.context) if part.strip())
     messages = _alternating(path, continue_last)
     start = _first_that_may_fit(messages, context_size * MOST_CHARACTERS_PER_TOKEN) if context_size else 0
     chat = Chat(
         (*([Message("system", system)] if system else []), *messages[start:]),
         drop_old_turns=True,
-        user_name=names.user_name,
-        assistant_name=names.name,
+        user_name=speaker.user_name,
+        assistant_name=speaker.name,
         continue_last=continue_last,
         transcript=preferences.mode == "chat",
     )

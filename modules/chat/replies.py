@@ -21,7 +21,10 @@ UNWATCHED_SECONDS = 10.0  # long enough to reload the page; a closed tab then fr
 
 
 class Reply:
-    """`earlier_text` is what the message holds already; `dropped` counts messages that `request` lacks."""
+    """A generation that is saved into one message as it grows.
+
+    `earlier_text` is what the message holds already; `dropped` counts messages that `request` lacks.
+    """
 
     def __init__(
         self,
@@ -68,7 +71,7 @@ class Reply:
     async def _save_until_done(self, engine: EngineClient, request: Request) -> None:
         history, generation = self._account.history, self.generation
         saved, unwatched_seconds = self._earlier_text, 0.0
-        noting = asyncio.create_task(self._note_prompt(engine, request))
+        saving_prompt = asyncio.create_task(self._save_prompt(engine, request))
         try:
             while True:
                 done = await generation.wait(SAVE_SECONDS)
@@ -83,15 +86,15 @@ class Reply:
             if engine.info:
                 self._account.record_speed(generation, model_label(engine.info))
             if generation.started:
-                await noting
+                await saving_prompt
         except sqlite3.Error as error:
             generation.stop()
             self.failure = f"The reply could not be saved ({error}); copy it, and check the disk"
             logger.error("%s", self.failure)
         finally:
-            noting.cancel()  # it may be waiting for a model to load
+            saving_prompt.cancel()  # it may be waiting for a model to load
 
-    async def _note_prompt(self, engine: EngineClient, request: Request) -> None:
+    async def _save_prompt(self, engine: EngineClient, request: Request) -> None:
         text = ""  # if it cannot be rendered, since an older prompt would mislead
         with contextlib.suppress(HalfbyteError):
             text = (await engine.render(request)).text or ""

@@ -11,6 +11,8 @@ ALTERNATIVES = 5
 
 @dataclass(frozen=True, slots=True)
 class TokenChoice:
+    """A generated token or one of its alternatives, with its probability."""
+
     text: str  # empty for an end of text, and for a token that only begins a character
     probability: float
     alternatives: tuple["TokenChoice", ...] = ()  # best first
@@ -20,7 +22,7 @@ class TokenChoice:
 
 
 def token_choices(generation: Generation, start: int = 0) -> list[TokenChoice]:
-    """From token `start` on. Their texts join to the generation's; one whose end is not yet known is held back."""
+    """From token `start` on. Their texts join to the whole; one whose end is not yet known is held back."""
     tokens = generation.tokens[start:]
     ends = [token.offset for token in tokens[1:]] + ([len(generation.text)] if generation.done else [])
     return [

@@ -1,4 +1,4 @@
-"""A chat is a tree. Messages with one parent are versions of each other, and at most one is chosen."""
+"""A chat as a tree of messages. Those with one parent are versions, of which at most one is chosen."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -19,6 +19,8 @@ class Attachment:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Node:
+    """One version of one message."""
+
     role: str  # "user" or "assistant"
     content: str
     id: int = 0  # greater than its parent's

@@ -1,4 +1,4 @@
-"""Claims the server's port, before any time is spent on loading."""
+"""Opens the server's listening sockets, before any time is spent on loading."""
 
 import errno
 import ipaddress
@@ -6,17 +6,19 @@ import socket
 
 from halfbyte.kernels.errors import HalfbyteError
 
+HOST_FLAG, PORT_FLAG = "--host (or --listen-host)", "--port (or --listen-port)"
+
 
 class ListenError(HalfbyteError):
     """The server cannot have the address that was asked for."""
 
 
-def open_listener(host: str, port: int, port_flag: str = "--listen-port") -> socket.socket:
+def open_listener(host: str, port: int, port_flag: str = PORT_FLAG) -> socket.socket:
     try:
         # IPv4 first, for a name that has both kinds of address.
         family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
     except (socket.gaierror, UnicodeError):
-        raise ListenError(f"--listen-host {host} is not an address or a known name") from None
+        raise ListenError(f"{host} is not an address or a known name; change {HOST_FLAG}") from None
     # asyncio turns off Nagle's algorithm, which would delay tokens, only if the protocol is spelled out.
     listener = socket.socket(family, kind, protocol)
     try:
@@ -29,7 +31,7 @@ def open_listener(host: str, port: int, port_flag: str = "--listen-port") -> soc
             raise ListenError(
                 f"port {port} is in use; stop what holds it, or pick another with {port_flag}"
             ) from error
-        flag = port_flag if error.errno == errno.EACCES else "--listen-host"
+        flag = port_flag if error.errno == errno.EACCES else HOST_FLAG
         raise ListenError(f"cannot listen on {host}, port {port}: {error.strerror}; change {flag}") from error
     return listener
 

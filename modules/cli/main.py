@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Sequence
 
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.modules.cli.flags.parser import Parser, UsageError
+from halfbyte.modules.cli.flags.parser import Parser, PrintVersion, UsageError
 from halfbyte.modules.cli.logs import configure_logging
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`, imported only when it is
@@ -69,6 +69,9 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
             description="Serve a language model through a chat page and an OpenAI-style API.",
             epilog=f"commands (each has its own --help):\n{listing}",
         )
+        parser.add_argument("--version", action=PrintVersion)
+        if "--version" in words:  # before the server's modules are imported
+            parser.parse_args(["--version"])
     command = importlib.import_module(f"{__package__}.{name}")
     parser.add_argument("--verbose", action="store_true", help="log more, and show an error's traceback")
     command.add_arguments(parser)

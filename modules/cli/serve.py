@@ -23,8 +23,8 @@ from halfbyte.modules.cli.listener import ListenError, local_url, open_listener
 from halfbyte.modules.cli.ranks import run_as_rank
 from halfbyte.modules.engine.errors import EngineUnavailable, LoadInterrupted
 from halfbyte.modules.engine.process.client import EngineClient
-from halfbyte.modules.library.remembered_options import with_remembered
 from halfbyte.modules.model.options import LoadOptions
+from halfbyte.modules.serving.models import ModelManager
 
 if TYPE_CHECKING:
     from halfbyte.modules.model.parallel.torchrun import TorchrunJob
@@ -145,13 +145,13 @@ async def _fail_with(job: "TorchrunJob | None", engine: EngineClient) -> None:
 
 
 async def _serve(engine: EngineClient, settings: Settings, listeners: Sequence[socket.socket]) -> None:
-    options = choose_model(settings.loading)
-    options = options and with_remembered(options, settings.ui.user_data)
-    loading = asyncio.create_task(engine.load(options)) if options else None
+    models = ModelManager(engine, settings.loading, settings.ui.user_data)
+    chosen = choose_model(settings.loading)
+    loading = asyncio.create_task(models.load(models.startup_options(chosen.model))) if chosen else None
     try:
         # The worker is already importing torch while this process imports its web libraries.
         web = await asyncio.to_thread(importlib.import_module, "halfbyte.modules.cli.web")
-        async with web.serve_web(engine, settings, listeners):
+        async with web.serve_web(models, settings, listeners):
             if loading:
                 with contextlib.suppress(LoadInterrupted):  # someone has already asked for another
                     await loading

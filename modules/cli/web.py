@@ -17,7 +17,7 @@ from halfbyte.modules.api.metrics import Metrics
 from halfbyte.modules.api.service import Service
 from halfbyte.modules.cli.flags.settings import Settings
 from halfbyte.modules.cli.listener import local_url
-from halfbyte.modules.engine.process.client import EngineClient
+from halfbyte.modules.serving.models import ModelManager
 from halfbyte.modules.ui.gateway import mount
 
 GRACE_SECONDS = 1  # for open responses to end, once the engine has closed
@@ -25,14 +25,15 @@ GRACE_SECONDS = 1  # for open responses to end, once the engine has closed
 
 @contextlib.asynccontextmanager
 async def serve_web(
-    engine: EngineClient, settings: Settings, listeners: Sequence[socket.socket]
+    models: ModelManager, settings: Settings, listeners: Sequence[socket.socket]
 ) -> AsyncIterator[None]:
     """The API answers at once; the block is entered when the page is up too. Leaving closes the engine."""
-    service, metrics = Service(engine, settings.loading, settings.ui.user_data), Metrics(engine)
+    engine = models.engine
+    service, metrics = Service(models, settings.ui.user_data), Metrics(engine)
     app = create_app(service, metrics)
     pages = None
     if settings.web_ui:
-        pages = mount(app, engine, settings.ui, settings.loading, local_url(listeners[0]))
+        pages = mount(app, models, settings.ui, local_url(listeners[0]))
     everything = Guard(app, settings.access, "/" if pages else "/docs")
     keys_alone = dataclasses.replace(settings.access, accounts={})
     api_alone = {
@@ -69,6 +70,8 @@ async def serve_web(
 
 
 class _Server(uvicorn.Server):
+    """uvicorn's server, without its signal handlers."""
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         """The command handles signals, since it also has a model's loading to stop."""

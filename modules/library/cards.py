@@ -47,8 +47,8 @@ def character_from(document: Document) -> Character:
     greeting = text_field(card, "greeting", "first_mes", "char_greeting")
     context = text_field(card, "context") or _assembled_context(card, name)
     # A package.json has a name and a description too.
-    telling = {VERSION_KEY, "context", "greeting", "first_mes", "personality", "char_name"}
-    if not name or not (card.keys() & telling or text_field(document, "spec").startswith("chara_card")):
+    card_keys = {VERSION_KEY, "context", "greeting", "first_mes", "personality", "char_name"}
+    if not name or not (card.keys() & card_keys or text_field(document, "spec").startswith("chara_card")):
         raise ValueError("it is not a character card, which has a name, and a greeting or a context")
     return Character(name, context.strip(), greeting.strip(), text_field(card, "your_name", "user").strip())
 

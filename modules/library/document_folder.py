@@ -35,7 +35,10 @@ def unique_name(name: str, taken: Container[str], pattern: str = "{} ({})") -> s
 
 
 class DocumentFolder(Generic[Item]):
-    """Files may come and go behind its back. One that cannot be read is logged, and never overwritten."""
+    """The documents in a folder, by the names that they hold.
+
+    Other programs may add and remove files. One that cannot be read is logged, and never overwritten.
+    """
 
     def __init__(self, folder: Path, read: Callable[[str, bytes], tuple[str, Item]]) -> None:
         self._folder = folder

@@ -5,7 +5,6 @@ import json
 import math
 import os
 import re
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -36,7 +35,7 @@ def naming_file(name: object) -> Iterator[None]:
 
 def parse(text: str) -> Document:
     """A JSON or YAML map; no text is an empty one. A later version of ours is refused."""
-    document = _load(_as_pasted(text))
+    document = _load(_strip_paste_artifacts(text))
     if document is None:
         return {}
     if not isinstance(document, dict):
@@ -97,19 +96,16 @@ def to_yaml(document: Document) -> bytes:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
+    from fsspec.utils import atomic_write  # slow to import, and a command that only reads needs none of it
+
     path.parent.mkdir(parents=True, exist_ok=True)
-    handle, temporary = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".part")
-    try:
-        with os.fdopen(handle, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(handle)
-        os.replace(temporary, path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)
+    with atomic_write(str(path)) as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
 
 
-def _as_pasted(text: str) -> str:
+def _strip_paste_artifacts(text: str) -> str:
     """Without what copying from a chat or a web page adds. Every line keeps its number."""
     text = re.sub(r"\A(\s*)```\w*(\n.*\n)```\s*\Z", r"\1\2", text, flags=re.DOTALL)
     text = re.sub(r"\A(\s*//.*\n)+", lambda comments: "\n" * comments[0].count("\n"), text)
@@ -133,7 +129,7 @@ def _load(text: str) -> object:
 
 
 class _PlainLoader(yaml.SafeLoader):
-    """Scalars stay as typed, so a character may be called No or 007. The reader of a field converts it."""
+    """A YAML loader that leaves scalars as text, so that a character may be called No or 007."""
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         tag = super().resolve(kind, value, implicit)

@@ -1,10 +1,10 @@
-"""What can go wrong with a user's chats and files."""
+"""The errors of a user's actions on chats, documents and models."""
 
 from halfbyte.kernels.errors import HalfbyteError
 
 
 class ActionError(HalfbyteError):
-    """The action was refused, and nothing has changed."""
+    """A user's action was refused or failed, and nothing has changed."""
 
 
 class NotFound(ActionError):

@@ -30,7 +30,7 @@ LARGEST_SEED = 2**53 - 1  # a larger one would be rounded, here and in the page
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Preferences:
-    """The names are text-generation-webui's, where it has the setting."""
+    """One user's settings. The names are text-generation-webui's, where it has the setting."""
 
     name1: str = "User"
     name2: str = "Assistant"  # in a chat with no character

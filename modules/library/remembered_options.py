@@ -1,7 +1,5 @@
-"""The loading options that each model was last given in the Models tab."""
+"""Reads and writes models.yaml: the loading options that each model was last given in the page."""
 
-import dataclasses
-import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -16,9 +14,6 @@ from halfbyte.modules.library.documents import (
     write_atomically,
 )
 from halfbyte.modules.library.text import decode
-from halfbyte.modules.model.options import LoadOptions
-
-logger = logging.getLogger(__name__)
 
 FILE_NAME = "models.yaml"
 # LoadOptions' fields, and their other spellings in text-generation-webui's config-user.yaml.
@@ -28,16 +23,7 @@ SPELLINGS = {
     "context_size": ("ctx_size", "n_ctx", "max_seq_len"),
     "threads": (),
 }
-
-
-def with_remembered(options: LoadOptions, user_data: Path) -> LoadOptions:
-    """Fills in what `options` leaves unset: a flag wins."""
-    choices = remembered(options.model, options.model_dir, user_data)
-    unset = {key: value for key, value in choices.items() if getattr(options, key) is None}
-    if unset:
-        listing = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in unset.items())
-        logger.info("Using the options remembered for %s: %s", options.model, listing)
-    return dataclasses.replace(options, **unset)
+FIELDS = (*SPELLINGS, "family")
 
 
 def remembered(model: str, model_dir: Path, user_data: Path) -> dict[str, Any]:

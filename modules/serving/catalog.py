@@ -1,4 +1,7 @@
-"""What the local models are. `halfbyte inspect` says, once for each state of a model's files."""
+"""The catalog of local models: each one's family, format and size.
+
+`halfbyte inspect` supplies them, since reading a checkpoint imports torch and this process must not.
+"""
 
 import asyncio
 import contextlib
@@ -7,10 +10,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 
+from halfbyte.modules.library.errors import ActionError
 from halfbyte.modules.model.info import ModelInfo
+from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.serving.jobs import run_command
 
-Stamp = tuple[Path, int]
+Flags = tuple[str, ...]  # of `inspect`
+CacheKey = tuple[Path, int, Flags]  # with the time of the folder's last change
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +24,7 @@ class CatalogEntry:
     family: str
     format: str
     bits: int
+    group_size: int | None  # None for float
     size_bytes: int
     memory_bytes: int  # with no loading options
 
@@ -27,28 +34,50 @@ def model_label(info: ModelInfo) -> str:
 
 
 class Catalog:
+    """A cache of what `inspect` says, which holds until a model's files change."""
+
     def __init__(self) -> None:
-        self._known: dict[Stamp, CatalogEntry | str] = {}
+        self._entries: dict[CacheKey, CatalogEntry | str] = {}
         self._inspecting = asyncio.Lock()
 
-    def known(self, folder: Path) -> CatalogEntry | str | None:
-        """Its facts, or why it cannot be read, or None before `learn`."""
-        return self._known.get(_stamp(folder))
+    def cached(self, folder: Path, flags: Flags = ()) -> CatalogEntry | str | None:
+        """Its entry, or why it cannot be read, or None before `inspect`."""
+        return self._entries.get(_key(folder, flags))
 
-    async def learn(self, folders: Iterable[Path]) -> None:
+    async def inspect(self, folders: Iterable[Path], flags: Flags = ()) -> None:
         async with self._inspecting:
-            stamps = {str(folder): _stamp(folder) for folder in folders if self.known(folder) is None}
-            if stamps:
-                output = await run_command(["inspect", "--json", *stamps], check=False)
-                for entry in map(json.loads, output.splitlines()):
-                    self._known[stamps[entry["model"]]] = entry.get("error") or _facts(entry)
+            keys = {str(each): _key(each, flags) for each in folders if self.cached(each, flags) is None}
+            if keys:
+                output = await run_command(["inspect", "--json", *flags, *keys], check=False)
+                for line in map(json.loads, output.splitlines()):
+                    self._entries[keys[line["model"]]] = line.get("error") or _entry(line)
+
+    async def lacks_weights(self, folder: Path, options: LoadOptions) -> bool:
+        """Whether the model is readable, but can neither supply nor be rounded to these bits and groups."""
+
+        async def find(bits: int | None, group_size: int | None) -> CatalogEntry | None:
+            given = {"--gptq-bits": bits, "--groupsize": group_size, "--gptq-model-type": options.family}
+            flags = tuple(f"{flag}={value}" for flag, value in given.items() if value is not None)
+            with contextlib.suppress(ActionError):  # what is wrong with it will show when it loads
+                await self.inspect([folder], flags)
+            entry = self.cached(folder, flags)
+            return entry if isinstance(entry, CatalogEntry) else None
+
+        bits, group_size = options.bits, options.group_size
+        stored = await find(None, None)  # the Models tab has usually asked already
+        if stored is None or (bits and stored.group_size is None):
+            return False
+        if bits in (None, stored.bits) and group_size in (None, stored.group_size):
+            return False
+        # A folder may hold several copies of its weights.
+        return not (await find(bits, group_size) or (bits and await find(0, None)))
 
 
-def _facts(entry: Mapping[str, object]) -> CatalogEntry:
-    return CatalogEntry(**{field.name: entry[field.name] for field in fields(CatalogEntry)})  # type: ignore[arg-type]
+def _entry(line: Mapping[str, object]) -> CatalogEntry:
+    return CatalogEntry(**{field.name: line[field.name] for field in fields(CatalogEntry)})  # type: ignore[arg-type]
 
 
-def _stamp(folder: Path) -> Stamp:
+def _key(folder: Path, flags: Flags) -> CacheKey:
     with contextlib.suppress(OSError):
-        return folder, max(path.lstat().st_mtime_ns for path in (folder, *folder.iterdir()))
-    return folder, 0
+        return folder, max(path.lstat().st_mtime_ns for path in (folder, *folder.iterdir())), flags
+    return folder, 0, flags

@@ -1,4 +1,4 @@
-"""Long work that a page starts, watches and may cancel. It goes on when the page closes."""
+"""Background jobs, such as a download, with progress and cancellation. They outlive a closed page."""
 
 import asyncio
 import contextlib

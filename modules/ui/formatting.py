@@ -1,4 +1,4 @@
-"""Numbers as people read them."""
+"""Formats sizes and probabilities for people. It imports no web library, since `inspect` uses it too."""
 
 from halfbyte.kernels.host import GIB
 

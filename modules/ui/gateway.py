@@ -1,4 +1,4 @@
-"""Stands between the server and Gradio: imports it late, and lets through only what the pages need."""
+"""Mounts the page on the server. It imports Gradio late, and serves only the routes that the page needs."""
 
 import asyncio
 import contextlib
@@ -15,8 +15,7 @@ from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from halfbyte.modules.chat.workspace import Workspace
-from halfbyte.modules.engine.process.client import EngineClient
-from halfbyte.modules.model.options import LoadOptions
+from halfbyte.modules.serving.models import ModelManager
 from halfbyte.modules.ui.options import UiSettings
 from halfbyte.modules.ui.visitor import GUEST_COOKIE, Site, guest_id
 
@@ -31,12 +30,11 @@ CONTENT_POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; 
 
 
 def mount(
-    app: FastAPI, engine: EngineClient, settings: UiSettings, loading: LoadOptions, url: str
+    app: FastAPI, models: ModelManager, settings: UiSettings, url: str
 ) -> contextlib.AbstractAsyncContextManager[None]:
     """Gives the pages every path that `app` has no route for. Call it, and enter it, on the engine's loop."""
     workspace = Workspace(
-        engine,
-        loading,
+        models,
         settings.user_data,
         settings_file=settings.settings_file,
         saves_chats=not settings.multi_user,
@@ -46,7 +44,7 @@ def mount(
 
 
 class Gateway:
-    """An ASGI app. Importing Gradio takes seconds, and a request for the page that comes sooner waits."""
+    """The ASGI app in front of Gradio. That takes seconds to import, and earlier requests wait for it."""
 
     def __init__(self, site: Site, otherwise: ASGIApp) -> None:
         self._site = site

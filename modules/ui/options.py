@@ -1,4 +1,4 @@
-"""What the command line says about the pages. It imports no web library."""
+"""The page's settings from the command line. It imports no web library."""
 
 from dataclasses import dataclass
 from pathlib import Path

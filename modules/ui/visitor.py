@@ -1,4 +1,4 @@
-"""Who is asking, and what they may do."""
+"""Identifies the sender of a request to the page, and their rights."""
 
 import re
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ class Forbidden(ActionError):
 
 @dataclass(frozen=True, slots=True)
 class Visitor:
+    """The sender of a request to the page: their account and their rights."""
+
     account: Account
     user: str | None
     admin: bool
@@ -38,7 +40,7 @@ class Visitor:
 
 @dataclass(frozen=True, slots=True)
 class Site:
-    """What every route and callback works with."""
+    """The workspace and the page's flags, which every route and callback works with."""
 
     workspace: Workspace
     settings: UiSettings

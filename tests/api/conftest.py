@@ -7,6 +7,7 @@ from halfbyte.modules.api.app import create_app
 from halfbyte.modules.api.metrics import Metrics
 from halfbyte.modules.api.service import Service
 from halfbyte.modules.model.options import LoadOptions
+from halfbyte.modules.serving.models import ModelManager
 from tests.server_process import ServerProcess
 from tests.tiny_models import CHATML, build_model
 
@@ -71,4 +72,5 @@ def bearer(key):
 
 def app_of(engine, folder):
     """The API in this process, with no guard."""
-    return create_app(Service(engine, LoadOptions(model="", model_dir=folder), folder), Metrics(engine))
+    models = ModelManager(engine, LoadOptions(model="", model_dir=folder), folder)
+    return create_app(Service(models, folder), Metrics(engine))

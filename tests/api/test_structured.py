@@ -5,11 +5,9 @@ from typing import Literal
 
 import openai
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
-from halfbyte.modules.serving.tool_calls import ToolCallParser
+from tests.serving.replies import LLAMA, REPLIES
 
 ASK = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "seed": 1}
 
@@ -25,20 +23,6 @@ class Forecast(BaseModel):
 
 
 TOOLS = [openai.pydantic_function_tool(Forecast), {"type": "function", "function": {"name": "now"}}]
-HERMES = '<tool_call>\n{"name": "now", "arguments": {"zone": "é"}}\n</tool_call>'
-LLAMA = '{"name": "now", "parameters": {"zone": "é"}}'
-CALL = ("now", '{"zone": "é"}')
-REPLIES = [
-    (HERMES, "", [CALL]),
-    (f"Let me look.\n{HERMES}\n{HERMES}\n", "Let me look.", [CALL, CALL]),
-    (HERMES.removesuffix("\n</tool_call>"), "", [CALL]),
-    (LLAMA, "", [CALL]),
-    (f" {LLAMA}; {LLAMA}", "", [CALL, CALL]),
-    *(
-        (text, text, [])
-        for text in ("a < b <tool \n", '{"name": "Ann"}', '{"name": []}', "<tool_call>{oops", f"Try {LLAMA}")
-    ),
-]
 
 
 def both_ways(client, **request):
@@ -124,12 +108,3 @@ def test_with_tool_choice_none_a_call_is_text(client):
         "extra_body": {"grammar": f"start: {json.dumps(LLAMA)}"},
     }
     assert client.chat.completions.create(**ASK, **settings).choices[0].message.content == LLAMA
-
-
-@given(reply=st.sampled_from(REPLIES), cuts=st.lists(st.integers(0, 80)))
-def test_calls_are_found_wherever_the_stream_is_cut(reply, cuts):
-    text, content, calls = reply
-    finder, cuts = ToolCallParser({"now"}), sorted(cuts)
-    sent = "".join(finder.add(text[start:end]) for start, end in zip([0, *cuts], [*cuts, None], strict=True))
-    rest, found = finder.finish()
-    assert (sent + rest, [(call.name, call.arguments) for call in found]) == (content, calls)

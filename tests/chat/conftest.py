@@ -6,6 +6,7 @@ import pytest
 from halfbyte.modules.chat.workspace import Workspace
 from halfbyte.modules.engine.events import Delta, Finished, Started, Timings
 from halfbyte.modules.model.options import LoadOptions
+from halfbyte.modules.serving.models import ModelManager
 
 
 class NumberingEngine:
@@ -48,7 +49,7 @@ def engine():
 @pytest.fixture
 def open_workspace(engine, tmp_path):
     startup = LoadOptions(model="", model_dir=tmp_path / "models")
-    return lambda **options: Workspace(engine, startup, tmp_path, **options)
+    return lambda **options: Workspace(ModelManager(engine, startup, tmp_path), tmp_path, **options)
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@ import pytest
 
 from halfbyte.modules.chat import replies
 from halfbyte.modules.chat.chat_files import read_chat, to_json
-from halfbyte.modules.chat.prompts import split_reasoning
 from halfbyte.modules.chat.tree import Attachment, Node
 from halfbyte.modules.engine.errors import EngineUnavailable
 from halfbyte.modules.library.cards import Character
@@ -238,17 +237,3 @@ async def test_writing_in_a_chat_that_another_tab_deleted_brings_it_back(tab):
     assert tab.account.history.summaries() == []
     await tab.send("two")
     assert [summary.title for summary in tab.account.history.summaries()] == ["one"]
-
-
-@pytest.mark.parametrize(
-    ("text", "parts"),
-    [
-        ("<think>\nhm\n</think>\n\nYes", ("hm", "Yes", False)),
-        ("<think>hm", ("hm", "", True)),
-        ("hm\n</think>\nYes", ("hm", "Yes", False)),
-        ("Write <think>\n</think> tags", ("", "Write <think>\n</think> tags", False)),
-    ],
-)
-def test_reasoning_is_told_from_the_answer(text, parts):
-    split = split_reasoning(text)
-    assert (split.reasoning, split.answer, split.thinking) == parts

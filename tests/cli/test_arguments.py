@@ -1,6 +1,7 @@
 import socket
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -58,6 +59,13 @@ def test_every_loading_flag_reaches_the_options(tmp_path):
         ("--model_type llama", "--gptq-model-type llama"),
         ("--n_ctx 64", "--ctx-size 64"),
         ("--max_seq_len 64", "--ctx-size 64"),
+        ("-m a", "--model a"),
+        ("--port 9", "--listen-port 9"),
+        ("--port 0", "--port 0 --listen-port 0"),
+        ("--host ::1", "--listen-host ::1"),
+        ("--host 0.0.0.0", "--listen --listen-host 0.0.0.0"),
+        ("--host Box.lan", "--listen --listen-host Box.lan"),
+        ("--host 0.0.0.0 --listen", "--host 0.0.0.0 --listen-host 0.0.0.0"),
         ("--api", "--api-port 5000"),
         ("--api-blocking-port 9", "--api-port 9"),
         ("--api-streaming-port 9", "--api --api-streaming-port 9"),
@@ -91,6 +99,11 @@ def test_listen_chooses_the_host(line, host):
         ("--groupsize 0", "-1 or a size"),
         ("--listen-port 65536", "0 to 65535"),
         ("--listen-host 0.0.0.0", "add --listen"),
+        ("--port 65536", "--port: expected a whole number from 0 to 65535"),
+        ("--port 1 --listen-port 2", "--port 1 contradicts --listen-port 2"),
+        ("--host :: --listen-host ::1", "--host :: contradicts --listen-host ::1"),
+        ("--host 127.0.0.1 --listen", "contradicts --listen"),
+        ("--host=", "empty"),
         ("--cpu --kernels cuda", "contradicts"),
         ("--nowebui --no-stream", "--nowebui turns off"),
         ("--share", "--listen with --api-key"),
@@ -125,6 +138,9 @@ def test_accounts_come_from_the_flag_and_the_file_and_no_secret_is_in_a_repr(tmp
     [
         ("", False),
         ("--listen", True),
+        ("--host 0.0.0.0", True),
+        ("--host 0.0.0.0 --api-key k", False),
+        ("--host localhost", False),
         ("--listen --admin-key k", True),
         ("--listen --api-key k", False),
         ("--listen --gradio-auth u:p", False),
@@ -135,6 +151,14 @@ def test_accounts_come_from_the_flag_and_the_file_and_no_secret_is_in_a_repr(tmp
 def test_an_open_server_warns(line, warns, caplog):
     warn_if_exposed(settings(line))
     assert ("add --api-key" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(("host", "allowed"), [("0.0.0.0", True), ("127.0.0.1", False)])
+def test_an_open_host_answers_to_the_machines_own_names(host, allowed, monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "box")
+    access = settings(f"--host {host}").access
+    assert access.allows_host("192.0.2.7:7860") == access.allows_host("box.local") == allowed
+    assert not access.allows_host("example.org")
 
 
 def test_the_idle_timeout_is_in_minutes():
@@ -149,6 +173,13 @@ def test_a_port_in_use_is_reported_before_the_model_is_looked_for(verbose, capsy
     err = capsys.readouterr().err
     assert f"port {port} is in use" in err.splitlines()[-1]
     assert ("Traceback" in err) == bool(verbose)
+
+
+@pytest.mark.parametrize("flag", ["--port", "--listen-port"])
+def test_advice_about_a_port_names_the_flag_that_was_typed(flag, capsys):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        assert main(["--host", "127.0.0.1", flag, str(holder.getsockname()[1])]) == 1
+    assert flag in capsys.readouterr().err
 
 
 def test_an_os_error_names_its_file(monkeypatch, tmp_path, capsys):
@@ -187,3 +218,12 @@ def test_help_imports_no_web_library(command):
     assert "argparse" in imported
     assert not imported & {"fastapi", "gradio", "pydantic", "starlette", "uvicorn"}
     assert "--verbose" in done.stdout
+
+
+def test_the_version_is_printed_before_the_server_is_imported():
+    line = [sys.executable, "-X", "importtime", CHECKOUT / "server.py", "--cpu", "--version"]
+    done = subprocess.run(line, capture_output=True, text=True, timeout=120, check=True)
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
+    assert done.stdout == f"halfbyte {project['version']}\n"
+    imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
+    assert "argparse" in imported and not imported & {"asyncio", "torch", "yaml"}

@@ -3,10 +3,12 @@ import sys
 import psutil
 import pytest
 
-from halfbyte.modules.chat.compare import first_divergence
-from halfbyte.modules.chat.token_probabilities import TokenChoice
+from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.library.errors import ActionError
+from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.serving import jobs
+from halfbyte.modules.serving.model_jobs import ModelJobs
+from halfbyte.modules.serving.models import ModelManager
 from tests.chat.conftest import until
 
 pytestmark = pytest.mark.anyio
@@ -39,24 +41,9 @@ async def test_a_failure_reads_as_on_the_command_line():
 
 
 @pytest.mark.parametrize("name", ["../elsewhere", "/", "--force", "org/hub-id"])
-def test_a_page_can_name_only_a_local_model(workspace, name):
-    models = workspace.models
+def test_a_page_can_name_only_a_local_model(tmp_path, name):
+    models = ModelJobs(ModelManager(EngineClient(), LoadOptions(model="", model_dir=tmp_path), tmp_path))
     for start in (models.load, lambda name: models.convert(name, "marlin")):
         with pytest.raises(ActionError, match="There is no model"):
             start(name)
     assert models.jobs.listing() == []
-
-
-@pytest.mark.parametrize(
-    ("first", "second", "places"),
-    [
-        ("a| b| c", "a| b| d", (2, 2)),
-        ("a|b| cat", "ab| c|ow", (2, 2)),  # two vocabularies
-        ("a| b|", "a| b| c", (2, 2)),  # one ends
-        ("a| b", "a| b| c", None),  # one is still being written
-        ("a| b|", "a| b|", None),
-    ],
-)
-def test_where_two_replies_part(first, second, places):
-    replies = [[TokenChoice(text, 1.0) for text in reply.split("|")] for reply in (first, second)]
-    assert first_divergence(*replies) == places

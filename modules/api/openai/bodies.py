@@ -9,9 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt
 from halfbyte.modules.api.errors import Json
 from halfbyte.modules.api.fields import GenerationFields, ListOf
 from halfbyte.modules.engine.errors import RequestError
-from halfbyte.modules.engine.prompt.tools import forced_call
 from halfbyte.modules.engine.request import Chat, Grammar, Message, ToolCall, require_between
 from halfbyte.modules.library.cards import Character
+from halfbyte.modules.serving.tool_calls import Tools
 
 MAX_CHOICES = 128  # n, times the prompts
 MAX_LOGPROBS = 20
@@ -31,11 +31,16 @@ class ResponseFormat(BaseModel):
 
 
 class Body(GenerationFields):
+    """The fields that completions and chat completions share."""
+
     model: str | None = Field(None, description="A local model is loaded; other names mean the loaded one")
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
+
+    def to_tools(self) -> Tools:
+        return Tools()
 
     def _grammar(self) -> Grammar | None:
         other, wanted = super()._grammar(), self.response_format
@@ -161,7 +166,7 @@ class ChatBody(Body):
         "name2": ("bot_name",),
     }
 
-    def chat(self, card: Character | None, template: str | None) -> Chat:
+    def chat(self, card: Character | None) -> Chat:
         card = card or Character("Assistant")
         given = Character(
             self.name2 or card.name, self.context or card.context, self.greeting or card.greeting
@@ -181,8 +186,8 @@ class ChatBody(Body):
             assistant_name=speaker.name,
             continue_last=self.continue_,
             transcript=self.mode == "chat",
-            template=self.instruction_template_str or template,
-            tools=tuple(tool.model_dump(exclude_none=True) for tool in self.offered_tools),
+            template=self.instruction_template_str or None,
+            tools=self.to_tools().offered,
             enable_thinking=self.chat_template_kwargs.enable_thinking if thinking is None else thinking,
         )
 
@@ -190,13 +195,11 @@ class ChatBody(Body):
         options = [f"chat_template_kwargs.{name}" for name in self.chat_template_kwargs.model_extra or ()]
         return [*super().ignored(), *options, *([] if self.add_bos_token else ["add_bos_token"])]
 
-    @property
-    def offered_tools(self) -> list[Tool]:
-        return [] if self.tool_choice == "none" else self.tools
-
-    @property
-    def forces_call(self) -> bool:
-        return self.tool_choice not in ("none", "auto")
+    def to_tools(self) -> Tools:
+        definitions = tuple(tool.model_dump(exclude_none=True) for tool in self.tools)
+        if isinstance(self.tool_choice, Tool):
+            return Tools(definitions, "required", self.tool_choice.function.name, self.parallel_tool_calls)
+        return Tools(definitions, self.tool_choice, parallel=self.parallel_tool_calls)
 
     def options(self) -> Json:
         """The Request's fields that only this route sets."""
@@ -205,13 +208,6 @@ class ChatBody(Body):
         options: Json = {"logprobs": self.top_logprobs if self.logprobs else None}
         if self.max_completion_tokens is not None:
             options["max_tokens"] = self.max_completion_tokens
-        if self.forces_call:
-            named = self.tool_choice.function.name if isinstance(self.tool_choice, Tool) else None
-            allowed = [tool.function for tool in self.tools if named in (None, tool.function.name)]
-            if not allowed:
-                raise RequestError(
-                    f"tool_choice asks for {named or 'a call'}, but tools lacks it", "tool_choice"
-                )
-            no_arguments = {"additionalProperties": False}
-            options["grammar"] = forced_call({each.name: each.parameters or no_arguments for each in allowed})
+        if grammar := self.to_tools().grammar():
+            options["grammar"] = grammar
         return options

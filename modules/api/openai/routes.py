@@ -8,10 +8,11 @@ from starlette.requests import HTTPConnection
 
 from halfbyte.modules.api.disconnect import GenerationResponse
 from halfbyte.modules.api.errors import HttpError
+from halfbyte.modules.api.fields import warn_ignored
 from halfbyte.modules.api.openai.bodies import ChatBody, CompletionBody
 from halfbyte.modules.api.openai.replies import ChatReply, CompletionReply
 from halfbyte.modules.api.openai.schemas import ChatCompletion, Completion, Model, Models, or_stream
-from halfbyte.modules.api.service import Service, warn_ignored
+from halfbyte.modules.api.service import Service
 from halfbyte.modules.engine.request import Request
 
 
@@ -23,7 +24,7 @@ def openai_routes(service: Service) -> APIRouter:
     async def models() -> Models:
         """The loaded model, and then the other local ones."""
         info = service.engine.info
-        names = dict.fromkeys([*([info.name] if info else []), *await service.local_models()])
+        names = dict.fromkeys([*([info.name] if info else []), *await service.models.local_names()])
         return Models(data=[Model(id=name, created=created) for name in names])
 
     @router.get("/models/{name}")
@@ -36,7 +37,7 @@ def openai_routes(service: Service) -> APIRouter:
     @router.post("/completions", responses=or_stream(Completion))
     async def completions(body: CompletionBody, connection: HTTPConnection) -> Response:
         """Continues texts or lists of token ids."""
-        preset = service.preset(body)
+        preset = service.preset(body.preset)
         requests = [body.to_request(prompt, preset, **body.options()) for prompt in body.prompts()]
         choices = [choice for request in requests for choice in _variants(request, body.n)]
         events = service.generate(connection, choices, await service.model_named(connection, body.model))
@@ -48,9 +49,8 @@ def openai_routes(service: Service) -> APIRouter:
     async def chat_completions(body: ChatBody, connection: HTTPConnection) -> Response:
         """Writes the assistant's next turn."""
         named = await service.model_named(connection, body.model)
-        request = body.to_request(
-            service.chat(connection, body, named), service.preset(body), **body.options()
-        )
+        chat = body.chat(service.character(body.character))
+        request = body.to_request(chat, service.preset(body.preset), **body.options())
         choices = _variants(request, body.n)
         events = service.generate(connection, choices, named)
         return GenerationResponse(events, ChatReply(body, choices, warn_ignored(body.ignored())).respond)

@@ -5,17 +5,6 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 
-class ErrorDetail(BaseModel):
-    message: str
-    type: Literal["invalid_request_error", "server_error"]
-    param: str | None
-    code: str | None
-
-
-class Error(BaseModel):
-    error: ErrorDetail
-
-
 class Model(BaseModel):
     id: str
     object: Literal["model"] = "model"
@@ -120,14 +109,6 @@ class ChatCompletion(Generated):
     choices: list[ChatChoice]
 
 
-Responses = dict[int | str, dict[str, Any]]
-
-ERRORS: Responses = {
-    "4XX": {"model": Error, "description": "The request is refused"},
-    503: {"model": Error, "description": "No model can answer"},
-}
-
-
-def or_stream(model: type[BaseModel]) -> Responses:
+def or_stream(model: type[BaseModel]) -> dict[int | str, dict[str, Any]]:
     stream = {"text/event-stream": {"schema": {"type": "string"}}}
     return {200: {"model": model, "description": "The reply, or with `stream` its chunks", "content": stream}}

@@ -9,13 +9,15 @@ from starlette.requests import HTTPConnection
 
 from halfbyte.modules.api.disconnect import GenerationResponse
 from halfbyte.modules.api.errors import json_response
-from halfbyte.modules.api.fields import GenerationFields, ListOf
+from halfbyte.modules.api.fields import GenerationFields, ListOf, warn_ignored
 from halfbyte.modules.api.guard import require_admin
+from halfbyte.modules.api.logprobs import logprobs_by_token
 from halfbyte.modules.api.openai.bodies import ChatBody
-from halfbyte.modules.api.openai.replies import logprobs_by_token
-from halfbyte.modules.api.service import Events, LoadArguments, Service, warn_ignored
+from halfbyte.modules.api.service import Service
+from halfbyte.modules.api.textgen.load_arguments import LoadArguments, to_choices
 from halfbyte.modules.engine.events import Delta
 from halfbyte.modules.engine.request import MAX_ALTERNATIVES
+from halfbyte.modules.serving.output import Events
 
 
 class Text(BaseModel):
@@ -78,13 +80,13 @@ def internal_routes(service: Service) -> APIRouter:
     @router.get("/model/list")
     async def model_list(connection: HTTPConnection) -> ModelNames:
         require_admin(connection, "This route")
-        return ModelNames(model_names=await service.local_models())
+        return ModelNames(model_names=await service.models.local_names())
 
     @router.post("/model/load")
     async def model_load(body: LoadBody, connection: HTTPConnection) -> Literal["OK"]:
         """Answers once the model is ready. If it fails, the previous one comes back."""
         warn_ignored(["instruction_template"] if body.instruction_template else [])
-        await service.load(connection, body.model_name, body.args, body.instruction_template_str)
+        await service.load(connection, body.model_name, to_choices(body.args), body.instruction_template_str)
         return "OK"
 
     @router.post("/model/unload")
@@ -114,15 +116,15 @@ def internal_routes(service: Service) -> APIRouter:
     @router.post("/chat-prompt")
     async def chat_prompt(body: ChatBody, connection: HTTPConnection) -> Rendered:
         """The text that a chat completion would give the loaded model."""
-        request = body.to_request(service.chat(connection, body), None, **body.options())
-        return Rendered(prompt=(await engine.render(request)).text or "")
+        request = body.to_request(body.chat(service.character(body.character)), None, **body.options())
+        return Rendered(prompt=(await service.render(connection, request)).text or "")
 
     @router.post("/logits", response_model=dict[str, float])
     async def logits(body: LogitsBody, connection: HTTPConnection) -> Response:
         """The likeliest next tokens and their probabilities, best first."""
         warn_ignored(body.ignored())
         scoring = {"max_tokens": 1, "logprobs": body.top_logits, "score_after_sampling": body.use_samplers}
-        request = body.to_request(body.prompt, service.preset(body), **scoring)
+        request = body.to_request(body.prompt, service.preset(body.preset), **scoring)
         return GenerationResponse(service.generate(connection, [request]), _probabilities)
 
     return router

@@ -13,12 +13,14 @@ from starlette.requests import HTTPConnection
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.api.disconnect import GenerationResponse, race
 from halfbyte.modules.api.errors import HttpError, Json, describe, json_response, malformed
-from halfbyte.modules.api.fields import GenerationFields
+from halfbyte.modules.api.fields import GenerationFields, warn_ignored
 from halfbyte.modules.api.guard import require_admin
 from halfbyte.modules.api.limits import check_nesting
-from halfbyte.modules.api.service import Events, LoadArguments, Service, warn_ignored
+from halfbyte.modules.api.service import Service
+from halfbyte.modules.api.textgen.load_arguments import LoadArguments, to_choices
 from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.engine.events import Delta
+from halfbyte.modules.serving.output import Events
 
 CHAT_POINTER = "This route is gone; use /v1/chat/completions, which takes character, mode and continue_"
 # The values of /run/textgen's list. The oldest form has 14, without the eighth and the last.
@@ -78,7 +80,7 @@ def legacy_routes(service: Service) -> APIRouter:
 
     def start(connection: HTTPConnection, body: GenerateBody) -> tuple[Events, Json]:
         """The events, and what the reply gains if there are warnings."""
-        request = body.to_request(body.prompt, service.preset(body))
+        request = body.to_request(body.prompt, service.preset(body.preset))
         warnings = warn_ignored(body.ignored())
         return service.generate(connection, [request]), {"warnings": warnings} if warnings else {}
 
@@ -124,13 +126,13 @@ def legacy_routes(service: Service) -> APIRouter:
         if not body.action:
             return json_response(await model_name())
         if body.action == "list":
-            return json_response({"result": await service.local_models()})
+            return json_response({"result": await service.models.local_names()})
         if body.action == "unload":
             await service.unload(connection)
         elif body.action == "load":
             require_admin(connection, "Loading a model")
             try:
-                await service.load(connection, body.model_name, body.args)
+                await service.load(connection, body.model_name, to_choices(body.args))
             except HalfbyteError as error:
                 return json_response(describe(error)[1])
         info = engine.info

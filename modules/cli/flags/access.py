@@ -36,21 +36,22 @@ def add_access_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def access_settings(args: argparse.Namespace) -> Access:
+def access_settings(args: argparse.Namespace, host: str | None, exposed: bool) -> Access:
+    """`host` is the address, if one was named. An `exposed` server is meant for other machines too."""
     accounts = {} if args.gradio_auth is None else _accounts(args.gradio_auth, "--gradio-auth")
     if (path := args.gradio_auth_path) is not None:
         accounts |= _accounts(read_text(path), str(path))
     if accounts and args.nowebui:
         raise UsageError("--gradio-auth is for the page, which --nowebui turns off; use --api-key")
-    names = {args.listen_host} - {None}
-    if args.listen:
+    names = {host} if host else set()
+    if exposed:
         machine = socket.gethostname()
         names |= {machine, f"{machine.partition('.')[0]}.local"}
     return Access(
         api_key=args.api_key,
         admin_key=args.admin_key,
         accounts=accounts,
-        any_address=args.listen,
+        any_address=exposed,
         machine_names=frozenset(map(str.lower, names)),
         hosts=frozenset(map(str.lower, args.allow_host)),
         origins=frozenset(args.allow_origin),

@@ -1,4 +1,4 @@
-"""What every command's parser shares."""
+"""The argument parser, actions and types that every command shares."""
 
 import argparse
 from collections.abc import Callable
@@ -12,7 +12,7 @@ class UsageError(HalfbyteError):
 
 
 class Parser(argparse.ArgumentParser):
-    """Takes no abbreviations, which a later flag could make ambiguous, and reports a mistake in one line."""
+    """A parser that reports a mistake in one line. It takes no abbreviations, which new flags could break."""
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **settings)
@@ -30,6 +30,19 @@ class Replaced(argparse.Action):
 
     def __call__(self, parser: object, namespace: object, values: object, flag: str | None = None) -> None:
         raise UsageError(f"{flag} is not supported; use {self.const}")
+
+
+class PrintVersion(argparse.Action):
+    """--version. argparse's own action would have the version looked up at every start."""
+
+    def __init__(self, option_strings: list[str], dest: str) -> None:
+        super().__init__(option_strings, dest, nargs=0, default=argparse.SUPPRESS, help="print the version")
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"halfbyte {version('halfbyte')}")
+        parser.exit()
 
 
 def integer(minimum: int, maximum: int | None = None) -> Callable[[str], int]:

@@ -13,11 +13,13 @@ from halfbyte.modules.cli.flags.ui import add_ui_arguments, ui_settings
 from halfbyte.modules.model.options import DEFAULT_SPECULATION, LoadOptions
 from halfbyte.modules.ui.options import UiSettings
 
-API_PORT, STREAMING_PORT = 5000, 5005
+PORT, API_PORT, STREAMING_PORT = 7860, 5000, 5005
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
+    """All that the server's command line says."""
+
     loading: LoadOptions  # its `model` is empty if none was named
     host: str
     port: int  # 0 takes any free one
@@ -30,18 +32,26 @@ class Settings:
 
 
 def add_server_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", help=f"{MODEL_HELP} (default: the local model, if there is only one)")
+    parser.add_argument(
+        "-m", "--model", help=f"{MODEL_HELP} (default: the local model, if there is only one)"
+    )
     add_loading_arguments(parser)
     group = parser.add_argument_group("serving")
+    group.add_argument(
+        "--host",
+        type=_address,
+        metavar="H",
+        help="the address; 0.0.0.0 accepts connections from other machines (default: 127.0.0.1)",
+    )
+    group.add_argument(
+        "--port",
+        type=integer(0, 65535),
+        metavar="P",
+        help=f"the port of the page and the API; 0 takes a free one (default: {PORT})",
+    )
     group.add_argument("--listen", action="store_true", help="accept connections from other machines")
     group.add_argument("--listen-host", metavar="H", help="with --listen, the address (default: 0.0.0.0)")
-    group.add_argument(
-        "--listen-port",
-        type=integer(0, 65535),
-        default=7860,
-        metavar="P",
-        help="the port of the page and the API; 0 takes a free one (default: %(default)s)",
-    )
+    group.add_argument("--listen-port", type=integer(0, 65535), metavar="P", help="the same as --port")
     group.add_argument("--nowebui", action="store_true", help="serve the API alone")
     group.add_argument(
         "--api", action="store_true", help=f"serve the API on ports {API_PORT} and {STREAMING_PORT} too"
@@ -87,9 +97,7 @@ def add_server_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def server_settings(args: argparse.Namespace) -> Settings:
-    host = args.listen_host or ("0.0.0.0" if args.listen else "127.0.0.1")
-    if not args.listen and not is_loopback(host):
-        raise UsageError(f"--listen-host {host} opens the server to other machines; add --listen to allow it")
+    host, exposed = _host(args)
     if args.draft_model and not args.speculate:
         raise UsageError("--speculate 0 leaves --draft-model nothing to do; drop one of them")
     api_port = args.api_port
@@ -98,13 +106,13 @@ def server_settings(args: argparse.Namespace) -> Settings:
     return Settings(
         loading=replace(load_options(args), speculate=args.speculate, draft_model=args.draft_model or None),
         host=host,
-        port=args.listen_port,
+        port=_port(args),
         api_port=api_port,
         streaming_port=args.api_streaming_port,
         idle_seconds=60 * args.idle_timeout or None,
         web_ui=not args.nowebui,
         ui=ui_settings(args),
-        access=access_settings(args),
+        access=access_settings(args, args.host or args.listen_host, exposed),
     )
 
 
@@ -113,6 +121,37 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def _host(args: argparse.Namespace) -> tuple[str, bool]:
+    """The address, and whether other machines are meant to connect."""
+    if args.host is None:
+        host = args.listen_host or ("0.0.0.0" if args.listen else "127.0.0.1")
+        if not args.listen and not is_loopback(host):
+            raise UsageError(
+                f"--listen-host {host} opens the server to other machines; add --listen to allow it"
+            )
+        return host, args.listen
+    if args.listen_host not in (None, args.host):
+        raise UsageError(f"--host {args.host} contradicts --listen-host {args.listen_host}; drop one of them")
+    if args.listen and is_loopback(args.host):
+        raise UsageError(
+            f"--host {args.host} keeps other machines out, which contradicts --listen; drop one of them"
+        )
+    return args.host, not is_loopback(args.host)
+
+
+def _port(args: argparse.Namespace) -> int:
+    ports = {args.port, args.listen_port} - {None}
+    if len(ports) > 1:
+        raise UsageError(f"--port {args.port} contradicts --listen-port {args.listen_port}; drop one of them")
+    return ports.pop() if ports else PORT
+
+
+def _address(text: str) -> str:
+    if not text.strip():  # such as an unset shell variable, which must not open the server
+        raise argparse.ArgumentTypeError("the address is empty; give one, or drop the flag")
+    return text
 
 
 def _minutes(text: str) -> float:

@@ -48,6 +48,7 @@ async def _refusal(request: Request, error: Exception) -> JSONResponse:
 
 def _status_routes(site: Site) -> APIRouter:
     router, engine, models = APIRouter(), site.workspace.engine, site.workspace.models
+    model_jobs = site.workspace.model_jobs
 
     @router.get("/status")
     async def status(visitor: CurrentVisitor) -> Json:
@@ -60,8 +61,8 @@ def _status_routes(site: Site) -> APIRouter:
             and {"name": info.name, "bits": info.bits, "summary": info.summary, "context": limit},
             "local": None if info else list(models.folders()),
             "recommended": RECOMMENDED,
-            "jobs": [dataclasses.asdict(job) for job in models.jobs.listing() if visitor.admin],
-            "jobsEnded": models.jobs.ended,
+            "jobs": [dataclasses.asdict(job) for job in model_jobs.jobs.listing() if visitor.admin],
+            "jobsEnded": model_jobs.jobs.ended,
             "theme": preferences.theme,
             "user": visitor.user,
             "admin": visitor.admin,
@@ -74,14 +75,14 @@ def _status_routes(site: Site) -> APIRouter:
     ) -> None:
         visitor.require_admin()
         if name is None:
-            models.get_recommended()
+            model_jobs.get_recommended()
         else:
-            models.load(name)
+            model_jobs.load(name)
 
     @router.post("/jobs/{job}/cancel")
     async def cancel(visitor: CurrentVisitor, job: int) -> None:
         visitor.require_admin()
-        models.jobs.cancel(job)
+        model_jobs.jobs.cancel(job)
 
     @router.get("/katex")
     async def katex() -> dict[str, str]:

@@ -110,8 +110,8 @@ def chat_routes(site: Site) -> APIRouter:
     @router.get("/chats/{chat}/export.{format}")
     async def export(visitor: CurrentVisitor, chat: str, format: Literal["json", "md"]) -> Response:
         tree = visitor.account.history.get(chat)
-        names = conversations.speakers(visitor.account, tree)
-        data = to_json(tree) if format == "json" else to_markdown(tree, names.user_name, names.name)
+        speaker = conversations.speakers(visitor.account, tree)
+        data = to_json(tree) if format == "json" else to_markdown(tree, speaker.user_name, speaker.name)
         return download(tree.title, f".{format}", data)
 
     return router

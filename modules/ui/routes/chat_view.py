@@ -6,9 +6,9 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from halfbyte.modules.chat.account import Account
-from halfbyte.modules.chat.prompts import split_reasoning
 from halfbyte.modules.chat.replies import Reply
 from halfbyte.modules.chat.tree import Node, Tree
+from halfbyte.modules.serving.reasoning import split_reasoning
 from halfbyte.modules.ui.routes.markdown import GrowingMarkdown, Markdown
 from halfbyte.modules.ui.visitor import Site
 
@@ -18,7 +18,7 @@ Json = dict[str, Any]
 
 
 class ChatView:
-    """Only the `html` and `blocks` that it gives are markup. The page shows all else as text."""
+    """Renders chats as JSON for the page. Only `html` and `blocks` are markup; all else shows as text."""
 
     def __init__(self, site: Site) -> None:
         self._workspace = site.workspace

@@ -1,4 +1,4 @@
-"""What the routes under /ui/ share: their input types, and their kinds of response."""
+"""The input and response types that the routes under /ui/ share."""
 
 import contextlib
 import json

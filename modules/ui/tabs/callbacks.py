@@ -69,6 +69,8 @@ def dropdown(label: str, choices: Sequence[Any] = (), **options: Any) -> gr.Drop
 
 @dataclass(slots=True)
 class Interaction:
+    """One event from a browser: who sent it, its data, and the notice that goes back."""
+
     visitor: Visitor
     data: Any  # what a widget's script sent with its event
     notice: dict[str, Any] = field(default_factory=dict)
@@ -78,9 +80,10 @@ class Interaction:
 
 
 class Callbacks:
-    """A handler takes a Interaction and the inputs' values, and returns or yields Updates.
+    """Registers handlers for Gradio's events.
 
-    All run on the engine's loop. They keep nothing in Gradio's sessions, so a tab outlives a restart.
+    A handler takes an Interaction and the inputs' values, and returns or yields Updates. All run on the
+    engine's loop. They keep nothing in Gradio's sessions, so a tab outlives a restart.
     """
 
     def __init__(self, site: Site) -> None:

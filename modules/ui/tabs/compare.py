@@ -73,13 +73,9 @@ class CompareTab:
         interaction.visitor.require_admin()
         if not (text or "").strip():
             raise ActionError("Type a prompt first")
+        models = self._workspace.models
         sides = [
-            Side(
-                name,
-                self._workspace.models.options(
-                    name, {"bits": None if bits == "" else bits, "group_size": None}
-                ),
-            )
+            Side(name, await models.options(name, {"bits": None if bits == "" else bits, "group_size": None}))
             for name, bits in zip(picked[:2], picked[2:], strict=True)
         ]
         prompt = Chat((Message("user", text),)) if kind == "chat" else text

@@ -35,7 +35,8 @@ FORMATS = [
 class ModelsTab:
     def __init__(self, callbacks: Callbacks, tab: gr.Tab) -> None:
         self._engine = callbacks.site.workspace.engine
-        models = self._models = callbacks.site.workspace.models
+        self._models = callbacks.site.workspace.models
+        work = self._model_jobs = callbacks.site.workspace.model_jobs
         heading(
             "Models", "Load one that is on this machine, download another, or make one smaller and faster."
         )
@@ -76,9 +77,9 @@ class ModelsTab:
         on(self.table.select, self._load_or_unload, [], [self.table])
         on(self.to_load.select, lambda interaction, name: self._show_choices(name), [self.to_load], fields)
         on(load.click, self._load, [self.to_load, *fields])
-        on([download.click, hub_id.submit], self._as_admin(lambda id: models.download(id or "")), [hub_id])
-        on(quantize.click, self._as_admin(models.quantize), [self.to_quantize, bits, group_size, calibration])
-        on(convert.click, self._as_admin(models.convert), [self.to_convert, target])
+        on([download.click, hub_id.submit], self._as_admin(lambda id: work.download(id or "")), [hub_id])
+        on(quantize.click, self._as_admin(work.quantize), [self.to_quantize, bits, group_size, calibration])
+        on(convert.click, self._as_admin(work.convert), [self.to_convert, target])
 
     async def _refresh(self, interaction: Interaction, *picked: str | None) -> AsyncGenerator[Updates, None]:
         folders, info = self._models.folders(), self._engine.info
@@ -88,14 +89,15 @@ class ModelsTab:
             kept: dict[str, Any] = {} if name in folders else {"value": first}
             updates[picker] = gr.update(choices=list(folders), **kept)
         if first and picked[0] not in folders:
-            updates |= self._show_choices(first)
+            updates |= await self._show_choices(first)
         yield updates
-        await self._models.catalog.learn(folders.values())
+        await self._models.catalog.inspect(folders.values())
         yield {self.table: self._table(interaction)}
 
-    def _show_choices(self, name: str) -> Updates:
-        values = self._models.choices(name)
-        return {field: "" if values[key] is None else values[key] for key, field in self.choices.items()}
+    async def _show_choices(self, name: str) -> Updates:
+        options = await self._models.options(name, log=False)
+        values = {field: getattr(options, key) for key, field in self.choices.items()}
+        return {field: "" if value is None else value for field, value in values.items()}
 
     def _as_admin(self, start: Any) -> Any:
         def handler(interaction: Interaction, *values: Any) -> None:
@@ -106,12 +108,12 @@ class ModelsTab:
         return handler
 
     def _load(self, interaction: Interaction, name: str, *values: Any) -> None:
-        self._as_admin(self._models.load)(interaction, name, dict(zip(self.choices, values, strict=True)))
+        self._as_admin(self._model_jobs.load)(interaction, name, dict(zip(self.choices, values, strict=True)))
 
     async def _load_or_unload(self, interaction: Interaction) -> Updates:
         interaction.visitor.require_admin()
         if name := interaction.data["name"]:
-            self._as_admin(self._models.load)(interaction, name)
+            self._as_admin(self._model_jobs.load)(interaction, name)
             return {}
         await self._engine.unload()
         interaction.notify("Unloaded the model")
@@ -119,7 +121,7 @@ class ModelsTab:
 
     def _table(self, interaction: Interaction) -> str:
         free, folders = available_memory(), self._models.folders()
-        rows = "".join(self._row(name, self._models.catalog.known(folders[name]), free) for name in folders)
+        rows = "".join(self._row(name, self._models.catalog.cached(folders[name]), free) for name in folders)
         labels = ("Model", "Family", "Format", "Bits", "On disk", f"Memory, of {size(free)} free", "")
         head = "".join(f"<th>{label}</th>" for label in labels)
         table = f'<table class="models"><thead><tr>{head}</tr></thead><tbody>{rows}</tbody></table>'
@@ -129,21 +131,21 @@ class ModelsTab:
             note = f"{'From' if rows else 'There is no model yet in'} {escape(str(self._models.folder))}"
         return f'{table if rows else ""}<p class="quiet footnote">{note}</p>'
 
-    def _row(self, name: str, facts: CatalogEntry | str | None, free: int) -> str:
+    def _row(self, name: str, entry: CatalogEntry | str | None, free: int) -> str:
         info, name_html = self._engine.info, escape(name)
         if info and info.name == name:
             badge = f'<small class="loaded">Loaded as {escape(info.summary)}</small>'
             action = 'data-name="">Unload'
         else:
             badge, action = "", f'data-name="{name_html}" aria-label="Load {name_html}">Load'
-        if isinstance(facts, CatalogEntry):
-            texts = facts.family, facts.format, f"{facts.bits}-bit", size(facts.size_bytes)
-            short = facts.memory_bytes > free and not badge
-            need = bar(facts.memory_bytes / max(free, 1)) + size(facts.memory_bytes) + ", too much" * short
+        if isinstance(entry, CatalogEntry):
+            texts = entry.family, entry.format, f"{entry.bits}-bit", size(entry.size_bytes)
+            short = entry.memory_bytes > free and not badge
+            need = bar(entry.memory_bytes / max(free, 1)) + size(entry.memory_bytes) + ", too much" * short
             cells = "".join(f"<td>{escape(text)}</td>" for text in texts)
             cells += f'<td class="need{" failure" * short}">{need}</td>'
-        elif facts:
-            cells = f'<td colspan="5" class="failure">{escape(facts)}</td>'
+        elif entry:
+            cells = f'<td colspan="5" class="failure">{escape(entry)}</td>'
         else:
             cells = '<td colspan="5" class="quiet">Reading…</td>'
         cells += f'<td class="action"><button class="button" {action}</button></td>'

@@ -79,7 +79,7 @@ class ModelManager:
         without = self._merge(name, dataclasses.replace(flags, bits=None, group_size=None), choices)
         if not is_startup and options != without[0] and await self.catalog.lacks_weights(folder, options):
             options, notes = without
-            notes.append(f"{name} has no weights that suit --gptq-bits and --groupsize, so it goes without")
+            notes.append(f"{name} has no weights that suit --gptq-bits and --groupsize, so they are left out")
         _log(notes if log else [])
         return options
 

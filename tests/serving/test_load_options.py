@@ -157,7 +157,7 @@ async def test_bits_and_group_size_go_to_each_model_that_can_follow_them(
     caplog.set_level("INFO", "halfbyte")
     options = await (await started(f"-m first {flags}")).every_way(name)
     assert (options.bits, options.group_size) == resolved
-    assert ("goes without" in caplog.text) == (options.bits is None)
+    assert ("are left out" in caplog.text) == (options.bits is None)
     assert load(folder / name, bits=options.bits, group_size=options.group_size).info.bits == loaded_bits
 
 

@@ -37,16 +37,17 @@ def _write_shape(shape: str, path: Path, llama_cpp: Path) -> None:
     import gguf
 
     spec, random = shape_spec(shape), np.random.default_rng(0)
-    hidden, mlp, keys = spec.hidden_size, spec.intermediate_size, spec.num_key_value_heads * spec.head_dim
+    attention, mlp = spec.layers[0].mixer, spec.layers[0].feed_forward.intermediate_size
+    hidden, keys = spec.hidden_size, attention.num_key_value_heads * attention.head_dim
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(spec.vocab_size)
     writer.add_context_length(spec.max_position_embeddings)
     writer.add_embedding_length(hidden)
     writer.add_feed_forward_length(mlp)
-    writer.add_block_count(spec.num_hidden_layers)
-    writer.add_head_count(spec.num_attention_heads)
-    writer.add_head_count_kv(spec.num_key_value_heads)
+    writer.add_block_count(len(spec.layers))
+    writer.add_head_count(attention.num_attention_heads)
+    writer.add_head_count_kv(attention.num_key_value_heads)
     writer.add_layer_norm_rms_eps(spec.norm_eps)
 
     def blocks(outputs: int, inputs: int) -> np.ndarray:
@@ -65,7 +66,7 @@ def _write_shape(shape: str, path: Path, llama_cpp: Path) -> None:
     ones = np.ones(hidden, np.float32)
     for name, tensor in {"token_embd": table, "output": table, "output_norm": ones}.items():
         writer.add_tensor(f"{name}.weight", tensor)
-    for layer in range(spec.num_hidden_layers):
+    for layer in range(len(spec.layers)):
         for name in ("attn_norm", "ffn_norm"):
             writer.add_tensor(f"blk.{layer}.{name}.weight", ones)
         for name, tensor in linears.items():

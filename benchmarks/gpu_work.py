@@ -18,8 +18,9 @@ from halfbyte.kernels.cuda.gpu import Gpu, Work, load_cupy, open_gpu
 from halfbyte.kernels.cuda.variants import OLDEST_CAPABILITY
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.engine.speed import Stopwatch
+from halfbyte.modules.model.load import load_shape
 from halfbyte.modules.model.options import LoadOptions
-from halfbyte.modules.model.random_model import shaped_decoder
+from halfbyte.modules.model.plan import plan_load
 
 
 def check(gpu: Gpu) -> dict[str, Any]:
@@ -61,9 +62,9 @@ def decode(gpu: Gpu) -> dict[str, Any]:
 
 
 def _decode_rates(gpu: Gpu, shape: str, tokens: int) -> dict[str, float]:
-    options = LoadOptions(model=shape, model_dir=Path())
+    plan = plan_load(LoadOptions(model=shape, model_dir=Path()))
     stopwatch = Stopwatch(
-        shaped_decoder(shape, options, CudaBackend(gpu), act_order=False, max_rows=512, sequences=2)
+        load_shape(plan, shape, CudaBackend(gpu), act_order=False, max_rows=512, sequences=2)
     )
 
     def rate(measure: Callable[..., float], *arguments: int) -> float:

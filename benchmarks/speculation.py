@@ -11,6 +11,7 @@ from halfbyte.modules.engine.events import Delta, Finished
 from halfbyte.modules.engine.request import Chat, Message, Request, Sampling
 from halfbyte.modules.model.load import load_model
 from halfbyte.modules.model.options import DEFAULT_SPECULATION, LoadOptions
+from halfbyte.modules.model.plan import plan_load
 
 PASSAGE = (
     "The ferry leaves the north pier at seven every morning, and it takes about fourty minutes to reach the "
@@ -50,14 +51,14 @@ def main() -> None:
     parser.add_argument("--model-dir", type=Path, default=CHECKOUT / "models")
     args = parser.parse_args()
     common = {"model_dir": args.model_dir, "threads": args.threads}
-    model = load_model(LoadOptions(model=args.model, bits=args.gptq_bits, **common))
+    model = load_model(plan_load(LoadOptions(model=args.model, bits=args.gptq_bits, **common)))
     draft = (
-        load_model(LoadOptions(model=args.draft_model, bits=4, **common)).decoder
+        load_model(plan_load(LoadOptions(model=args.draft_model, bits=4, **common))).runner
         if args.draft_model
         else None
     )
     engines = [
-        Engine(model.decoder, model.tokenizer, reuse_prefixes=False, speculate=guesses, draft=draft)
+        Engine(model.runner, model.tokenizer, reuse_prefixes=False, speculate=guesses, draft=draft)
         for guesses in (0, DEFAULT_SPECULATION)
     ]
     print("| Task | Plain, tokens/s | Speculating | Ratio |\n|---|--:|--:|--:|")

@@ -1,1 +1,1 @@
-"""Turns model files into a DecoderSpec, its weights and a tokenizer."""
+"""Turns model files into a spec, its weights and a tokenizer."""

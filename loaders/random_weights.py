@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 import torch
 
-from halfbyte.kernels.ops import Norm, Projection, Rotary
+from halfbyte.kernels.ops import Activation, Norm, Projection, Rotary
 from halfbyte.kernels.packing import packed_length
 from halfbyte.kernels.weight import QuantizedWeight
+from halfbyte.loaders.blocks import Block, Mlp, SelfAttention
+from halfbyte.loaders.blocks.block import BlockWeights
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.families.rope import frequencies
-from halfbyte.loaders.spec import DecoderSpec, InputWeights, LayerWeights, OutputWeights
+from halfbyte.loaders.spec import DecoderSpec, InputWeights, LayerSpec, LayerWeights, OutputWeights
 
 SHAPES = {
     # family, vocabulary, hidden, MLP, layers, heads, KV heads, rotated dimensions
@@ -30,72 +32,58 @@ def shape_spec(name: str) -> DecoderSpec:
     if name not in SHAPES:
         raise LoadError(f"there is no shape {name!r}; choose one of {', '.join(SHAPES)}")
     family, vocabulary, hidden, mlp, layers, heads, kv_heads, rotated = SHAPES[name]
+    attention = SelfAttention(
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        head_dim=hidden // heads,
+        rotary=Rotary(tuple(frequencies(rotated).tolist()), family == "gptj") if rotated else None,
+    )
+    activation: Activation = "silu" if family == "llama" else "relu" if family == "opt" else "gelu"
     return DecoderSpec(
         family=family,
         vocab_size=vocabulary,
         hidden_size=hidden,
-        intermediate_size=mlp,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=kv_heads,
-        head_dim=hidden // heads,
+        layers=(LayerSpec(attention, Mlp(mlp, activation, gated=family == "llama")),) * layers,
         max_position_embeddings=2048,
-        activation="silu" if family == "llama" else "relu" if family == "opt" else "gelu",
         norm_kind="rms" if family == "llama" else "layer",
         norm_eps=1e-5,
-        gated=family == "llama",
-        rotary=Rotary(tuple(frequencies(rotated).tolist()), family == "gptj") if rotated else None,
         parallel_residual=family in ("gptneox", "gptj"),
     )
 
 
 @dataclass(frozen=True, slots=True)
 class RandomWeights:
-    """A WeightSource that gives the same weights each time. 16 `bits` are floats."""
+    """A WeightReader that gives the same weights each time. 16 `bits` are floats."""
 
     spec: DecoderSpec
     bits: int = 4
     group_size: int = 128  # -1 is per-channel
     act_order: bool = False
 
-    @property
-    def layer_weights(self) -> int:
-        """How many weights the layers' linears hold in all."""
-        spec = self.spec
-        attention = 2 * (spec.num_attention_heads + spec.num_key_value_heads) * spec.head_dim
-        return (
-            spec.num_hidden_layers
-            * spec.hidden_size
-            * (attention + (2 + spec.gated) * spec.intermediate_size)
-        )
-
     def inputs(self) -> InputWeights:
         spec, random = self.spec, torch.Generator().manual_seed(0)
-        positions = None if spec.rotary else _floats(spec.max_position_embeddings, spec.hidden_size, random)
+        is_learned = spec.family == "opt"
+        positions = _floats(spec.max_position_embeddings, spec.hidden_size, random) if is_learned else None
         return InputWeights(tokens=_floats(spec.vocab_size, spec.hidden_size, random), positions=positions)
 
     def layer(self, index: int) -> LayerWeights:
-        spec, random = self.spec, torch.Generator().manual_seed(index + 2)
-        hidden, mlp = spec.hidden_size, spec.intermediate_size
-        queries, keys = spec.num_attention_heads * spec.head_dim, spec.num_key_value_heads * spec.head_dim
-        return LayerWeights(
-            attention_norm=self._norm(),
-            query=self._projection(queries, hidden, random),
-            key=self._projection(keys, hidden, random),
-            value=self._projection(keys, hidden, random),
-            output=self._projection(hidden, queries, random),
-            mlp_norm=self._norm(),
-            gate=self._projection(mlp, hidden, random) if spec.gated else None,
-            up=self._projection(mlp, hidden, random),
-            down=self._projection(hidden, mlp, random),
-        )
+        random = torch.Generator().manual_seed(index + 2)
+        return LayerWeights(*(self._block(block, random) for block in self.spec.layers[index]))
 
     def outputs(self) -> OutputWeights:
         head = _floats(self.spec.vocab_size, self.spec.hidden_size, torch.Generator().manual_seed(1))
-        return OutputWeights(norm=self._norm(), head=Projection(head))
+        return OutputWeights(norm=self._norm(self.spec.hidden_size), head=Projection(head))
 
-    def _norm(self) -> Norm:
-        ones = torch.ones(self.spec.hidden_size)
+    def _block(self, block: Block, random: torch.Generator) -> BlockWeights:
+        shapes = block.linear_shapes(self.spec.hidden_size)
+        return BlockWeights(
+            self._norm(self.spec.hidden_size),
+            {role: self._projection(*shape, random) for role, shape in shapes.items()},
+            {role: self._norm(width) for role, width in block.norm_widths.items()},
+        )
+
+    def _norm(self, width: int) -> Norm:
+        ones = torch.ones(width)
         return Norm(self.spec.norm_kind, ones, ones / 100 if self.spec.norm_kind == "layer" else None, 1e-5)
 
     def _projection(self, outputs: int, inputs: int, random: torch.Generator) -> Projection:

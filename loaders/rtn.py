@@ -10,8 +10,9 @@ from torch.nn import functional
 from halfbyte.kernels.ops import Projection
 from halfbyte.kernels.packing import pack_bits, packed_length
 from halfbyte.kernels.weight import QuantizedWeight
+from halfbyte.loaders.blocks.block import BlockWeights
 from halfbyte.loaders.errors import LoadError
-from halfbyte.loaders.spec import InputWeights, LayerWeights, OutputWeights, WeightSource
+from halfbyte.loaders.spec import InputWeights, LayerWeights, OutputWeights, WeightReader
 
 GROUP_SIZES = (128, 64, 32)
 CHUNK_WEIGHTS = 1 << 18  # small enough that the search's many passes stay in the cache
@@ -106,9 +107,9 @@ def round_projection(part: Projection, bits: int, group_size: int | None, search
 
 @dataclass(frozen=True, slots=True)
 class RoundedWeights:
-    """A WeightSource that rounds each layer's linears as they are read."""
+    """A WeightReader that rounds each layer's linears as they are read."""
 
-    source: WeightSource
+    source: WeightReader
     bits: int
     group_size: int
 
@@ -116,11 +117,13 @@ class RoundedWeights:
         return self.source.inputs()
 
     def layer(self, index: int) -> LayerWeights:
-        layer = self.source.layer(index)
-        for role in ("query", "key", "value", "output", "gate", "up", "down"):
-            if part := getattr(layer, role):
-                layer = replace(layer, **{role: round_projection(part, self.bits, self.group_size)})  # type: ignore[arg-type]
-        return layer
+        return LayerWeights(*map(self._rounded, self.source.layer(index)))
 
     def outputs(self) -> OutputWeights:
         return self.source.outputs()
+
+    def _rounded(self, block: BlockWeights) -> BlockWeights:
+        linears = {
+            role: round_projection(part, self.bits, self.group_size) for role, part in block.linears.items()
+        }
+        return replace(block, linears=linears)

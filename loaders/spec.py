@@ -1,11 +1,13 @@
-"""A decoder-only transformer as data: its shape, and its weights by role."""
+"""A decoder-only transformer as data: its layers' specs, and its weights by role."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from halfbyte.kernels.ops import Activation, Norm, NormKind, Projection, Rotary
+from halfbyte.kernels.ops import Norm, NormKind, Projection
+from halfbyte.loaders.blocks import Block
+from halfbyte.loaders.blocks.block import BlockWeights
 
 
 class ModelShape(Protocol):
@@ -24,32 +26,41 @@ class ModelShape(Protocol):
     def kv_bytes_per_token(self) -> int: ...
 
 
+class LayerSpec(NamedTuple):
+    mixer: Block
+    feed_forward: Block
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DecoderSpec:
     family: str
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    num_key_value_heads: int
-    head_dim: int
+    layers: tuple[LayerSpec, ...]
     max_position_embeddings: int
-    activation: Activation
     norm_kind: NormKind
     norm_eps: float
-    gated: bool = False
-    rotary: Rotary | None = None  # None: positions are learned
     post_norm: bool = False  # each norm follows its residual sum, as in OPT-350M
-    parallel_residual: bool = False  # attention and the MLP both read the layer's input
+    parallel_residual: bool = False  # the mixer and the feed-forward both read the layer's input
     word_embed_proj_dim: int | None = None  # the embeddings' width, if it is not hidden_size
-    sliding_windows: tuple[int | None, ...] | None = None  # one for each layer
-    attention_scales: tuple[float, ...] | None = None  # one for each layer; None is head_dim ** -0.5
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [block for layer in self.layers for block in layer]
+
+    @property
+    def linear_shapes(self) -> list[tuple[int, int]]:
+        """The outputs and inputs of every layer's linears."""
+        return [shape for block in self.blocks for shape in block.linear_shapes(self.hidden_size).values()]
+
+    @property
+    def layer_parameters(self) -> int:
+        """How many weights the layers' linears hold in all."""
+        return sum(outputs * inputs for outputs, inputs in self.linear_shapes)
 
     @property
     def kv_bytes_per_token(self) -> int:
-        """Keys and values of every layer, in 16 bits."""
-        return 4 * self.num_hidden_layers * self.num_key_value_heads * self.head_dim
+        return sum(block.kv_bytes_per_token for block in self.blocks)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -59,19 +70,9 @@ class InputWeights:
     project_in: Projection | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class LayerWeights:
-    attention_norm: Norm
-    query: Projection  # a fused QKV matrix arrives split, with each part's heads in order
-    key: Projection
-    value: Projection
-    output: Projection
-    mlp_norm: Norm  # GPT-J has one norm, and gives it twice
-    gate: Projection | None = None
-    up: Projection
-    down: Projection
-    query_norm: Norm | None = None
-    key_norm: Norm | None = None
+class LayerWeights(NamedTuple):
+    mixer: BlockWeights
+    feed_forward: BlockWeights  # GPT-J has one norm, and gives it to both
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -82,8 +83,8 @@ class OutputWeights:
     head_mean: Tensor | None = None  # [1, width], which was subtracted from each of the head's rows
 
 
-class WeightSource(Protocol):
-    """Reads weights when asked and keeps none, so that loading holds one layer at a time."""
+class WeightReader(Protocol):
+    """A model's weights, read when asked for. It keeps none, so that loading holds one layer at a time."""
 
     def inputs(self) -> InputWeights: ...
 

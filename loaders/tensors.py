@@ -39,7 +39,7 @@ SAFETENSORS_TYPES = {
 
 
 @dataclass(frozen=True, slots=True)
-class StoredTensor:
+class LazyTensor:
     dtype: torch.dtype
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
@@ -49,13 +49,11 @@ class StoredTensor:
 class TensorStore:
     """The tensors of one file or of a set of shards. Opening it reads only their names and shapes."""
 
-    format: str | None = None  # set if the files' arrangement is a format in itself
-
     def __init__(self, path: Path, shards: Sequence[Path]) -> None:
         self.path = path
         self.files = list(shards)
         self.file_bytes = 0
-        self._tensors: dict[str, StoredTensor] = {}
+        self._tensors: dict[str, LazyTensor] = {}
         for shard in shards:
             start = read_file(shard, 64)
             is_safetensors = shard.suffix.lower() == ".safetensors" or start[8:10] == b'{"'
@@ -68,14 +66,14 @@ class TensorStore:
     def __iter__(self) -> Iterator[str]:
         return iter(self._tensors)
 
-    def __getitem__(self, name: str) -> StoredTensor:
+    def __getitem__(self, name: str) -> LazyTensor:
         if name not in self._tensors:
             raise LoadError(
                 f"{self.path} has no tensor {name}; it is incomplete, or belongs to another model"
             )
         return self._tensors[name]
 
-    def expect(self, name: str, *shape: int, dtypes: Sequence[torch.dtype]) -> StoredTensor:
+    def expect(self, name: str, *shape: int, dtypes: Sequence[torch.dtype]) -> LazyTensor:
         """The tensor, if it has this shape and one of these types."""
         tensor = self[name]
         if tensor.dtype not in dtypes:
@@ -120,15 +118,13 @@ def _read_range(path: Path, offset: int, layout: Tensor) -> Tensor:
     return data.as_strided(layout.shape, layout.stride()).contiguous()
 
 
-def stored_at(path: Path, offset: int, layout: Tensor) -> StoredTensor:
-    """`layout` is a meta tensor with the shape, strides and type."""
+def tensor_at(path: Path, offset: int, layout: Tensor) -> LazyTensor:
+    """The tensor at an offset in a file. `layout` is a meta tensor with its shape, strides and type."""
     location = (path, offset) if layout.is_contiguous() else None
-    return StoredTensor(
-        layout.dtype, tuple(layout.shape), partial(_read_range, path, offset, layout), location
-    )
+    return LazyTensor(layout.dtype, tuple(layout.shape), partial(_read_range, path, offset, layout), location)
 
 
-def _list_safetensors(path: Path) -> dict[str, StoredTensor]:
+def _list_safetensors(path: Path) -> dict[str, LazyTensor]:
     try:
         with safe_open(path, "numpy"), path.open("rb") as file:  # the library checks the header and the size
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -141,11 +137,11 @@ def _list_safetensors(path: Path) -> dict[str, StoredTensor]:
         if entry["dtype"] not in SAFETENSORS_TYPES:
             raise LoadError(f"{path}: {name} is stored as {entry['dtype']}, which halfbyte does not read")
         layout = torch.empty(entry["shape"], dtype=SAFETENSORS_TYPES[entry["dtype"]], device="meta")
-        tensors[name] = stored_at(path, data_start + entry["data_offsets"][0], layout)
+        tensors[name] = tensor_at(path, data_start + entry["data_offsets"][0], layout)
     return tensors
 
 
-def _list_pickle(path: Path, start: bytes) -> dict[str, StoredTensor]:
+def _list_pickle(path: Path, start: bytes) -> dict[str, LazyTensor]:
     if not start.startswith((b"PK", b"\x80")):
         raise _damaged(path, "it is not a PyTorch file")
     if start.startswith(b"PK") and (offsets := _record_offsets(path)):
@@ -156,7 +152,7 @@ def _list_pickle(path: Path, start: bytes) -> dict[str, StoredTensor]:
         }
         if all(offsets.get(starts[name]) == t.untyped_storage().nbytes() for name, t in layouts.items()):
             return {
-                name: stored_at(path, (starts[name] or 0) + int(t.storage_offset()) * t.element_size(), t)
+                name: tensor_at(path, (starts[name] or 0) + int(t.storage_offset()) * t.element_size(), t)
                 for name, t in layouts.items()
             }
     return _list_whole_pickle(path)
@@ -178,7 +174,7 @@ def _record_offsets(path: Path) -> dict[int | None, int]:
     return offsets
 
 
-def _list_whole_pickle(path: Path) -> dict[str, StoredTensor]:
+def _list_whole_pickle(path: Path) -> dict[str, LazyTensor]:
     """For files from before torch 1.6, which can only be read whole. A layer is let go once it is read."""
     held = _unpickle(path, "cpu")
 
@@ -188,7 +184,7 @@ def _list_whole_pickle(path: Path) -> dict[str, StoredTensor]:
         is_layer_matrix = held[name].ndim == 2 and re.search(r"\.\d+\.", name)
         return (held.pop(name) if is_layer_matrix else held[name]).contiguous()
 
-    return {name: StoredTensor(t.dtype, tuple(t.shape), partial(read, name)) for name, t in held.items()}
+    return {name: LazyTensor(t.dtype, tuple(t.shape), partial(read, name)) for name, t in held.items()}
 
 
 def _unpickle(path: Path, device: str) -> dict[str, Tensor]:

@@ -14,6 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from halfbyte.kernels.batch import Batch, Span, pages_for
 from halfbyte.modules.model.load import load_model
 from halfbyte.modules.model.options import LoadOptions
+from halfbyte.modules.model.plan import plan_load
 
 VOCAB_SIZE = 384
 BOS_ID, EOS_ID = 1, 2  # in both kinds of tokenizer
@@ -132,13 +133,15 @@ def edit_tensors(path, changes):
 
 
 def load(folder, kernels="reference", **options):
-    return load_model(LoadOptions(model=str(folder), model_dir=folder.parent, kernels=kernels, **options))
+    return load_model(
+        plan_load(LoadOptions(model=str(folder), model_dir=folder.parent, kernels=kernels, **options))
+    )
 
 
 def logits_of(model, tokens):
     """[tokens, vocabulary], from one step."""
     span = Span(tokens, 0, range(pages_for(len(tokens))), outputs=len(tokens))
-    return model.decoder.forward(Batch.of([span])).clone()
+    return model.runner.forward(Batch.of([span])).clone()
 
 
 def logit_error(actual, expected):

@@ -1,4 +1,4 @@
-"""A model's tensors, known to fit its config, whatever its architecture."""
+"""A checkpoint: a source whose tensors are known to fit its config, whatever its architecture."""
 
 import logging
 import math
@@ -8,19 +8,15 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from torch import Tensor
 
 from halfbyte.kernels.ops import Projection
-from halfbyte.loaders.config import Config
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.formats import awq, find_linear
 from halfbyte.loaders.formats.format import FLOAT_TYPES, LinearName, QuantizeConfig
-from halfbyte.loaders.sources.locate import SPLIT_FOLDER
+from halfbyte.loaders.sources.source import Source
 from halfbyte.loaders.spec import ModelShape
-from halfbyte.loaders.tensors import TensorStore
-from halfbyte.loaders.tokenizer.vocabulary import has_vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +44,10 @@ class Quantization:
 
 
 class Checkpoint(ABC):
-    """Creating one checks every tensor's presence and shape, and reads no matrix."""
+    """A model's linears, each in its own format, and its other tensors.
+
+    Creating one checks every tensor's presence and shape, and reads no matrix.
+    """
 
     spec: ModelShape
     head: LinearName
@@ -56,38 +55,23 @@ class Checkpoint(ABC):
     tied: bool  # the head is the token embeddings
     steady_positions: int | None = None  # a longer context changes the results for short prompts too
 
-    def __init__(
-        self, folder: Path, model_config: Config, store: TensorStore, config: QuantizeConfig
-    ) -> None:
-        self.folder = folder
-        self.model_config = model_config
-        self.store = store
-        self.config = config
-
-    @property
-    def name(self) -> str:
-        """The folder's, with its parent's where it says only how an export is split."""
-        is_split = SPLIT_FOLDER.fullmatch(self.folder.name)
-        return f"{self.folder.parent.name}-{self.folder.name}" if is_split else self.folder.name
+    def __init__(self, source: Source, quantize_config: QuantizeConfig) -> None:
+        self.source = source
+        self.name = source.name
+        self.store = source.tensors
+        self._quantize_config = quantize_config
 
     @property
     def format(self) -> str:
-        return self.store.format or self.quantization.format
-
-    @property
-    def tokenizer_folder(self) -> Path:
-        """A FasterTransformer export has none, but one may have been put in it or just above it."""
-        places = [self.store.path, self.store.path.parent] if self.store.format else []
-        return next(filter(has_vocabulary, places), self.folder)
-
-    @property
-    def sources(self) -> list[Path]:
-        """Where the model lies, for a writer to keep away from."""
-        return [self.folder, *self.store.files]
+        return self.source.format or self.quantization.format
 
     @abstractmethod
+    def linears_by_layer(self) -> list[list[LinearName]]:
+        """The layers' linears, in the groups that can be placed on different devices."""
+
     def block_linears(self) -> list[LinearName]:
         """Every layer's linears: the ones that are quantized in a quantized model."""
+        return [linear for layer in self.linears_by_layer() for linear in layer]
 
     @abstractmethod
     def full_name(self, name: str) -> str:
@@ -130,7 +114,7 @@ class Checkpoint(ABC):
                 yield name
 
     def parameters(self) -> int:
-        """A tied head counts once."""
+        """How many parameters the model has. A tied head counts once."""
         names = set(self.other_tensors()) | {
             self.bias_name(one) for one in self.linears if self.has_real_bias(one)
         }
@@ -140,17 +124,17 @@ class Checkpoint(ABC):
         return in_linears + sum(math.prod(self.store[name].shape) for name in names)
 
     def _find_linears(self, linears: Iterable[LinearName]) -> None:
-        self.linears = {linear: find_linear(self.store, linear, self.config) for linear in linears}
+        self.linears = {linear: find_linear(self.store, linear, self._quantize_config) for linear in linears}
         self._folded = awq.fold_activation_scales(self.store, self.linears)
         self.quantization = self._usual_quantization()
         self._check_groups()
         self._check_biases()
 
     def _check_groups(self) -> None:
-        """In these formats the scales alone give a layer's groups, so the other layers must bear them out."""
+        """Refuses a layer whose groups differ from the rest, in formats where only the scales give them."""
         size = self.quantization.group_size or -1
         scales = {"marlin": "s"} | (
-            {"compressed-tensors": "weight_scale"} if len(self.config.schemes) == 1 else {}
+            {"compressed-tensors": "weight_scale"} if len(self._quantize_config.schemes) == 1 else {}
         )
         for linear, stored in self.linears.items():
             expected = -1 if size >= linear.in_features else size
@@ -158,14 +142,14 @@ class Checkpoint(ABC):
                 raise self.store.mismatch(f"{linear.name}.{scales[stored.format]}", f"group size {size}")
 
     def _check_biases(self) -> None:
-        """A bias is optional, but not in one layer alone."""
+        """Refuses a bias that only some layers have."""
         for linear in self.linears:
             name = self.bias_name(linear)
             if name in self.store or _role(name) in self.biased_roles:
                 self.store.expect(name, linear.out_features, dtypes=FLOAT_TYPES)
 
     def _report_unused(self, used: set[str], layers_prefix: str) -> None:
-        """Spare tensors inside the layers mean another architecture. A spare reward head does not."""
+        """Refuses spare tensors inside the layers, which mean another architecture, and warns of others."""
         unused = [name for name in self.other_tensors() if name.rpartition(".")[0] not in used]
         for name in unused:
             if name.startswith(layers_prefix):
@@ -185,8 +169,8 @@ class Checkpoint(ABC):
         sizes = [stored.group_size for stored in quantized if stored.group_size != -1] or [-1]
         return Quantization(
             format_name,
-            usual([stored.bits for stored in quantized], self.config.bits),
-            usual([size or -1 for size in sizes], self.config.group_size),
+            usual([stored.bits for stored in quantized], self._quantize_config.bits),
+            usual([size or -1 for size in sizes], self._quantize_config.group_size),
             any(stored.act_order for stored in quantized),
         )
 

@@ -1,39 +1,49 @@
-"""One copy of a model's weights, checked against its config and read by role."""
+"""The checkpoint of a model of one of the families: its tensors, read by role."""
 
 import logging
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from halfbyte.kernels.ops import Norm
+from halfbyte.loaders.blocks import Block
+from halfbyte.loaders.blocks.block import BlockWeights
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
-from halfbyte.loaders.config import Config
 from halfbyte.loaders.families import Architecture
-from halfbyte.loaders.families.family import Role
 from halfbyte.loaders.formats.floats import require_finite, to_16_bits
 from halfbyte.loaders.formats.format import FLOAT_TYPES, LinearName, QuantizeConfig
+from halfbyte.loaders.sources.source import Source
 from halfbyte.loaders.spec import DecoderSpec, InputWeights, LayerWeights, OutputWeights
-from halfbyte.loaders.tensors import TensorStore
 
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """A matrix as the file holds it: one of a block's linears, or several fused."""
+
+    linear: LinearName
+    outputs: Mapping[str, int]  # how many each role has
+    interleave: int
+
+    def rows(self) -> dict[str, Tensor]:
+        """Which of the matrix's outputs are each role's, in order."""
+        turns = torch.arange(self.linear.out_features).view(self.interleave, -1)
+        parts = turns.split([count // self.interleave for count in self.outputs.values()], dim=1)
+        return {role: part.flatten() for role, part in zip(self.outputs, parts, strict=True)}
+
+
 class NativeCheckpoint(Checkpoint):
-    """A WeightSource, for a model of one of the families."""
+    """A Checkpoint that is also a WeightReader."""
 
     spec: DecoderSpec
 
-    def __init__(
-        self,
-        architecture: Architecture,
-        folder: Path,
-        model_config: Config,
-        store: TensorStore,
-        config: QuantizeConfig,
-    ) -> None:
-        super().__init__(folder, model_config, store, config)
+    def __init__(self, architecture: Architecture, source: Source, quantize_config: QuantizeConfig) -> None:
+        super().__init__(source, quantize_config)
+        store = self.store
         spec, layout, self.model_type = architecture
         self.spec, self.layout = spec, layout
         self.base = layout.base if any(name.startswith(layout.base) for name in store) else ""
@@ -48,21 +58,14 @@ class NativeCheckpoint(Checkpoint):
         self.head = LinearName(head, spec.vocab_size, self.embedding_size)
         self.tied = layout.tied
 
-        self._find_linears(self._all_linears())
+        self._find_linears([*self.block_linears(), *filter(None, self._embedding_projections()), self.head])
         modules = {layout.head}
         for name, shape in self._plain_tensors():
             store.expect(name, *shape, dtypes=FLOAT_TYPES)
             modules.add(name.rpartition(".")[0])
         self._report_unused(modules, f"{self.base}{layout.layers}.")
-        biased: Role | None = (
-            "up" if spec.norm_kind == "layer" else "query" if self.model_type == "qwen2" else None
-        )
-        lacks_biases = biased and self.bias_name(self.layer_linears(0)[biased]) not in store
-        if lacks_biases and self.quantization.format == "marlin":
-            logger.warning(
-                "%s has no biases, which Marlin's own converter drops; if the text is poor, convert it again",
-                store.path,
-            )
+        if self.quantization.format == "marlin":
+            self._report_dropped_biases()
 
     def full_name(self, name: str) -> str:
         is_whole = self.base or name.partition(".")[0] == self.layout.head
@@ -76,38 +79,23 @@ class NativeCheckpoint(Checkpoint):
         positions = spec.max_position_embeddings * spec.hidden_size if self.layout.positions else 0
         return 2 * (spec.vocab_size * self.embedding_size + positions)
 
-    def layer_linears(self, index: int) -> dict[Role, LinearName]:
-        """One layer's linears as the file names and shapes them, in the order in which they run."""
-        spec = self.spec
-        hidden, inner = spec.hidden_size, spec.intermediate_size
-        queries, keys = spec.num_attention_heads * spec.head_dim, spec.num_key_value_heads * spec.head_dim
-        shapes = {
-            "qkv": (queries + 2 * keys, hidden),
-            "query": (queries, hidden),
-            "key": (keys, hidden),
-            "value": (keys, hidden),
-            "output": (hidden, queries),
-            "gate": (inner, hidden),
-            "up": (inner, hidden),
-            "down": (hidden, inner),
-        }
-        return {
-            role: LinearName(self._layer_prefix(index) + name, *shapes[role], self.layout.transposed)
-            for role, name in self.layout.linears.items()
-        }
+    def matrices(self, index: int, block: Block) -> list[Matrix]:
+        """The matrices of one of a layer's blocks, in the order in which they run."""
+        names, shapes = self.layout.blocks[type(block)], block.linear_shapes(self.spec.hidden_size)
+        found = []
+        for name, group in groupby(shapes, key=names.linears.__getitem__):
+            roles = list(group)
+            outputs, inputs = {role: shapes[role][0] for role in roles}, shapes[roles[0]][1]
+            module = self._layer_prefix(index) + name
+            linear = LinearName(module, sum(outputs.values()), inputs, self.layout.transposed)
+            found.append(Matrix(linear, outputs, names.interleave if len(roles) > 1 else 1))
+        return found
 
-    def block_linears(self) -> list[LinearName]:
-        layers = range(self.spec.num_hidden_layers)
-        return [linear for index in layers for linear in self.layer_linears(index).values()]
-
-    def qkv_outputs(self) -> tuple[Tensor, ...]:
-        """Which outputs of a fused QKV matrix are the queries, the keys and the values."""
-        spec = self.spec
-        heads = [spec.num_attention_heads, spec.num_key_value_heads, spec.num_key_value_heads]
-        outputs = torch.arange(sum(heads) * spec.head_dim)
-        if self.layout.qkv_by_head:
-            return outputs.view(-1, 3, spec.head_dim).transpose(0, 1).flatten(1).unbind()
-        return outputs.split([count * spec.head_dim for count in heads])
+    def linears_by_layer(self) -> list[list[LinearName]]:
+        return [
+            [matrix.linear for block in layer for matrix in self.matrices(index, block)]
+            for index, layer in enumerate(self.spec.layers)
+        ]
 
     def inputs(self) -> InputWeights:
         layout, positions = self.layout, None
@@ -121,25 +109,7 @@ class NativeCheckpoint(Checkpoint):
         )
 
     def layer(self, index: int) -> LayerWeights:
-        parts = {role: self.projection(linear) for role, linear in self.layer_linears(index).items()}
-        if fused := parts.get("qkv"):
-            parts["query"], parts["key"], parts["value"] = (
-                fused.select_outputs(rows) for rows in self.qkv_outputs()
-            )
-        layout, prefix = self.layout, self._layer_prefix(index)
-        return LayerWeights(
-            attention_norm=self._norm(prefix + layout.attention_norm),
-            query=parts["query"],
-            key=parts["key"],
-            value=parts["value"],
-            output=parts["output"],
-            mlp_norm=self._norm(prefix + layout.mlp_norm),
-            gate=parts.get("gate"),
-            up=parts["up"],
-            down=parts["down"],
-            query_norm=self._norm(prefix + layout.query_norm) if layout.query_norm else None,
-            key_norm=self._norm(prefix + layout.key_norm) if layout.key_norm else None,
-        )
+        return LayerWeights(*(self._block(index, block) for block in self.spec.layers[index]))
 
     def outputs(self) -> OutputWeights:
         _, project_out = self._embedding_projections()
@@ -148,6 +118,25 @@ class NativeCheckpoint(Checkpoint):
             project_out=self.projection(project_out) if project_out else None,
             head=self.projection(self.head),
         )
+
+    def _block(self, index: int, block: Block) -> BlockWeights:
+        linears = {}
+        for matrix in self.matrices(index, block):
+            whole = self.projection(matrix.linear)
+            for role, rows in matrix.rows().items():
+                linears[role] = whole.select_outputs(rows) if len(matrix.outputs) > 1 else whole
+        names, prefix = self.layout.blocks[type(block)], self._layer_prefix(index)
+        norms = {role: self._norm(prefix + names.norms[role]) for role in block.norm_widths}
+        return BlockWeights(self._norm(prefix + names.norm), linears, norms)
+
+    def _report_dropped_biases(self) -> None:
+        matrices = (matrix for block in self.spec.layers[0] for matrix in self.matrices(0, block))
+        biased = [matrix.linear for matrix in matrices if self.layout.biased_role in matrix.outputs]
+        if any(self.bias_name(linear) not in self.store for linear in biased):
+            logger.warning(
+                "%s has no biases, which Marlin's own converter drops; if the text is poor, convert it again",
+                self.store.path,
+            )
 
     def _layer_prefix(self, index: int) -> str:
         return f"{self.base}{self.layout.layers}.{index}."
@@ -159,11 +148,6 @@ class NativeCheckpoint(Checkpoint):
             LinearName(self.base + layout.project_out, narrow, hidden) if layout.project_out else None,
         )
 
-    def _all_linears(self) -> Iterator[LinearName]:
-        for index in range(self.spec.num_hidden_layers):
-            yield from self.layer_linears(index).values()
-        yield from filter(None, (*self._embedding_projections(), self.head))
-
     def _plain_tensors(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         """The names and shapes of the embeddings and the norms."""
         spec, layout = self.spec, self.layout
@@ -172,9 +156,11 @@ class NativeCheckpoint(Checkpoint):
             rows = spec.max_position_embeddings + layout.position_offset
             yield f"{self.base}{layout.positions}.weight", (rows, spec.hidden_size)
         norms = [(self.base, layout.final_norm, spec.hidden_size)]
-        for prefix in map(self._layer_prefix, range(spec.num_hidden_layers)):
-            norms += [(prefix, name, spec.hidden_size) for name in (layout.attention_norm, layout.mlp_norm)]
-            norms += [(prefix, name, spec.head_dim) for name in (layout.query_norm, layout.key_norm)]
+        for index, layer in enumerate(spec.layers):
+            for block in layer:
+                names, prefix = layout.blocks[type(block)], self._layer_prefix(index)
+                norms.append((prefix, names.norm, spec.hidden_size))
+                norms += [(prefix, names.norms[role], width) for role, width in block.norm_widths.items()]
         for prefix, name, width in norms:
             if name and layout.affine_norms:
                 yield f"{prefix}{name}.weight", (width,)

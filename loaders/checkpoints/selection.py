@@ -9,134 +9,98 @@ from pathlib import Path
 from halfbyte.kernels.weight import SUPPORTED_BITS
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
 from halfbyte.loaders.checkpoints.native import NativeCheckpoint
-from halfbyte.loaders.config import Config
 from halfbyte.loaders.errors import LoadError, PointerFileError
 from halfbyte.loaders.families import describe_model, has_no_family
 from halfbyte.loaders.formats.format import QuantizeConfig
-from halfbyte.loaders.sources.fastertransformer import ExportStore
-from halfbyte.loaders.sources.locate import export_folder, folder_of
-from halfbyte.loaders.sources.weight_files import (
-    WeightFiles,
-    by_preference,
-    files_beside,
-    files_inside,
-    named_bits,
-)
-from halfbyte.loaders.tensors import TensorStore
+from halfbyte.loaders.sources.choice import ANY_WEIGHTS, WeightChoice
+from halfbyte.loaders.sources.registry import find_sources
+from halfbyte.loaders.sources.source import Source
 
 logger = logging.getLogger(__name__)
 
 
-Opener = Callable[[Path, Config, TensorStore, QuantizeConfig], Checkpoint]
+Opener = Callable[[Source, QuantizeConfig], Checkpoint]
 
 
-def open_native_checkpoint(
-    path: Path, *, bits: int | None = None, group_size: int | None = None, family: str | None = None
-) -> NativeCheckpoint:
+def open_checkpoint(
+    path: Path, choice: WeightChoice = ANY_WEIGHTS, *, rounds: bool = True, ranks: int = 1
+) -> Checkpoint:
+    """The checkpoint at a result of `find_model`.
+
+    If no copy has the bits that `choice` asks for, the result may be a float one, for a caller that `rounds`.
+    """
+    sources = _sources(path, choice, ranks)
+    return _select(sources, _opener(sources[0], choice.family), choice, rounds)
+
+
+def open_native_checkpoint(path: Path, choice: WeightChoice = ANY_WEIGHTS) -> NativeCheckpoint:
     """As `open_checkpoint`, but it refuses a model that is of none of the families."""
-    checkpoint = open_checkpoint(path, bits=bits, group_size=group_size, family=family, fallback=False)
+    sources = _sources(path, choice, 1)
+    checkpoint = _select(sources, _native_opener(sources[0], choice.family), choice, rounds=True)
     assert isinstance(checkpoint, NativeCheckpoint)
     return checkpoint
 
 
-def open_checkpoint(
-    path: Path,
-    *,
-    bits: int | None = None,
-    group_size: int | None = None,
-    family: str | None = None,
-    rounds: bool = True,
-    fallback: bool = True,
-    ranks: int = 1,
-) -> Checkpoint:
-    """`path` is a model's folder, or one of its weight files. `bits` of 0 asks for unquantized weights.
-
-    If `bits` is given and no file has them, the result may be a float checkpoint, for a caller that `rounds`.
-    """
+def _sources(path: Path, choice: WeightChoice, ranks: int) -> list[Source]:
+    bits, group_size = choice.bits, choice.group_size
     if bits and bits not in SUPPORTED_BITS:
         raise LoadError(f"--gptq-bits {bits} is not supported; give 2, 3, 4 or 8, or 0 for unquantized")
     if group_size is not None and group_size < 1 and group_size != -1:
         raise LoadError(
             f"--groupsize {group_size} makes no sense; give a positive size, or -1 for per-channel"
         )
-    folder = folder_of(path)
-    if not (folder / "config.json").exists() and (export := export_folder(folder, ranks)):
-        files_by_rank = ExportStore(export)
-        model_config = files_by_rank.model_config
-        make = _opener(model_config, folder, family, fallback)
-        checkpoint = make(folder, model_config, files_by_rank, QuantizeConfig.read(folder, model_config))
-        return (
-            checkpoint
-            if _suits(checkpoint, bits, group_size)
-            else _to_round([checkpoint], bits, group_size, rounds)
-        )
+    return find_sources(path, choice, ranks)
 
-    model_config = Config.read(folder / "config.json")
-    make = _opener(model_config, folder, family, fallback)
-    stated = QuantizeConfig.read(folder, model_config)
-    config = replace(stated, group_size=stated.group_size or group_size)
 
-    candidates = _candidates(path, folder, bits, group_size, config.base_name)
+def _native_opener(source: Source, family: str | None) -> Opener:
+    return partial(NativeCheckpoint, describe_model(source.config, source.folder.name, family))
+
+
+def _opener(source: Source, family: str | None) -> Opener:
+    if not has_no_family(source.config, source.folder.name, family):
+        return _native_opener(source, family)
+    # transformers takes seconds to import.
+    from halfbyte.loaders.checkpoints.transformers_path.checkpoint import TransformersCheckpoint
+    from halfbyte.loaders.checkpoints.transformers_path.meta_model import read_config
+
+    return partial(TransformersCheckpoint, read_config(source.config, source.folder.name))
+
+
+def _select(sources: list[Source], opener: Opener, choice: WeightChoice, rounds: bool) -> Checkpoint:
+    """Opens the sources in turn until one suits, since only the tensors say for sure what a copy is."""
     opened: dict[tuple[Path, str], Checkpoint] = {}
     passed_over: list[LoadError] = []
-    for files in candidates:
-        if (files.folder, files.variant) in opened:
+    for source in sources:
+        if (copy := (source.path.parent, source.variant)) in opened:
             continue
+        stated = source.quantize_config
         try:
-            checkpoint = make(folder, model_config, TensorStore(files.path, files.shards()), config)
+            checkpoint = opener(source, replace(stated, group_size=stated.group_size or choice.group_size))
         except LoadError as error:
             # A clone without LFS may have had one file fetched into it. And a file that follows a good one
             # and claims no bits is something else, such as a projector or another program's copy.
-            if not (isinstance(error, PointerFileError) or (opened and named_bits(files.stem) is None)):
+            if not (isinstance(error, PointerFileError) or (opened and source.named_bits is None)):
                 raise
             passed_over.append(error)
             continue
-        opened[files.folder, files.variant] = checkpoint
-        if _suits(checkpoint, bits, group_size):
+        opened[copy] = checkpoint
+        if _suits(checkpoint, choice):
             break
     else:
         if not opened:
             raise passed_over[0]
-        checkpoint = _to_round(list(opened.values()), bits, group_size, rounds)
-
+        checkpoint = _to_round(list(opened.values()), choice, rounds)
     for reason in passed_over:
         logger.warning("Passing over a file: %s", reason)
-    if len({files.variant for files in candidates}) > 1 or checkpoint.store.path.parent != folder:
-        logger.info("Using %s (%s)", checkpoint.store.path, checkpoint.quantization)
-    _report_disagreement(checkpoint, stated)
+    chosen = checkpoint.source
+    if len({source.variant for source in sources}) > 1 or not chosen.path.is_relative_to(chosen.folder):
+        logger.info("Using %s (%s)", chosen.path, checkpoint.quantization)
+    _report_disagreement(checkpoint)
     return checkpoint
 
 
-def _opener(model_config: Config, folder: Path, family: str | None, fallback: bool) -> Opener:
-    if not (fallback and has_no_family(model_config, folder.name, family)):
-        return partial(NativeCheckpoint, describe_model(model_config, folder.name, family))
-    from halfbyte.loaders.checkpoints.transformers_path.checkpoint import (
-        TransformersCheckpoint,
-    )  # transformers takes seconds to import
-    from halfbyte.loaders.checkpoints.transformers_path.meta_model import read_config
-
-    return partial(TransformersCheckpoint, read_config(model_config, folder.name))
-
-
-def _candidates(
-    path: Path, folder: Path, bits: int | None, group_size: int | None, base_name: str
-) -> list[WeightFiles]:
-    if path.is_file():
-        found = [files for files in files_inside(path.parent) if path.name in files.names]
-        return found or [WeightFiles(path.parent, path.stem, path.suffix, (path.name,))]
-    inside = by_preference(files_inside(folder), bits, group_size, base_name)
-    # A neighbour is tied to the folder by its name alone, so it is used only when asked for or needed.
-    beside = by_preference(files_beside(folder), bits, group_size) if bits or not inside else []
-    if not inside and not beside:
-        raise LoadError(
-            f"{folder} has no weights: put a .safetensors, .pt or .bin file in it, "
-            f"or {folder.name}-{bits or 4}bit.pt beside it"
-        )
-    return inside + beside
-
-
-def _suits(checkpoint: Checkpoint, bits: int | None, group_size: int | None) -> bool:
-    found = checkpoint.quantization
+def _suits(checkpoint: Checkpoint, choice: WeightChoice) -> bool:
+    found, bits, group_size = checkpoint.quantization, choice.bits, choice.group_size
     if found.group_size is None:
         return not bits and group_size in (None, -1)  # -1 was the old programs' default
     return bits in (None, found.bits) and (group_size is None or _has_groups_of(checkpoint, group_size))
@@ -147,8 +111,9 @@ def _has_groups_of(checkpoint: Checkpoint, size: int) -> bool:
     return size == found or (found == -1 and all(size >= linear.in_features for linear in checkpoint.linears))
 
 
-def _to_round(opened: list[Checkpoint], bits: int | None, group_size: int | None, rounds: bool) -> Checkpoint:
-    """Where no file suits the flags: the float one, if rounding it would."""
+def _to_round(opened: list[Checkpoint], choice: WeightChoice, rounds: bool) -> Checkpoint:
+    """The float copy, if no other suits the flags and rounding it would. Otherwise it raises."""
+    bits, group_size = choice.bits, choice.group_size
     floats = [found for found in opened if found.quantization.format == "float"]
     if bits and floats and rounds:
         return floats[0]
@@ -158,11 +123,11 @@ def _to_round(opened: list[Checkpoint], bits: int | None, group_size: int | None
     advice = "drop the flag, since the files say what they hold"
     if bits is None and floats and rounds:
         advice = "add --gptq-bits 4 to quantize while loading"
-    raise LoadError(f"{flags} does not match {opened[0].folder.name} ({files}); {advice}")
+    raise LoadError(f"{flags} does not match {opened[0].source.folder.name} ({files}); {advice}")
 
 
-def _report_disagreement(checkpoint: Checkpoint, stated: QuantizeConfig) -> None:
-    found = checkpoint.quantization
+def _report_disagreement(checkpoint: Checkpoint) -> None:
+    found, stated = checkpoint.quantization, checkpoint.source.quantize_config
     if stated.format and not found.format.startswith(stated.format):
         claim = stated.format
     elif stated.bits not in (None, found.bits):

@@ -1,6 +1,7 @@
 """The registry of model families. Each turns a config into a DecoderSpec and a Layout of tensor names."""
 
 import re
+from typing import NamedTuple
 
 from halfbyte.loaders.config import Config
 from halfbyte.loaders.errors import LoadError
@@ -10,11 +11,15 @@ from halfbyte.loaders.spec import DecoderSpec
 
 FAMILIES = (llama.FAMILY, opt.FAMILY, gptneox.FAMILY, gptj.FAMILY, gpt2.FAMILY)
 
-Architecture = tuple[DecoderSpec, Layout, str]  # the last is the model_type
+
+class Architecture(NamedTuple):
+    spec: DecoderSpec
+    layout: Layout
+    model_type: str
 
 
 def describe_model(config: Config, folder_name: str, requested: str | None = None) -> Architecture:
-    """The config names the family. If it does not, `requested` does, or else the folder's first word."""
+    """A model's architecture, by the family that its config names, or else `requested` or its folder."""
     known = ", ".join(model_type for family in FAMILIES for model_type in family.model_types)
     asked = _find(requested) if requested else None
     if requested and not asked:
@@ -29,7 +34,7 @@ def describe_model(config: Config, folder_name: str, requested: str | None = Non
     family, model_type = found
     if asked and asked[0] is not family:
         raise LoadError(f"{folder_name} holds a {stated} model, not {requested}; drop --gptq-model-type")
-    return *family.describe(config, model_type), model_type
+    return Architecture(*family.describe(config, model_type), model_type)
 
 
 def has_no_family(config: Config, folder_name: str, requested: str | None = None) -> bool:

@@ -1,14 +1,14 @@
 """What a family file provides, and the config fields that families share."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
 
 from halfbyte.kernels.ops import Activation
+from halfbyte.loaders.blocks import Block
 from halfbyte.loaders.config import Config
 from halfbyte.loaders.spec import DecoderSpec
 
-Role = Literal["qkv", "query", "key", "value", "output", "gate", "up", "down"]
+MAX_LAYERS = 4096  # the deepest merged models have a few hundred
 
 ACTIVATIONS: Mapping[str, Activation] = {
     "relu": "relu",
@@ -24,6 +24,16 @@ ACTIVATIONS: Mapping[str, Activation] = {
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class BlockNames:
+    """The modules that hold one kind of block's weights. Each name follows `Layout.layers` and an index."""
+
+    norm: str
+    linears: Mapping[str, str]  # by role; roles that share a name are one fused matrix
+    norms: Mapping[str, str] = field(default_factory=dict)
+    interleave: int = 1  # how many times a fused matrix's parts take turns, such as once for each head
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Layout:
     """Where a family keeps its tensors: module names, to which `.weight` or `.qweight` is added."""
 
@@ -32,17 +42,13 @@ class Layout:
     positions: str | None = None
     position_offset: int = 0  # the row that holds position 0
     project_in: str | None = None
-    layers: str  # the names from here to `key_norm` follow `layers.INDEX.`
-    linears: Mapping[Role, str]  # in the order in which they run; either qkv, or query, key and value
-    attention_norm: str
-    mlp_norm: str
-    query_norm: str | None = None
-    key_norm: str | None = None
+    layers: str
+    blocks: Mapping[type[Block], BlockNames]
     final_norm: str | None
     project_out: str | None = None
     head: str = "lm_head"
     tied: bool  # the head may be absent, and is then the token embeddings
-    qkv_by_head: bool = False  # qkv holds each head's query, key and value in turn, not all queries first
+    biased_role: str | None = None  # a linear that has a bias, by which a file that dropped them is known
     transposed: bool = False  # the layers' float matrices are stored as [inputs, outputs]
     affine_norms: bool = True  # False: norms have no tensors
 
@@ -59,6 +65,12 @@ def activation(config: Config, key: str, default: str) -> Activation:
     if name not in ACTIVATIONS:
         raise config.wrong(key, f"an activation that halfbyte supports ({', '.join(ACTIVATIONS)})")
     return ACTIVATIONS[name]
+
+
+def layer_count(config: Config, key: str = "num_hidden_layers") -> int:
+    if config.count(key) > MAX_LAYERS:
+        raise config.wrong(key, f"at most {MAX_LAYERS}")
+    return config.count(key)
 
 
 def even_share(config: Config, total: int, key: str) -> int:

@@ -1,8 +1,20 @@
 """OPT. The 350M size alone norms after each residual sum, and projects its narrower embeddings."""
 
+from halfbyte.loaders.blocks import Mlp, SelfAttention
 from halfbyte.loaders.config import Config
-from halfbyte.loaders.families.family import Family, Layout, activation, even_share
-from halfbyte.loaders.spec import DecoderSpec
+from halfbyte.loaders.families.family import BlockNames, Family, Layout, activation, even_share, layer_count
+from halfbyte.loaders.spec import DecoderSpec, LayerSpec
+
+ATTENTION = BlockNames(
+    norm="self_attn_layer_norm",
+    linears={
+        "query": "self_attn.q_proj",
+        "key": "self_attn.k_proj",
+        "value": "self_attn.v_proj",
+        "output": "self_attn.out_proj",
+    },
+)
+MLP = BlockNames(norm="final_layer_norm", linears={"up": "fc1", "down": "fc2"})
 
 
 def describe(config: Config, model_type: str) -> tuple[DecoderSpec, Layout]:
@@ -10,17 +22,17 @@ def describe(config: Config, model_type: str) -> tuple[DecoderSpec, Layout]:
     embedding_size = config.count("word_embed_proj_dim", hidden_size)
     projected = embedding_size != hidden_size
     pre_norm = config.flag("do_layer_norm_before", True)
+    head_dim = even_share(config, hidden_size, "num_attention_heads")
+    layer = LayerSpec(
+        SelfAttention(num_attention_heads=heads, num_key_value_heads=heads, head_dim=head_dim),
+        Mlp(config.count("ffn_dim"), activation(config, "activation_function", "relu")),
+    )
     spec = DecoderSpec(
         family="opt",
         vocab_size=config.count("vocab_size"),
         hidden_size=hidden_size,
-        intermediate_size=config.count("ffn_dim"),
-        num_hidden_layers=config.count("num_hidden_layers"),
-        num_attention_heads=heads,
-        num_key_value_heads=heads,
-        head_dim=even_share(config, hidden_size, "num_attention_heads"),
+        layers=(layer,) * layer_count(config),
         max_position_embeddings=config.count("max_position_embeddings", 2048),
-        activation=activation(config, "activation_function", "relu"),
         norm_kind="layer",
         norm_eps=1e-5,
         post_norm=not pre_norm,
@@ -34,16 +46,8 @@ def describe(config: Config, model_type: str) -> tuple[DecoderSpec, Layout]:
         position_offset=2,
         project_in="decoder.project_in" if projected else None,
         layers="decoder.layers",
-        linears={
-            "query": "self_attn.q_proj",
-            "key": "self_attn.k_proj",
-            "value": "self_attn.v_proj",
-            "output": "self_attn.out_proj",
-            "up": "fc1",
-            "down": "fc2",
-        },
-        attention_norm="self_attn_layer_norm",
-        mlp_norm="final_layer_norm",
+        blocks={SelfAttention: ATTENTION, Mlp: MLP},
+        biased_role="up",
         final_norm="decoder.final_layer_norm" if has_final_norm else None,
         project_out="decoder.project_out" if projected else None,
         tied=config.flag("tie_word_embeddings", True),

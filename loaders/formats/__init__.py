@@ -2,7 +2,7 @@
 
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.formats import awq, compressed_tensors, floats, gptq, gptq_legacy, marlin
-from halfbyte.loaders.formats.format import Format, LinearName, QuantizeConfig, StoredLinear
+from halfbyte.loaders.formats.format import Format, LazyLinear, LinearName, QuantizeConfig
 from halfbyte.loaders.tensors import TensorStore
 
 # The first to claim a layer has it. gptq claims any qweight, so formats that share the name go before it.
@@ -16,7 +16,7 @@ FORMATS: tuple[Format, ...] = (
 )
 
 
-def find_linear(store: TensorStore, linear: LinearName, config: QuantizeConfig) -> StoredLinear:
+def find_linear(store: TensorStore, linear: LinearName, config: QuantizeConfig) -> LazyLinear:
     for find in FORMATS:
         if stored := find(store, linear, config):
             return stored

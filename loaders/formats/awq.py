@@ -16,9 +16,9 @@ from torch import Tensor
 from halfbyte.kernels.packing import pack_bits
 from halfbyte.kernels.weight import QuantizedWeight
 from halfbyte.loaders.formats.floats import to_16_bits
-from halfbyte.loaders.formats.format import FLOAT_TYPES, LinearName, QuantizeConfig, StoredLinear
+from halfbyte.loaders.formats.format import FLOAT_TYPES, LazyLinear, LinearName, QuantizeConfig
 from halfbyte.loaders.formats.groups import find_groups
-from halfbyte.loaders.tensors import StoredTensor, TensorStore
+from halfbyte.loaders.tensors import LazyTensor, TensorStore
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ NIBBLE_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)
 ACTIVATION_SCALES = re.compile(r"(?P<mlp>.*\.)(act|gelu_impl)\.scales")
 
 
-def find(store: TensorStore, linear: LinearName, config: QuantizeConfig) -> StoredLinear | None:
+def find(store: TensorStore, linear: LinearName, config: QuantizeConfig) -> LazyLinear | None:
     name, outputs, inputs = linear.name, linear.out_features, linear.in_features
     if f"{name}.qweight" not in store:
         return None
@@ -47,7 +47,7 @@ def find(store: TensorStore, linear: LinearName, config: QuantizeConfig) -> Stor
         codes = torch.stack([pack_bits(column, 4) for column in _columns(words.read())], 2).flatten(1)
         return QuantizedWeight(codes[:, :outputs], scales.read(), zeros(), 4, inputs, group_size)
 
-    return StoredLinear("awq-gemm", 4, -1 if groups == 1 else group_size, False, read, zeros)
+    return LazyLinear("awq-gemm", 4, -1 if groups == 1 else group_size, False, read, zeros)
 
 
 def _columns(words: Tensor) -> Iterator[Tensor]:
@@ -55,8 +55,10 @@ def _columns(words: Tensor) -> Iterator[Tensor]:
     return ((words >> 4 * nibble) & 15 for nibble in NIBBLE_OF_OUTPUT)
 
 
-def fold_activation_scales(store: TensorStore, linears: dict[LinearName, StoredLinear]) -> set[str]:
-    """Without a gate, AWQ divides the activation's output by a vector, which the next linear takes in.
+def fold_activation_scales(store: TensorStore, linears: dict[LinearName, LazyLinear]) -> set[str]:
+    """Folds AWQ's activation scales into the linears that follow them.
+
+    Without a gate, AWQ divides the activation's output by a vector, which the next linear takes in.
 
     A group's inputs then no longer share a scale, so that linear becomes floats. Gives the modules folded.
     """
@@ -66,16 +68,14 @@ def fold_activation_scales(store: TensorStore, linears: dict[LinearName, StoredL
             scales = store.expect(match[0], down.in_features, dtypes=FLOAT_TYPES)
             folded.add(match[0].removesuffix(".scales"))
             if (scales.read() != 1).any():
-                linears[down] = StoredLinear(
-                    "float", 16, None, False, partial(_divided, linears[down], scales)
-                )
+                linears[down] = LazyLinear("float", 16, None, False, partial(_divided, linears[down], scales))
                 widened += 1
     if widened:
         logger.warning("%s scales its activations, so %d linears are held in 16 bits", store.path, widened)
     return folded
 
 
-def _divided(stored: StoredLinear, scales: StoredTensor) -> Tensor:
+def _divided(stored: LazyLinear, scales: LazyTensor) -> Tensor:
     weight, divisors = stored.read(), scales.read().float()
     if not (divisors.isfinite() & (divisors != 0)).all():
         raise ValueError("the scales of its activation are not all finite and non-zero")

@@ -13,12 +13,12 @@ from torch import Tensor
 from halfbyte.kernels.packing import packed_length, unpack_bits
 from halfbyte.kernels.weight import SUPPORTED_BITS, QuantizedWeight
 from halfbyte.loaders.errors import LoadError
-from halfbyte.loaders.formats.format import FLOAT_TYPES, LinearName, QuantizeConfig, StoredLinear
+from halfbyte.loaders.formats.format import FLOAT_TYPES, LazyLinear, LinearName, QuantizeConfig
 from halfbyte.loaders.formats.groups import find_groups
 from halfbyte.loaders.tensors import TensorStore
 
 
-def find(store: TensorStore, linear: LinearName, config: QuantizeConfig) -> StoredLinear | None:
+def find(store: TensorStore, linear: LinearName, config: QuantizeConfig) -> LazyLinear | None:
     name, outputs, inputs = linear.name, linear.out_features, linear.in_features
     if f"{name}.weight_packed" not in store and f"{name}.weight_shape" not in store:
         return None
@@ -55,7 +55,7 @@ def find(store: TensorStore, linear: LinearName, config: QuantizeConfig) -> Stor
         return QuantizedWeight(codes, group_scales, zeros(), bits, inputs, group_size, order)
 
     size = -1 if groups == 1 else group_size
-    return StoredLinear("compressed-tensors", bits, size, order is not None, read, zeros)
+    return LazyLinear("compressed-tensors", bits, size, order is not None, read, zeros)
 
 
 def _all_asymmetric(config: QuantizeConfig) -> bool:

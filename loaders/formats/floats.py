@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from halfbyte.loaders.formats.format import FLOAT_TYPES, LinearName, QuantizeConfig, StoredLinear
+from halfbyte.loaders.formats.format import FLOAT_TYPES, LazyLinear, LinearName, QuantizeConfig
 from halfbyte.loaders.tensors import TensorStore
 
 
 def to_16_bits(tensor: Tensor) -> Tensor:
-    """16-bit floats stay as they are. Wider ones become fp16, or bf16 if fp16 would overflow."""
+    """The tensor in 16 bits. Wider floats become fp16, or bf16 if fp16 would overflow."""
     if tensor.element_size() == 2:
         return tensor
     lowest, highest = tensor.aminmax()
@@ -17,13 +17,13 @@ def to_16_bits(tensor: Tensor) -> Tensor:
 
 
 def require_finite(tensor: Tensor) -> Tensor:
-    """Raises ValueError otherwise. The extremes show it, without a mask the size of the tensor."""
+    """The tensor, or ValueError if it is not all finite. Its extremes show that without a large mask."""
     if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
         raise ValueError("its values are not all finite")
     return tensor
 
 
-def find(store: TensorStore, linear: LinearName, config: QuantizeConfig) -> StoredLinear | None:
+def find(store: TensorStore, linear: LinearName, config: QuantizeConfig) -> LazyLinear | None:
     name = f"{linear.name}.weight"
     if name not in store:
         return None
@@ -34,4 +34,4 @@ def find(store: TensorStore, linear: LinearName, config: QuantizeConfig) -> Stor
         weight = to_16_bits(require_finite(stored.read()))
         return weight.T.contiguous() if linear.transposed else weight
 
-    return StoredLinear("float", 16, None, False, read)
+    return LazyLinear("float", 16, None, False, read)

@@ -28,7 +28,7 @@ class LinearName:
 
 
 @dataclass(frozen=True, slots=True)
-class StoredLinear:
+class LazyLinear:
     """A linear layer whose tensors are present and have the right shapes, but are not yet read."""
 
     format: str
@@ -74,7 +74,7 @@ class QuantizeConfig:
         )
 
     def require_known(self) -> None:
-        """Another format's tensors may have a known one's names and shapes, and another meaning."""
+        """Refuses a format that we do not read, whose tensors may only look like a known one's."""
         if self.format not in (None, *KNOWN_FORMATS):
             raise LoadError(
                 f"{self.raw.source} names the format {self.format}, which halfbyte does not read; "
@@ -97,4 +97,4 @@ def _stated_format(raw: Config, layout: str) -> str:
 
 
 # Gives None if the layer's tensors are not in its format, and raises LoadError if they are but do not fit.
-Format = Callable[[TensorStore, LinearName, QuantizeConfig], StoredLinear | None]
+Format = Callable[[TensorStore, LinearName, QuantizeConfig], LazyLinear | None]

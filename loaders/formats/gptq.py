@@ -13,7 +13,7 @@ from torch import Tensor
 
 from halfbyte.kernels.packing import packed_length, unpack_bits
 from halfbyte.kernels.weight import SUPPORTED_BITS, QuantizedWeight
-from halfbyte.loaders.formats.format import FLOAT_TYPES, LinearName, QuantizeConfig, StoredLinear
+from halfbyte.loaders.formats.format import FLOAT_TYPES, LazyLinear, LinearName, QuantizeConfig
 from halfbyte.loaders.formats.groups import find_groups
 from halfbyte.loaders.tensors import TensorStore
 
@@ -26,7 +26,7 @@ GPTQMODEL_WORDS = {
 }
 
 
-def find(store: TensorStore, linear: LinearName, config: QuantizeConfig) -> StoredLinear | None:
+def find(store: TensorStore, linear: LinearName, config: QuantizeConfig) -> LazyLinear | None:
     name, outputs, inputs = linear.name, linear.out_features, linear.in_features
     if f"{name}.qweight" not in store and f"{name}.qzeros" not in store:
         return None
@@ -47,7 +47,7 @@ def find(store: TensorStore, linear: LinearName, config: QuantizeConfig) -> Stor
         return QuantizedWeight(codes, scales.read(), zeros(), bits, inputs, group_size, order)
 
     format_name = "gptq_v2" if config.is_v2 else "gptq"
-    return StoredLinear(format_name, bits, -1 if groups == 1 else group_size, act_order, read, zeros)
+    return LazyLinear(format_name, bits, -1 if groups == 1 else group_size, act_order, read, zeros)
 
 
 def packed_bits(store: TensorStore, linear: LinearName) -> int:

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from halfbyte.kernels.weight import QuantizedWeight
-from halfbyte.loaders.formats.format import FLOAT_TYPES, LinearName, QuantizeConfig, StoredLinear
+from halfbyte.loaders.formats.format import FLOAT_TYPES, LazyLinear, LinearName, QuantizeConfig
 from halfbyte.loaders.formats.gptq import packed_bits
 from halfbyte.loaders.tensors import TensorStore
 
 
-def find(store: TensorStore, linear: LinearName, config: QuantizeConfig) -> StoredLinear | None:
+def find(store: TensorStore, linear: LinearName, config: QuantizeConfig) -> LazyLinear | None:
     if f"{linear.name}.zeros" not in store:
         return None
     config.require_known()
@@ -31,4 +31,4 @@ def find(store: TensorStore, linear: LinearName, config: QuantizeConfig) -> Stor
         inputs = linear.in_features
         return QuantizedWeight(codes, scales, zeros(), bits, inputs, group_size=inputs)
 
-    return StoredLinear("gptq-legacy", bits, -1, False, read, zeros)
+    return LazyLinear("gptq-legacy", bits, -1, False, read, zeros)

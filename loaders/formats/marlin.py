@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from halfbyte.kernels.weight import QuantizedWeight
-from halfbyte.loaders.formats.format import FLOAT_TYPES, LinearName, QuantizeConfig, StoredLinear
+from halfbyte.loaders.formats.format import FLOAT_TYPES, LazyLinear, LinearName, QuantizeConfig
 from halfbyte.loaders.tensors import TensorStore
 
 BITS = 4
@@ -26,7 +26,7 @@ TILE = 16  # inputs
 RUN = 64  # outputs
 
 
-def find(store: TensorStore, linear: LinearName, config: QuantizeConfig) -> StoredLinear | None:
+def find(store: TensorStore, linear: LinearName, config: QuantizeConfig) -> LazyLinear | None:
     name, outputs, inputs = linear.name, linear.out_features, linear.in_features
     if f"{name}.B" not in store and f"{name}.s" not in store:
         return None
@@ -43,7 +43,7 @@ def find(store: TensorStore, linear: LinearName, config: QuantizeConfig) -> Stor
         codes, scales = unpack_codes(words.read()), swap_scales(stored_scales.read())
         return QuantizedWeight(codes, scales, zeros(), BITS, inputs, inputs // groups)
 
-    return StoredLinear("marlin", BITS, -1 if groups == 1 else GROUP_SIZE, False, read, zeros)
+    return LazyLinear("marlin", BITS, -1 if groups == 1 else GROUP_SIZE, False, read, zeros)
 
 
 def pack_codes(codes: Tensor) -> Tensor:

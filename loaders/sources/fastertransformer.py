@@ -1,4 +1,4 @@
-"""Reads an export as the transformers model that it was made from."""
+"""The source that is a FasterTransformer GPT-NeoX export, read as the model that it was made from."""
 
 import configparser
 import math
@@ -11,14 +11,17 @@ from torch import Tensor
 
 from halfbyte.loaders.config import Config, read_file
 from halfbyte.loaders.errors import LoadError
+from halfbyte.loaders.sources.choice import WeightChoice
 from halfbyte.loaders.sources.fastertransformer_layout import ASSUMED, DTYPES, SECTION, ExportShape, Piece
-from halfbyte.loaders.tensors import StoredTensor, TensorStore, stored_at
+from halfbyte.loaders.sources.locate import SPLIT_FOLDER, export_folder, folder_of
+from halfbyte.loaders.sources.source import Source
+from halfbyte.loaders.tensors import LazyTensor, TensorStore, tensor_at
+from halfbyte.loaders.tokenizer.vocabulary import has_vocabulary
 
 
 class ExportStore(TensorStore):
-    """Joins the ranks' files."""
+    """An export's tensors, each joined from its ranks' files."""
 
-    format = "fastertransformer"
     only_rank: int | None = None  # if set, the other ranks' files stay unread, and their values are zeros
 
     def __init__(self, folder: Path) -> None:
@@ -47,13 +50,13 @@ class ExportStore(TensorStore):
         self.model_config = _model_config(settings, self.shape, DTYPES[type_name])
         for piece in self.shape.pieces():
             self._check_files(piece)
-            self._tensors[piece.name] = StoredTensor(self.dtype, piece.shape, partial(self._join, piece))
+            self._tensors[piece.name] = LazyTensor(self.dtype, piece.shape, partial(self._join, piece))
 
     def read_file_of(self, piece: Piece, rank: int = 0) -> Tensor:
         """One file's values, flat. A piece that is not split has one file, whatever the rank."""
         names = piece.file_names(self.shape.ranks)
         layout = torch.empty(math.prod(piece.shape) // len(names), dtype=self.dtype, device="meta")
-        return stored_at(self.path / names[rank % len(names)], 0, layout).read()
+        return tensor_at(self.path / names[rank % len(names)], 0, layout).read()
 
     def _check_files(self, piece: Piece) -> None:
         names = piece.file_names(self.shape.ranks)
@@ -80,6 +83,35 @@ class ExportStore(TensorStore):
         return values
 
 
+class ExportSource(Source):
+    format = "fastertransformer"
+
+    def __init__(self, folder: Path, export: Path) -> None:
+        """`export` holds config.ini. It is `folder`, or one of its N-gpu folders."""
+        self._store = ExportStore(export)
+        super().__init__(folder, self._store.model_config)
+        self.path = export
+        if SPLIT_FOLDER.fullmatch(folder.name):  # it says only how the model is split
+            self.name = f"{folder.parent.name}-{folder.name}"
+        # An export has no tokenizer, but one may have been put in it or just above it.
+        self.tokenizer_folder = next(filter(has_vocabulary, [export, export.parent]), folder)
+
+    @property
+    def tensors(self) -> TensorStore:
+        return self._store
+
+    def restrict_to_rank(self, rank: int, ranks: int) -> None:
+        if self._store.shape.ranks == ranks:
+            self._store.only_rank = rank
+
+
+def find(path: Path, choice: WeightChoice, ranks: int) -> list[Source]:
+    """The export that is split for `ranks`, if there are several."""
+    folder = folder_of(path)
+    export = None if (folder / "config.json").exists() else export_folder(folder, ranks)
+    return [ExportSource(folder, export)] if export else []
+
+
 def _read_settings(path: Path) -> Config:
     parser = configparser.ConfigParser(interpolation=None)
     try:
@@ -93,7 +125,7 @@ def _read_settings(path: Path) -> Config:
 
 
 def _count_ranks(folder: Path) -> int:
-    """By the files, since the folder may have been renamed."""
+    """How many ranks the export has files for. The folder's name may have been changed."""
     suffixes = (re.fullmatch(r"model\..*\.(\d{1,4})\.bin", path.name) for path in folder.iterdir())
     return 1 + max((int(match[1]) for match in suffixes if match), default=0)
 

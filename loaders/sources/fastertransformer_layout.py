@@ -1,4 +1,7 @@
-"""Which part of which tensor each file of an export holds. It imports no torch, so workers start quickly."""
+"""The files of a FasterTransformer export: which part of which tensor each one holds.
+
+It imports no torch, so that the exporter's workers start quickly.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""From what the user typed to a model on disk. It imports no torch."""
+"""Finds a model on disk by what the user typed, downloading it if need be. It imports no torch."""
 
 import os
 import re
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.progress import Report
+from halfbyte.loaders.sources.choice import ANY_WEIGHTS, WeightChoice
 from halfbyte.loaders.sources.hub_id import HubModel
 from halfbyte.loaders.sources.weight_files import files_beside
 
@@ -23,16 +24,11 @@ def list_models(model_dir: Path) -> list[str]:
 
 
 def find_model(
-    name: str,
-    model_dir: Path,
-    *,
-    bits: int | None = None,
-    group_size: int | None = None,
-    report: Report | None = None,
+    name: str, model_dir: Path, choice: WeightChoice = ANY_WEIGHTS, report: Report | None = None
 ) -> Path:
     """The folder of a model under `model_dir`, at a path, or on the Hub; or a named weight file.
 
-    A Hub model is downloaded once, to `model_dir/ORG_NAME`. `bits` and `group_size` choose among its files.
+    A Hub model is downloaded once, to `model_dir/ORG_NAME`. `choice` picks among its files.
     """
     hub, existing = _places(name, model_dir)
     for place in existing:
@@ -46,7 +42,7 @@ def find_model(
         from halfbyte.loaders.sources.download import download_model  # the Hub client takes a while to import
 
         folder = Path(os.path.abspath(model_dir / hub.folder_name))
-        return download_model(hub, folder, bits=bits, group_size=group_size, report=report)
+        return download_model(hub, folder, bits=choice.bits, group_size=choice.group_size, report=report)
     models = list_models(model_dir)
     choices = f"one of {', '.join(models)}" if models else "a folder that you have put there"
     raise LoadError(

@@ -1,4 +1,4 @@
-"""Which files may hold a model's weights, by their names and indexes. The tensors have the last word."""
+"""The sets of weight files in a folder, known by their names and indexes, and their order of preference."""
 
 import json
 import re
@@ -35,7 +35,7 @@ class WeightFiles:
 
     @property
     def variant(self) -> str:
-        """Equal for the same weights in another container."""
+        """A name that is equal for the same weights in another container."""
         return "model" if self.stem in STANDARD_STEMS else self.stem
 
     def shards(self) -> list[Path]:
@@ -76,7 +76,7 @@ def group_files(folder: Path, names: Iterable[str], read: Callable[[str], bytes]
 
 
 def _listed_shards(read: Callable[[str], bytes], index: str) -> list[str]:
-    """Empty if the index is damaged, since shards can do without one."""
+    """The shards that an index lists; none if it is damaged, since shards can do without one."""
     try:
         return sorted(set(map(str, json.loads(read(index))["weight_map"].values())))
     except (LoadError, ValueError, RecursionError, KeyError, TypeError, AttributeError):

@@ -9,7 +9,6 @@ import tokenizers
 
 from halfbyte.loaders.config import Config, read_file
 from halfbyte.loaders.errors import ChatTemplateError, LoadError
-from halfbyte.loaders.sources.locate import folder_of
 from halfbyte.loaders.tokenizer.vocabulary import SPACE, read_vocabulary
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -50,11 +49,14 @@ class Tokenizer:
 
     @property
     def vocab_size(self) -> int:
-        """A model's own may be larger, with padding."""
+        """How many tokens there are. A model's own count may be larger, with padding."""
         return self.backend.get_vocab_size()
 
     def encode(self, text: str, add_bos: bool = True) -> list[int]:
-        """With `add_bos`, a model that uses a BOS gets exactly one, even if the text starts with it."""
+        """The text's token ids.
+
+        With `add_bos`, a model that uses a BOS gets exactly one, even if the text starts with it.
+        """
         text = SURROGATE.sub("\ufffd", text)  # JSON can carry half a character, and UTF-8 cannot
         ids = self.backend.encode_batch_fast([text], add_special_tokens=False)[
             0
@@ -106,8 +108,7 @@ class Tokenizer:
 
 
 def load_tokenizer(folder: Path, model_config: Config | None = None) -> Tokenizer:
-    """`folder` is a result of `find_model`. `model_config`, from elsewhere, may name more end tokens."""
-    folder = folder_of(Path(folder))
+    """The tokenizer in a folder. `model_config`, from elsewhere, may name more end tokens."""
     config = Config.read(folder / "tokenizer_config.json", optional=True)
     backend = read_vocabulary(folder, config)
     sources = [config, Config.read(folder / "special_tokens_map.json", optional=True)]
@@ -132,7 +133,10 @@ def _content(token: object) -> str:
 
 
 def _named_tokens(backend: tokenizers.Tokenizer, sources: Sequence[Config]) -> dict[str, str]:
-    """March 2023 folders give empty strings, which count as unsaid. A null says that there is none."""
+    """The texts of the BOS, the EOS and the like.
+
+    March 2023 folders give empty strings, which count as unsaid. A null says that there is none.
+    """
     named = {}
     for key, usual in NAMED_TOKENS.items():
         stated = [_content(source.get(key)) for source in sources]

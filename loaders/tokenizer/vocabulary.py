@@ -31,7 +31,7 @@ def has_vocabulary(folder: Path) -> bool:
 
 
 def read_vocabulary(folder: Path, config: Config) -> tokenizers.Tokenizer:
-    """`config` is tokenizer_config.json."""
+    """The tokenizer that a folder's files describe. `config` is tokenizer_config.json."""
     readers = {
         "tokenizer.json": _from_json,
         "tokenizer.model": _from_sentencepiece,

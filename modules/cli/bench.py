@@ -3,16 +3,18 @@
 import argparse
 import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from statistics import median
 from typing import TYPE_CHECKING
 
 from halfbyte.modules.cli.flags.loading import MODEL_HELP, add_loading_arguments, load_options
 from halfbyte.modules.cli.flags.parser import UsageError, integer
 from halfbyte.modules.cli.ranks import run_as_rank
-from halfbyte.modules.model.options import LoadOptions
+from halfbyte.modules.model.plan import LoadPlan, plan_load
 
 if TYPE_CHECKING:
-    from halfbyte.modules.model.graph import Decoder
+    from halfbyte.modules.model.runner import Runner
 
 MAX_ROWS = 512
 
@@ -42,63 +44,74 @@ def run(args: argparse.Namespace) -> None:
         raise UsageError("--shape has no use for --tokenizer; drop it")
     if not args.new_tokens and (args.depth or args.streams > 1 or not args.prompt_tokens):
         raise UsageError("--new-tokens 0 leaves no decode to time")
-    run_as_rank(load_options(args), lambda options, _: _report(args, options))
+    run_as_rank(load_options(args), lambda options, _: _report(args, plan_load(options)))
 
 
-def _report(args: argparse.Namespace, options: LoadOptions) -> None:
-    name, kernels, decoder = _load(args, options)
+def _report(args: argparse.Namespace, plan: LoadPlan) -> None:
+    name, runner = _load(args, plan)
     longest = max(args.prompt_tokens + 1, args.depth + args.new_tokens + 3)
-    if longest > decoder.limits.max_positions:
+    if longest > runner.limits.max_positions:
         raise UsageError(
-            f"the run needs {longest} tokens of context, but there are {decoder.limits.max_positions}; "
+            f"the run needs {longest} tokens of context, but there are {runner.limits.max_positions}; "
             "lower --prompt-tokens, --depth or --new-tokens"
         )
-    prefill, decode = _measure(decoder, args)
-    bandwidth = decode and decode / args.streams * decoder.weight_bytes
+    with nullcontext() if args.verbose else _quiet_engine():
+        prefill, decode = _measure(runner, args)
+    bandwidth = decode and decode / args.streams * runner.weight_bytes
     if args.json:
         result = {
             "model": name,
-            "kernels": kernels,
-            "weight_bytes": decoder.weight_bytes,
-            "rank_weight_bytes": decoder.rank_bytes,
+            "kernels": runner.kernels,
+            "weight_bytes": runner.weight_bytes,
+            "rank_weight_bytes": _bytes_by_rank(runner),
             "prefill_tokens_per_second": prefill,
             "decode_tokens_per_second": decode,
             "decode_weight_bytes_per_second": bandwidth,
         }
         print(json.dumps(result))
         return
-    print(f"{name} on {kernels}")
+    print(f"{name} on {runner.kernels}")
     if prefill:
         print(f"prefill {prefill:9.1f} tokens/s")
     if decode and bandwidth:
         print(f"decode  {decode:9.1f} tokens/s, reading weights at {bandwidth / 1e9:.1f} GB/s")
 
 
-def _load(args: argparse.Namespace, options: LoadOptions) -> tuple[str, str, "Decoder"]:
-    from halfbyte.modules.model.load import first_backend, load_model
-    from halfbyte.modules.model.random_model import shaped_decoder
+def _load(args: argparse.Namespace, plan: LoadPlan) -> tuple[str, "Runner"]:
+    from halfbyte.modules.model.load import first_backend, load_model, load_shape
 
     if not args.shape:
-        model = load_model(options, max_rows=MAX_ROWS, sequences=args.streams)
-        return model.info.name, model.info.kernels, model.decoder
-    decoder = shaped_decoder(
-        args.shape,
-        options,
-        first_backend(options),
-        act_order=args.act_order,
-        max_rows=MAX_ROWS,
-        sequences=args.streams,
+        model = load_model(plan, max_rows=MAX_ROWS, sequences=args.streams)
+        return model.info.name, model.runner
+    backend = first_backend(plan.backend)
+    return args.shape, load_shape(
+        plan, args.shape, backend, act_order=args.act_order, max_rows=MAX_ROWS, sequences=args.streams
     )
-    return args.shape, decoder.kernels, decoder
 
 
-def _measure(decoder: "Decoder", args: argparse.Namespace) -> tuple[float | None, float | None]:
-    from halfbyte.modules.engine import core
+def _bytes_by_rank(runner: "Runner") -> list[int]:
+    from halfbyte.modules.model.parallel.leader import ParallelRunner
+
+    return runner.rank_bytes if isinstance(runner, ParallelRunner) else [runner.weight_bytes]
+
+
+@contextmanager
+def _quiet_engine() -> Iterator[None]:
+    """Leaves out the engine's line for each generation."""
+    from halfbyte.modules.engine.core import logger
+
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def _measure(runner: "Runner", args: argparse.Namespace) -> tuple[float | None, float | None]:
     from halfbyte.modules.engine.speed import Stopwatch
 
-    if not args.verbose:
-        core.logger.setLevel(logging.WARNING)
-    stopwatch, runs = Stopwatch(decoder), range(args.repeats)
+    stopwatch, runs = Stopwatch(runner), range(args.repeats)
     stopwatch.prefill_rate(min(args.prompt_tokens, 64) or 1)  # warms up
     prefill = [stopwatch.prefill_rate(args.prompt_tokens) for _ in runs if args.prompt_tokens]
     decode = [

@@ -9,10 +9,16 @@ from typing import TYPE_CHECKING, Any, Literal
 from halfbyte.kernels.host import default_threads
 from halfbyte.loaders.progress import Report
 from halfbyte.loaders.sources.locate import find_model, find_tokenizer
-from halfbyte.modules.cli.flags.loading import MODEL_HELP, add_source_arguments, add_tokenizer_argument
+from halfbyte.modules.cli.flags.loading import (
+    MODEL_HELP,
+    add_source_arguments,
+    add_tokenizer_argument,
+    weight_choice,
+)
 from halfbyte.modules.cli.flags.parser import UsageError, integer
 from halfbyte.modules.cli.progress import show_progress
 from halfbyte.modules.model.options import LoadOptions
+from halfbyte.modules.model.plan import plan_load
 
 if TYPE_CHECKING:
     from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
@@ -102,20 +108,20 @@ def run(args: argparse.Namespace) -> None:
     model_dir = args.model_dir.expanduser()
 
     from halfbyte.loaders.checkpoints.selection import open_checkpoint
-    from halfbyte.loaders.tokenizer.tokenizer import load_tokenizer
     from halfbyte.modules.convert.output import check_output
 
     if args.out and to != EXPORT:
         check_output(args.out, [], args.force)  # before a download
-    choice = {"bits": args.gptq_bits, "group_size": args.groupsize}
+    choice = weight_choice(args)
     with show_progress() as report:
-        path = find_model(name, model_dir, report=report, **choice)
-        model = open_checkpoint(path, family=args.gptq_model_type, rounds=False, **choice)
-        tokenizer = find_tokenizer(args.tokenizer, model_dir) if args.tokenizer else model.tokenizer_folder
+        model = open_checkpoint(find_model(name, model_dir, choice, report), choice, rounds=False)
+        if args.tokenizer:
+            model.source.tokenizer_folder = find_tokenizer(args.tokenizer, model_dir)
+        tokenizer = model.source.tokenizer_folder
         if to != EXPORT or args.do_generation:
-            load_tokenizer(tokenizer)  # a result without one could not be served
+            model.source.tokenizer()  # a result without one could not be served
         out = (args.out or model_dir / f"{model.name}-{to}").expanduser()
-        written = _write(model, to, out, tokenizer, args, report)
+        written = _write(model, to, out, args, report)
     flags = ["--model", str(written), *(["--tokenizer", str(tokenizer)] if to == EXPORT else [])]
     logger.info("Wrote %s. Serve it with %s", written, shlex.join(flags))
     if args.do_generation:
@@ -141,9 +147,7 @@ def _check(args: argparse.Namespace) -> tuple[str, str]:
     return args.model or args.aliased_model or "", to
 
 
-def _write(
-    model: "Checkpoint", to: str, out: Path, tokenizer: Path, args: argparse.Namespace, report: Report
-) -> Path:
+def _write(model: "Checkpoint", to: str, out: Path, args: argparse.Namespace, report: Report) -> Path:
     from halfbyte.modules.convert.fastertransformer import export_fastertransformer
     from halfbyte.modules.convert.output import output_folder
     from halfbyte.modules.convert.writer import exact_dtype, write_float, write_quantized
@@ -160,12 +164,12 @@ def _write(
             force=args.force,
             report=report,
         )
-    with output_folder(out, [*model.sources, tokenizer], args.force) as folder:
+    with output_folder(out, [*model.source.paths, model.source.tokenizer_folder], args.force) as folder:
         if to == "float":
-            write_float(model, folder, dtype, tokenizer_folder=tokenizer, report=report)
+            write_float(model, folder, dtype, report=report)
         else:
             packing: Literal["marlin", "gptq"] = "marlin" if to == "marlin" else "gptq"
-            write_quantized(model, folder, packing, tokenizer_folder=tokenizer, report=report)
+            write_quantized(model, folder, packing, report=report)
     return out
 
 
@@ -175,8 +179,8 @@ def _sample(options: LoadOptions) -> str:
     from halfbyte.modules.engine.request import Request, Sampling
     from halfbyte.modules.model.load import load_model
 
-    model = load_model(options)
-    engine, text = Engine(model.decoder, model.tokenizer), SAMPLE_PROMPT
+    model = load_model(plan_load(options))
+    engine, text = Engine(model.runner, model.tokenizer), SAMPLE_PROMPT
     engine.submit(0, Request(SAMPLE_PROMPT, max_tokens=SAMPLE_TOKENS, sampling=Sampling(temperature=0)))
     while engine.busy:
         for _, event in engine.step():

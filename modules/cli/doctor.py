@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True)
 class Report:
-    """One device's."""
+    """What is found of one device."""
 
     device: str
     hardware: str
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """The exit status is 1 if a device that is there cannot be used, or gives a wrong result."""
+    """Prints the reports. The status is 1 if a device that is there is unusable or gives a wrong result."""
     driver = _driver_version()
     software = {**_library_versions(), "driver": driver}
     if not args.json:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.loaders.sources.locate import find_model
-from halfbyte.modules.cli.flags.loading import MODEL_HELP, add_source_arguments
+from halfbyte.modules.cli.flags.loading import MODEL_HELP, add_source_arguments, weight_choice
 from halfbyte.modules.ui.formatting import size
 
 if TYPE_CHECKING:
@@ -27,15 +27,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """A model that cannot be read does not stop the others, but makes the exit status 1."""
+    """Describes each model. One that cannot be read does not stop the others, but makes the status 1."""
     from halfbyte.modules.convert.inspection import inspect_model
 
-    status, choice = 0, {"bits": args.gptq_bits, "group_size": args.groupsize}
+    status, choice = 0, weight_choice(args)
     for index, name in enumerate(args.models):
         entry = {"version": SCHEMA_VERSION, "model": name}
         try:
-            path = find_model(name, args.model_dir.expanduser(), **choice)
-            found = inspect_model(path, family=args.gptq_model_type, **choice)
+            path = find_model(name, args.model_dir.expanduser(), choice)
+            found = inspect_model(path, choice)
         except (HalfbyteError, OSError) as error:
             logger.debug("Could not inspect %s", name, exc_info=True)
             print(f"halfbyte: error: {error}", file=sys.stderr, flush=True)

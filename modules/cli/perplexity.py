@@ -9,6 +9,7 @@ from pathlib import Path
 from halfbyte.modules.cli.flags.loading import MODEL_HELP, add_loading_arguments, load_options
 from halfbyte.modules.cli.flags.parser import UsageError, integer
 from halfbyte.modules.cli.text_files import read_text
+from halfbyte.modules.model.plan import plan_load
 
 logger = logging.getLogger(__name__)
 
@@ -45,9 +46,9 @@ def run(args: argparse.Namespace) -> None:
         measure_perplexity,
     )
 
-    model, against = load_model(options), None
+    model, against = load_model(plan_load(options)), None
     if args.against is not None:
-        against = load_model(replace(options.for_model(args.against), bits=None, group_size=None))
+        against = load_model(plan_load(replace(options.for_model(args.against), bits=None, group_size=None)))
         if against.tokenizer.backend.get_vocab() != model.tokenizer.backend.get_vocab():
             raise UsageError(
                 f"{model.info.name} and {against.info.name} have different tokenizers, "
@@ -62,9 +63,9 @@ def run(args: argparse.Namespace) -> None:
     console = Console(stderr=True)
     shown = track(windows, "Scoring", console=console, transient=True, disable=not console.is_terminal)
     result = (
-        compare_models(model.decoder, against.decoder, shown)
+        compare_models(model.runner, against.runner, shown)
         if against
-        else measure_perplexity(model.decoder, shown)
+        else measure_perplexity(model.runner, shown)
     )
     if args.json:
         names = {"model": model.info.name} | ({"against": against.info.name} if against else {})

@@ -3,10 +3,12 @@
 import argparse
 import logging
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from halfbyte.kernels.errors import HalfbyteError
+from halfbyte.loaders.sources.choice import WeightChoice
 from halfbyte.modules.cli.flags.loading import MODEL_HELP, add_model_dir_argument
 from halfbyte.modules.cli.flags.parser import UsageError, integer
 from halfbyte.modules.cli.text_files import read_text
@@ -91,8 +93,6 @@ def run(args: argparse.Namespace) -> None:
 
     from halfbyte.kernels.choice import choose_backend
     from halfbyte.kernels.host import default_threads
-    from halfbyte.loaders.tokenizer.tokenizer import load_tokenizer
-    from halfbyte.loaders.tokenizer.vocabulary import has_vocabulary
     from halfbyte.modules.cli.progress import show_progress
     from halfbyte.modules.convert.output import check_output
     from halfbyte.modules.quantize.calibration import spread_windows
@@ -100,10 +100,10 @@ def run(args: argparse.Namespace) -> None:
 
     check_output(args.out, [], args.force)  # before a download
     checkpoint = _open_float_model(args)
-    check_output(args.out, checkpoint.sources, args.force)
-    if not has_vocabulary(checkpoint.tokenizer_folder):
-        raise HalfbyteError(f"{checkpoint.folder} has no tokenizer; copy the original model's there")
-    scheme, tokenizer = _scheme(args, checkpoint), load_tokenizer(checkpoint.tokenizer_folder)
+    check_output(args.out, checkpoint.source.paths, args.force)
+    if not checkpoint.source.has_tokenizer:
+        raise HalfbyteError(f"{checkpoint.source.folder} has no tokenizer; copy the original model's there")
+    scheme, tokenizer = _scheme(args, checkpoint), checkpoint.source.tokenizer()
     positions = checkpoint.spec.max_position_embeddings
     window = args.window or min(WINDOW, positions)
     if window > positions:
@@ -120,7 +120,7 @@ def run(args: argparse.Namespace) -> None:
         calibration = spread_windows(tokenizer, text, args.calibration, args.windows, window)
     logger.info(
         "Quantizing %s on %s (%s) with %d windows of %d tokens from %s",
-        checkpoint.folder.name,
+        checkpoint.source.folder.name,
         device.type.upper(),
         scheme,
         *calibration.shape,
@@ -165,15 +165,16 @@ def _open_float_model(args: argparse.Namespace) -> "NativeCheckpoint":
     from halfbyte.loaders.checkpoints.selection import open_native_checkpoint
     from halfbyte.loaders.sources.locate import find_model
 
-    path = find_model(args.model, args.model_dir.expanduser(), bits=0)
-    checkpoint = open_native_checkpoint(path, family=args.gptq_model_type)
+    floats = WeightChoice(bits=0, family=args.gptq_model_type)
+    path = find_model(args.model, args.model_dir.expanduser(), floats)
+    checkpoint = open_native_checkpoint(path, replace(floats, bits=None))
     if checkpoint.quantization.format == "float":
         return checkpoint
     try:  # a folder may hold both
-        return open_native_checkpoint(path, bits=0, family=args.gptq_model_type)
+        return open_native_checkpoint(path, floats)
     except HalfbyteError:
         raise HalfbyteError(
-            f"{checkpoint.folder.name} is already quantized ({checkpoint.quantization}); "
+            f"{checkpoint.source.folder.name} is already quantized ({checkpoint.quantization}); "
             "give the unquantized model, or use `convert` to change the format"
         ) from None
 

@@ -28,7 +28,7 @@ class Region:
     dtype: str
 
     def read(self, start: int, count: int) -> NDArray[Any]:
-        """bfloat16, which numpy lacks, comes as its bits."""
+        """The values. bfloat16, which numpy lacks, comes as its bits."""
         dtype = np.dtype("uint16" if self.dtype == "bfloat16" else self.dtype)
         values = np.fromfile(self.path, dtype, count, offset=self.offset + start * dtype.itemsize)
         if len(values) < count:
@@ -37,7 +37,7 @@ class Region:
 
 
 def start_worker() -> None:
-    """The parent decides when to stop, and if it is killed the worker ends too."""
+    """Has a worker ignore Ctrl-C, since its parent decides when to stop, and end with that parent."""
 
     def outlive_nobody() -> None:
         if parent := multiprocessing.parent_process():
@@ -51,7 +51,10 @@ def start_worker() -> None:
 def write_piece(
     folder: Path, shape: ExportShape, piece: Piece, source: Region | NDArray[Any], dtype: str
 ) -> None:
-    """Holds a tensor that is split whole, in its source's type, and any other a chunk at a time."""
+    """Writes one tensor's files.
+
+    It holds a tensor that is split whole, in its source's type, and any other a chunk at a time.
+    """
     paths, count = [folder / name for name in piece.file_names(shape.ranks)], math.prod(piece.shape)
     if isinstance(source, Region) and piece.split == "whole":
         starts = range(0, count, CHUNK_VALUES)

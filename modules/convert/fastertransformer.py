@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from halfbyte.kernels.weight import QuantizedWeight
+from halfbyte.loaders.blocks import Mlp, SelfAttention
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
 from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.families.rope import frequencies
@@ -51,7 +52,7 @@ def export_fastertransformer(
     settings = _settings(model, shape, dtype, model_name)
     name = f"{ranks}-gpu"
     joins_others = out.is_dir() and any(SPLIT_FOLDER.fullmatch(path.name) for path in out.iterdir())
-    with output_folder(out / name if joins_others else out, model.sources, force) as staging:
+    with output_folder(out / name if joins_others else out, model.source.paths, force) as staging:
         folder = staging if joins_others else staging / name
         folder.mkdir(exist_ok=True)
         with (folder / "config.ini").open("w", encoding="utf-8") as file:
@@ -66,8 +67,16 @@ def export_fastertransformer(
     return out / name
 
 
+def _blocks(model: NativeCheckpoint) -> tuple[SelfAttention, Mlp]:
+    """The blocks of a GPT-NeoX model, which are the same in every layer."""
+    attention, mlp = model.spec.layers[0]
+    assert isinstance(attention, SelfAttention) and isinstance(mlp, Mlp)
+    return attention, mlp
+
+
 def _shape(model: NativeCheckpoint, ranks: int) -> ExportShape:
-    heads, inner = model.spec.num_attention_heads, model.spec.intermediate_size
+    attention, mlp = _blocks(model)
+    heads, inner = attention.num_attention_heads, mlp.intermediate_size
     if heads % ranks or inner % ranks:
         fitting = ", ".join(str(count) for count in range(1, heads + 1) if not heads % count + inner % count)
         what = f"{heads} attention heads" if heads % ranks else f"MLP width of {inner}"
@@ -76,9 +85,9 @@ def _shape(model: NativeCheckpoint, ranks: int) -> ExportShape:
         )
     return ExportShape(
         heads=heads,
-        head_dim=model.spec.head_dim,
+        head_dim=attention.head_dim,
         intermediate_size=inner,
-        layers=model.spec.num_hidden_layers,
+        layers=len(model.spec.layers),
         vocab_size=model.spec.vocab_size,
         ranks=ranks,
     )
@@ -87,17 +96,18 @@ def _shape(model: NativeCheckpoint, ranks: int) -> ExportShape:
 def _settings(
     model: NativeCheckpoint, shape: ExportShape, dtype: str, name: str
 ) -> configparser.ConfigParser:
-    spec, config = model.spec, model.model_config
-    assert spec.rotary
-    rotated = 2 * len(spec.rotary.frequencies)
+    spec, config = model.spec, model.source.config
+    attention, mlp = _blocks(model)
+    assert attention.rotary
+    rotated = 2 * len(attention.rotary.frequencies)
     outer_base = config.number(config.spelling("rotary_emb_base", "rope_theta"), 10000)
     base = config.section("rope_parameters").number("rope_theta", outer_base)
-    if spec.rotary.frequencies != tuple(frequencies(rotated, base).tolist()):
+    if attention.rotary.frequencies != tuple(frequencies(rotated, base).tolist()):
         raise ConvertError(f"{config.source} scales its rope, which FasterTransformer's format cannot record")
     actual = {
         "rotary_emb_base": base,
         "layer_norm_eps": spec.norm_eps,
-        "hidden_act": ACTIVATION_NAMES.get(spec.activation, spec.activation),
+        "hidden_act": ACTIVATION_NAMES.get(mlp.activation, mlp.activation),
         "max_position_embeddings": max(spec.max_position_embeddings, 2048),
     }
     extra = {key: value for key, value in actual.items() if value != ASSUMED[key]}

@@ -9,11 +9,14 @@ from torch import Tensor
 from halfbyte.kernels.packing import pack_bits
 from halfbyte.kernels.weight import QuantizedWeight
 from halfbyte.loaders.checkpoints.checkpoint import usual
-from halfbyte.modules.convert.layers import Layer, usual_group_size
+from halfbyte.modules.convert.survey import LinearFacts, usual_group_size
 
 
-def settings(layers: list[Layer], full_name: Callable[[str], str]) -> dict[str, Any]:
-    """v1, which more programs read, unless a zero-point is 0: v1's readers disagree about those."""
+def settings(layers: list[LinearFacts], full_name: Callable[[str], str]) -> dict[str, Any]:
+    """The quantization config.
+
+    It says v1, which more programs read, unless a zero-point is 0: v1's readers disagree about those.
+    """
     quantized = [layer for layer in layers if layer.group_size is not None]
     bits, group_size = usual([layer.bits for layer in quantized]), usual_group_size(quantized)
     exceptions: dict[str, dict[str, int]] = {}

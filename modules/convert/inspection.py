@@ -5,8 +5,9 @@ from pathlib import Path
 
 from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.checkpoints.selection import open_checkpoint
+from halfbyte.loaders.sources.choice import ANY_WEIGHTS, WeightChoice
 from halfbyte.modules.convert import marlin
-from halfbyte.modules.convert.layers import survey
+from halfbyte.modules.convert.survey import survey
 from halfbyte.modules.model.memory import choose_context, weight_memory
 
 
@@ -18,7 +19,7 @@ class MarlinVerdict:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Inspection:
-    """The fields are the keys of `inspect --json`, so none may be renamed or removed."""
+    """What `inspect` reports. The fields are its JSON's keys, so none may be renamed or removed."""
 
     name: str
     path: str  # the weight file, or the index of its shards
@@ -39,11 +40,9 @@ class Inspection:
     marlin: MarlinVerdict
 
 
-def inspect_model(
-    path: Path, *, bits: int | None = None, group_size: int | None = None, family: str | None = None
-) -> Inspection:
-    """The arguments are `open_checkpoint`'s. The memory is what loading with no other flags takes."""
-    model = open_checkpoint(path, bits=bits, group_size=group_size, family=family, rounds=False)
+def inspect_model(path: Path, choice: WeightChoice = ANY_WEIGHTS) -> Inspection:
+    """Describes the model at `path`. The memory is what loading it with no other flags takes."""
+    model = open_checkpoint(path, choice, rounds=False)
     found, layers = model.quantization, survey(model)
     context_size = choose_context(model.spec, None, model.steady_positions)
     weights_bytes = weight_memory(model, round_head=found.group_size is not None)

@@ -9,11 +9,11 @@ from torch import Tensor
 from halfbyte.kernels.weight import QuantizedWeight
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
 from halfbyte.loaders.formats import marlin
-from halfbyte.modules.convert.layers import Layer, usual_group_size
 from halfbyte.modules.convert.output import ConvertError
+from halfbyte.modules.convert.survey import LinearFacts, usual_group_size
 
 
-def obstacles(layers: list[Layer]) -> list[str]:
+def obstacles(layers: list[LinearFacts]) -> list[str]:
     """Every reason that Marlin cannot hold these layers, each with the layers that it applies to."""
     group_size = usual_group_size(layers)
     found: dict[str, list[str]] = defaultdict(list)
@@ -30,13 +30,15 @@ def planned_obstacles(model: Checkpoint, *, bits: int, group_size: int, symmetri
     """The obstacles that there would be if the model's blocks were quantized with these settings."""
     return obstacles(
         [
-            Layer(linear, bits, -1 if group_size >= linear.in_features else group_size, symmetric=symmetric)
+            LinearFacts(
+                linear, bits, -1 if group_size >= linear.in_features else group_size, symmetric=symmetric
+            )
             for linear in model.block_linears()
         ]
     )
 
 
-def _reasons(layer: Layer, model_group_size: int) -> Iterator[str]:
+def _reasons(layer: LinearFacts, model_group_size: int) -> Iterator[str]:
     inputs, outputs = layer.linear.in_features, layer.linear.out_features
     if layer.group_size is None:
         yield "the weights are not quantized"
@@ -61,7 +63,7 @@ def _reasons(layer: Layer, model_group_size: int) -> Iterator[str]:
 
 
 def refuse(model: Checkpoint, reasons: list[str]) -> None:
-    """Raises if there are any."""
+    """Raises an error that lists the obstacles, if there are any."""
     if not reasons:
         return
     if planned_obstacles(model, bits=marlin.BITS, group_size=marlin.GROUP_SIZE):
@@ -72,8 +74,8 @@ def refuse(model: Checkpoint, reasons: list[str]) -> None:
     raise ConvertError(f"Marlin cannot hold {model.name}:{listing}\n{advice}.")
 
 
-def settings(layers: list[Layer]) -> dict[str, Any]:
-    """`quant_method` as Marlin's own converter writes it, with the keys that GPTQ's readers look for."""
+def settings(layers: list[LinearFacts]) -> dict[str, Any]:
+    """The quantization config: as Marlin's own converter writes it, with the keys that GPTQ's readers use."""
     return {
         "quant_method": "marlin",
         "checkpoint_format": "marlin",

@@ -1,6 +1,6 @@
 """Writes a model folder in the GPTQ, Marlin or float format, one linear at a time.
 
-with output_folder(out, checkpoint.sources, force) as folder:
+with output_folder(out, checkpoint.source.paths, force) as folder:
     write_quantized(checkpoint, folder, "gptq", replacements=weights_by_linear_name)
 """
 
@@ -22,10 +22,10 @@ from halfbyte.loaders.formats.format import LinearName
 from halfbyte.loaders.progress import Report, silent
 from halfbyte.loaders.sources.fastertransformer_layout import DTYPES
 from halfbyte.modules.convert import gptq, marlin
-from halfbyte.modules.convert.layers import survey
+from halfbyte.modules.convert.config_files import write_config_files
 from halfbyte.modules.convert.output import ConvertError
 from halfbyte.modules.convert.shards import write_shards
-from halfbyte.modules.convert.support import write_support_files
+from halfbyte.modules.convert.survey import survey
 
 logger = logging.getLogger(__name__)
 
@@ -42,10 +42,11 @@ def write_quantized(
     *,
     replacements: Mapping[str, QuantizedWeight] | None = None,
     settings: Mapping[str, Any] | None = None,
-    tokenizer_folder: Path | None = None,
     report: Report = silent,
 ) -> None:
-    """Every layer is checked before any is written.
+    """Writes a GPTQ or Marlin folder.
+
+    Every layer is checked before any is written.
 
     `replacements` stand in for linears, by `LinearName.name`. Each is fetched twice and not kept, so the
     mapping may read them from disk. `settings` go into the quantization config, and may ask for "gptq_v2".
@@ -74,9 +75,9 @@ def write_quantized(
             rounded.append(linear.name)
         return pack(replace(weight, scales=scales))
 
-    stated = model.model_config.get(model.model_config.spelling("dtype", "torch_dtype"))
+    stated = model.source.config.get(model.source.config.spelling("dtype", "torch_dtype"))
     dtype = None if stated == "bfloat16" else "float16"
-    write_support_files(model, folder, tokenizer_folder or model.tokenizer_folder, config, dtype)
+    write_config_files(model, folder, config, dtype)
     write_shards(folder, _modules(model, replacements, encode, to_16_bits, report))
     if config["checkpoint_format"] == "gptq" and not config["sym"]:
         logger.warning(
@@ -91,7 +92,6 @@ def write_float(
     folder: Path,
     type_name: str = "fp16",
     *,
-    tokenizer_folder: Path | None = None,
     report: Report = silent,
 ) -> None:
     """A folder as transformers writes it. `type_name` is fp16 or fp32."""
@@ -107,7 +107,7 @@ def write_float(
         floats = cast(dequantized(weight, dtype))
         return {"weight": floats.T if linear.transposed else floats}
 
-    write_support_files(model, folder, tokenizer_folder or model.tokenizer_folder, None, DTYPES[type_name])
+    write_config_files(model, folder, None, DTYPES[type_name])
     write_shards(folder, _modules(model, None, encode, cast, report))
 
 
@@ -118,7 +118,7 @@ def exact_dtype(model: Checkpoint) -> str:
 
 
 def dequantized(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
-    """Never holds the whole matrix in a wider type."""
+    """The weight as floats, made in slices so that the whole is never held in a wider type."""
     floats = torch.empty(weight.shape, dtype=dtype)
     for start in range(0, len(floats), OUTPUTS_AT_ONCE):
         rows = slice(start, start + OUTPUTS_AT_ONCE)

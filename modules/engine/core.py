@@ -1,6 +1,6 @@
 """The engine itself: synchronous, in one thread, with no process or event loop around it.
 
-engine = Engine(decoder)
+engine = Engine(runner)
 engine.submit(0, Request((1, 2, 3), max_tokens=8))
 while engine.busy:
     for request_id, event in engine.step(): ...
@@ -26,7 +26,7 @@ from halfbyte.modules.engine.speculation import Guesser, PromptLookup
 
 if TYPE_CHECKING:
     from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
-    from halfbyte.modules.model.graph import Decoder
+    from halfbyte.modules.model.runner import Runner
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,9 @@ Outcome = tuple[int, Delta | Finished | HalfbyteError]  # a request's id, and on
 
 
 class Engine:
-    """Without a tokenizer it takes token ids, makes no text, and stops only at `max_tokens`.
+    """Runs requests on a model, a step at a time.
+
+    Without a tokenizer it takes token ids, makes no text, and stops only at `max_tokens`.
 
     A request that runs alone has up to `speculate` tokens guessed for each step, by `draft` or else by
     prompt lookup. Beside others it has none, since rows are no longer cheap.
@@ -47,30 +49,30 @@ class Engine:
 
     def __init__(
         self,
-        decoder: "Decoder",
+        runner: "Runner",
         tokenizer: "Tokenizer | None" = None,
         *,
         name: str = "",
         reuse_prefixes: bool = True,
         speculate: int = 0,
-        draft: "Decoder | None" = None,
+        draft: "Runner | None" = None,
     ) -> None:
-        limits = decoder.limits
+        limits = runner.limits
         self.context_size = min(limits.max_positions, limits.pages * PAGE_TOKENS)
-        self.page_bytes = PAGE_TOKENS * decoder.spec.kv_bytes_per_token
+        self.page_bytes = PAGE_TOKENS * runner.spec.kv_bytes_per_token
         self.pool = PagePool(
             limits.pages, max(IDLE_KV_BYTES // self.page_bytes, pages_for(self.context_size))
         )
-        self._vocab_size = decoder.spec.vocab_size
+        self._vocab_size = runner.spec.vocab_size
         self._grammars = Grammars(tokenizer, self._vocab_size)
         self._activity = Activity()
-        self._decoder = decoder
+        self._runner = runner
         self._tokenizer = tokenizer
         self._name = name
         self._scheduler = Scheduler(self.pool, limits.max_rows, reuse_prefixes)
         self._generations: dict[int, Generation] = {}
         self._speculate = speculate
-        self._draft = None if draft is None else DraftModel(draft, decoder)
+        self._draft = None if draft is None else DraftModel(draft, runner)
         self._guessers: dict[int, Guesser] = {}
 
     @property
@@ -150,7 +152,7 @@ class Engine:
         return events
 
     def _forward(self, spans: list[Span]) -> Floats:
-        return self._decoder.forward(Batch.of(spans)).numpy(force=True)
+        return self._runner.forward(Batch.of(spans)).numpy(force=True)
 
     def _take(self, sequence: Sequence, computed_tokens: int, logits: Floats) -> list[Outcome]:
         """`logits` are those of the last of the sequence's newly computed tokens."""

@@ -5,11 +5,7 @@ from collections.abc import Iterable
 
 
 class Detokenizer:
-    """Holds back the bytes of an unfinished character. Bytes that are not UTF-8 become U+FFFD.
-
-    A piece is the bytes that a token adds in the middle of a text, so joining pieces neither adds
-    nor loses a space.
-    """
+    """Bytes to text. It holds back an unfinished character, and bytes that are not UTF-8 become U+FFFD."""
 
     def __init__(self, prompt_tail: bytes = b"") -> None:
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")

@@ -12,30 +12,30 @@ from halfbyte.modules.engine.scheduler import Sequence
 from halfbyte.modules.engine.speculation import LEARNING_RATE, ROW_COST, Pick, outcomes, worthwhile_guesses
 
 if TYPE_CHECKING:
-    from halfbyte.modules.model.graph import Decoder
+    from halfbyte.modules.model.runner import Runner
 
 FIRST_HIT_RATE = 0.7
 RECOVERY_RATE = 0.003  # for each step without a guess, so that a poor start is not final
 
 
 class DraftModel:
-    """Holds the keys and values of one text: the last that it guessed from, whichever request's it was."""
+    """The draft model, with the keys and values of the last text that it guessed from."""
 
-    def __init__(self, decoder: "Decoder", target: "Decoder") -> None:
-        self.cost = ROW_COST + decoder.weight_bytes / target.weight_bytes  # of a guess, as a share of a step
-        self.context_size = decoder.limits.max_positions
+    def __init__(self, runner: "Runner", target: "Runner") -> None:
+        self.cost = ROW_COST + runner.weight_bytes / target.weight_bytes  # of a guess, as a share of a step
+        self.context_size = runner.limits.max_positions
         self._target_vocab_size = target.spec.vocab_size
-        self._vocab_size = min(decoder.spec.vocab_size, target.spec.vocab_size)  # either may be padded
-        self._decoder = decoder
+        self._vocab_size = min(runner.spec.vocab_size, target.spec.vocab_size)  # either may be padded
+        self._runner = runner
         self._pages = range(pages_for(self.context_size))
         self._cached = array("i")
 
     def logits_after(self, tokens: "array[int]") -> Floats:
         start = _common_length(self._cached, tokens[:-1])
         while start < len(tokens):
-            end = min(len(tokens), start + self._decoder.limits.max_rows)
+            end = min(len(tokens), start + self._runner.limits.max_rows)
             known = [token if token < self._vocab_size else 0 for token in tokens[start:end]]
-            logits = self._decoder.forward(
+            logits = self._runner.forward(
                 Batch.of([Span(known, start, self._pages, int(end == len(tokens)))])
             )
             start = end
@@ -46,7 +46,10 @@ class DraftModel:
 
 
 class Drafter:
-    """Samples with the request's own settings and random numbers, so it often makes the same choice."""
+    """A Guesser that asks the draft model.
+
+    It samples with the request's own settings and random numbers, so it often makes the same choice.
+    """
 
     def __init__(self, model: DraftModel, sequence: Sequence, pick: Pick) -> None:
         self._model = model

@@ -34,7 +34,7 @@ class Delta:
 
 @dataclass(frozen=True, slots=True)
 class Timings:
-    """The field names are llama.cpp's."""
+    """A generation's counts and times, under llama.cpp's field names."""
 
     cache_n: int  # prompt tokens whose keys and values were reused
     prompt_n: int  # prompt tokens that were computed

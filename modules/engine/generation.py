@@ -15,7 +15,13 @@ from halfbyte.modules.engine.prompt.tools import CALL_CLOSES, CALL_OPENS
 from halfbyte.modules.engine.request import Chat, Request
 from halfbyte.modules.engine.sampling.constraints import Constraints, Grammars
 from halfbyte.modules.engine.sampling.penalties import Floats
-from halfbyte.modules.engine.sampling.sampler import Marks, log_softmax, sample, sampled_logprobs, top_ids
+from halfbyte.modules.engine.sampling.sampler import (
+    SamplerContext,
+    log_softmax,
+    sample,
+    sampled_logprobs,
+    top_ids,
+)
 from halfbyte.modules.engine.scheduler import Sequence
 
 if TYPE_CHECKING:
@@ -43,7 +49,7 @@ class Generation:
         eos_ids = frozenset() if tokenizer is None else tokenizer.eos_ids
         self._end_ids = frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else eos_ids)
         self._constraints = Constraints(request, eos_ids | self._end_ids, vocab_size, grammars)
-        self._marks = _marks(request, tokenizer, len(prompt.tokens))
+        self._context = _context(request, tokenizer, len(prompt.tokens))
         self._hidden_ids = _hidden_ids(request, tokenizer)
         self._detokenizer = Detokenizer(b"".join(map(self._piece, prompt.tokens[-3:])))
         self._stop_filter = StopFilter(request.stop + prompt.stop)
@@ -69,14 +75,17 @@ class Generation:
 
     def pick(self, logits: Floats, tokens: "array[int]") -> int:
         """What this request's sampler makes of another model's logits. It changes no state."""
-        return sample(logits, self._request.sampling, tokens, self.seed, self._marks)
+        return sample(logits, self._request.sampling, tokens, self.seed, self._context)
 
     def begin_step(self, now: float) -> None:
         if self._first_step is None:
             self._first_step, self._reused_tokens = now, self.sequence.reused_tokens
 
     def take(self, rows: Iterable[Floats], first_position: int) -> Iterator[Delta | Finished]:
-        """`rows` are the logits at consecutive positions; each predicts the token after its position."""
+        """Turns logits into events.
+
+        `rows` are the logits at consecutive positions; each predicts the token after its position.
+        """
         tokens = self.sequence.tokens
         for position, logits in enumerate(rows, first_position + 1):
             if position < len(tokens):
@@ -120,8 +129,8 @@ class Generation:
         logprobs = None if request.logprobs is None else log_softmax(logits)
         self._constraints.apply(logits, self.reply_tokens)
         if logprobs is not None and request.score_after_sampling:
-            logprobs = sampled_logprobs(logits, request.sampling, tokens, self.seed, self._marks)
-        token = sample(logits, request.sampling, tokens, self.seed, self._marks)
+            logprobs = sampled_logprobs(logits, request.sampling, tokens, self.seed, self._context)
+        token = sample(logits, request.sampling, tokens, self.seed, self._context)
         tokens.append(token)
         scores = () if logprobs is None else (self._score(token, logprobs, self._characters),)
 
@@ -193,15 +202,17 @@ class Generation:
         return b"" if self._tokenizer is None else self._tokenizer.token_bytes(token)
 
 
-def _marks(request: Request, tokenizer: "Tokenizer | None", prompt_tokens: int) -> Marks:
+def _context(request: Request, tokenizer: "Tokenizer | None", prompt_tokens: int) -> SamplerContext:
     def last_token(text: str) -> list[int]:
-        """After a letter, so that it is spelled as in the middle of a text."""
+        """The last token's text, decoded after a letter so that it is spelled as in the middle of a text."""
         return tokenizer.encode(f"a{text}", add_bos=False)[-1:] if tokenizer and text else []
 
     sampling = request.sampling
     breakers = sampling.dry_sequence_breakers if sampling.dry_multiplier else ()
     spared = (*last_token("\n"), *tokenizer.eos_ids) if tokenizer and sampling.xtc_probability else ()
-    return Marks(prompt_tokens, tuple(token for text in breakers for token in last_token(text)), spared)
+    return SamplerContext(
+        prompt_tokens, tuple(token for text in breakers for token in last_token(text)), spared
+    )
 
 
 def _hidden_ids(request: Request, tokenizer: "Tokenizer | None") -> frozenset[int]:

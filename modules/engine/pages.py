@@ -12,7 +12,9 @@ def page_key(previous_key: bytes, tokens: bytes) -> bytes:
 
 
 class PagePool:
-    """A page is in use, idle (unused, but findable by its key), empty, or fresh (never handed out).
+    """The KV pages' allocator and prefix cache.
+
+    A page is in use, idle (unused, but findable by its key), empty, or fresh (never handed out).
 
     On the CPU a page costs memory only once it is touched. So fresh pages go out in ascending order,
     and only while fewer than `idle_pages_kept` pages are idle; past that the oldest idle one is recycled.

@@ -35,7 +35,7 @@ SAMPLING_RANGES = {
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sampling:
-    """Applied in the order of the fields, which is transformers' where it has them."""
+    """The samplers' settings. They apply in the fields' order, which is transformers' where it has them."""
 
     logit_bias: tuple[tuple[int, float], ...] = ()  # (token id, what is added to its logit)
     banned_tokens: tuple[int, ...] = ()

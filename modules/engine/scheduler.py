@@ -44,7 +44,7 @@ class Sequence:
 
 
 class Scheduler:
-    """First come, first served. The oldest sequence never loses its pages, so every sequence ends."""
+    """Plans steps, first come, first served. The oldest sequence never loses its pages, so every one ends."""
 
     def __init__(self, pool: PagePool, max_rows: int, reuse_prefixes: bool) -> None:
         self.running: list[Sequence] = []  # oldest first

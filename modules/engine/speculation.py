@@ -24,7 +24,7 @@ Pick = Callable[[Floats, "array[int]"], int]  # the request's own sampler, from 
 
 
 class Guesser(Protocol):
-    """Serves one sequence."""
+    """Guesses the next tokens of one sequence."""
 
     def guess(self, most: int) -> list[int]:
         """Up to `most` tokens to follow the sequence's last; none if they are unlikely to pay."""

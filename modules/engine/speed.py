@@ -8,13 +8,13 @@ from halfbyte.modules.engine.core import Engine
 from halfbyte.modules.engine.errors import GenerationError
 from halfbyte.modules.engine.events import Finished
 from halfbyte.modules.engine.request import Request, Sampling
-from halfbyte.modules.model.graph import Decoder
+from halfbyte.modules.model.runner import Runner
 
 
 class Stopwatch:
-    def __init__(self, decoder: Decoder) -> None:
-        self._decoder = decoder
-        self._engine = Engine(decoder, reuse_prefixes=False)
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._engine = Engine(runner, reuse_prefixes=False)
         self._random = random.Random(0)
 
     def prefill_rate(self, prompt_tokens: int) -> float:
@@ -43,7 +43,7 @@ class Stopwatch:
         return streams * new_tokens / seconds
 
     def _submit(self, stream: int, prompt_tokens: int, max_tokens: int) -> None:
-        prompt = tuple(self._random.choices(range(self._decoder.spec.vocab_size), k=prompt_tokens))
+        prompt = tuple(self._random.choices(range(self._runner.spec.vocab_size), k=prompt_tokens))
         self._engine.submit(stream, Request(prompt, max_tokens, Sampling(temperature=0)))
 
     def _step(self) -> bool:

@@ -1,1 +1,1 @@
-"""The one decoder, which runs every family."""
+"""Loads a model onto devices, and gives the engine a Runner for it."""

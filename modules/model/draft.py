@@ -1,36 +1,25 @@
 """Loads the small model that guesses tokens for a larger one."""
 
 import logging
+from dataclasses import replace
 
-from halfbyte.loaders.checkpoints.selection import open_checkpoint
-from halfbyte.loaders.sources.locate import find_model
+from halfbyte.loaders.sources.choice import WeightChoice
+from halfbyte.modules.model.lazy_model import open_model
 from halfbyte.modules.model.load import Model, load_model
-from halfbyte.modules.model.options import LoadOptions
+from halfbyte.modules.model.plan import LoadPlan
 
 logger = logging.getLogger(__name__)
 
 
-def load_draft(options: LoadOptions) -> Model | None:
-    """A float draft is rounded to 4 bits: only its speed matters, since its guesses are checked."""
-    if options.draft_model is None:
-        return None
-    is_float = (
-        open_checkpoint(find_model(options.draft_model, options.model_dir)).quantization.format == "float"
-    )
-    return load_model(
-        LoadOptions(
-            model=options.draft_model,
-            model_dir=options.model_dir,
-            bits=4 if is_float else None,
-            kernels=options.kernels,
-            cpu_only=options.cpu_only,
-            threads=options.threads,
-        )
-    )
+def load_draft(plan: LoadPlan) -> Model:
+    """Loads a draft. A float one is rounded to 4 bits, since its guesses are checked anyway."""
+    is_float = not open_model(plan.model, plan.model_dir).quantized
+    weights = WeightChoice(bits=4 if is_float else None)
+    return load_model(replace(plan, model=replace(plan.model, weights=weights)))
 
 
 def suits(draft: Model, target: Model) -> bool:
-    """Only a warning if not, because the page and the API can load any model under the same flags."""
+    """Whether `draft` can guess for `target`. If not, it warns: any model may load under the same flags."""
     ids = range(min(draft.tokenizer.vocab_size, target.tokenizer.vocab_size))
     different = sum(
         draft.tokenizer.token_bytes(token) != target.tokenizer.token_bytes(token) for token in ids

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from halfbyte.kernels.ops import Projection
 from halfbyte.loaders.rtn import round_projection
-from halfbyte.loaders.spec import InputWeights, LayerWeights, OutputWeights, WeightSource
+from halfbyte.loaders.spec import InputWeights, LayerWeights, OutputWeights, WeightReader
 
 HEAD_BITS = 8
 SAMPLED_ROWS = 2048
@@ -16,9 +17,9 @@ SAMPLED_ROWS = 2048
 
 @dataclass(frozen=True, slots=True)
 class RoundedHead:
-    """A WeightSource that differs from `source` in its head alone."""
+    """A WeightReader that differs from `source` in its head alone."""
 
-    source: WeightSource
+    source: WeightReader
 
     def inputs(self) -> InputWeights:
         return self.source.inputs()
@@ -28,10 +29,16 @@ class RoundedHead:
 
     def outputs(self) -> OutputWeights:
         weights = self.source.outputs()
-        head, mean = weights.head, None
-        if isinstance(head.weight, Tensor) and (mean := _large_mean(head.weight)) is not None:
-            head = replace(head, weight=head.weight.half() - mean)
-        return replace(weights, head=round_projection(head, HEAD_BITS, None, search=False), head_mean=mean)
+        head, mean = round_head(weights.head)
+        return replace(weights, head=head, head_mean=mean)
+
+
+def round_head(head: Projection) -> tuple[Projection, Tensor | None]:
+    """The head in 8 bits, and the mean, [1, width], that was first taken from its rows, if one was."""
+    mean = None
+    if isinstance(head.weight, Tensor) and (mean := _large_mean(head.weight)) is not None:
+        head = replace(head, weight=head.weight.half() - mean)
+    return round_projection(head, HEAD_BITS, None, search=False), mean
 
 
 def _large_mean(head: Tensor) -> Tensor | None:

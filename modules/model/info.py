@@ -19,7 +19,7 @@ class ModelInfo:
 
     @property
     def summary(self) -> str:
-        """Such as "llama, gptq, 4-bit, group size 128"."""
+        """One line for the log, such as "llama, gptq, 4-bit, group size 128"."""
         parts = [self.family, self.format, f"{self.bits}-bit"]
         if self.group_size is not None:
             parts.append("per-channel" if self.group_size == -1 else f"group size {self.group_size}")

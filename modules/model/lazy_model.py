@@ -1,61 +1,46 @@
-"""A model that is known and checked but not yet read, so that it can still be placed on any devices."""
+"""A lazy model: one that is known and checked but not yet read, so it can still be placed on any devices."""
 
 import logging
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any, Self
 
 from halfbyte.kernels.backend import Backend, Limits
 from halfbyte.loaders.checkpoints.checkpoint import Quantization
 from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.checkpoints.selection import open_checkpoint
 from halfbyte.loaders.errors import LoadError
+from halfbyte.loaders.random_weights import RandomWeights, shape_spec
 from halfbyte.loaders.rtn import RoundedWeights, fitting_group_size
-from halfbyte.loaders.sources.fastertransformer import ExportStore
 from halfbyte.loaders.sources.locate import find_model
-from halfbyte.loaders.spec import DecoderSpec, ModelShape, WeightSource
-from halfbyte.modules.model.graph import Decoder
-from halfbyte.modules.model.head import RoundedHead
-from halfbyte.modules.model.memory import Footprint, stored_footprint
-from halfbyte.modules.model.options import LoadOptions
+from halfbyte.loaders.spec import DecoderSpec, ModelShape, WeightReader
+from halfbyte.modules.model.device_runner import DeviceRunner
+from halfbyte.modules.model.graph import DecoderGraph
+from halfbyte.modules.model.head import HEAD_BITS, RoundedHead
+from halfbyte.modules.model.memory import Footprint, checkpoint_footprint, matrix_bytes
+from halfbyte.modules.model.plan import ModelRequest
+from halfbyte.modules.model.runner import Runner
 
 logger = logging.getLogger(__name__)
 
-# The options that say what is loaded, as opposed to where it lies and what runs it.
-RECIPE_OPTIONS = (
-    "model",
-    "bits",
-    "family",
-    "group_size",
-    "exact_head",
-    "kernels",
-    "cpu_only",
-    "tensor_parallel",
-)
-
 
 class LazyModel(ABC):
-    options: LoadOptions
-    name: str
-    spec: ModelShape
-    quantized: bool
+    def __init__(self, request: ModelRequest, name: str, spec: ModelShape, quantized: bool) -> None:
+        self.request = request
+        self.name = name
+        self.spec = spec
+        self.quantized = quantized
 
     @abstractmethod
     def footprint(self, backend: Backend) -> Footprint:
-        """With the head as `backend` would hold it."""
+        """The memory that its weights will take, with the head as `backend` would hold it."""
 
     @abstractmethod
-    def weights(self, rank: int = 0, ranks: int = 1) -> WeightSource:
-        """Whole matrices, in which the other ranks' shares may be left as zeros."""
-
-    @property
-    def recipe(self) -> dict[str, Any]:
-        """JSON from which another rank makes the same blueprint."""
-        return {"options": {name: getattr(self.options, name) for name in RECIPE_OPTIONS}}
+    def weights(self, rank: int = 0, ranks: int = 1) -> WeightReader:
+        """Whole matrices, in which the other ranks' shards may be left as zeros."""
 
     @property
     def identity(self) -> str:
-        """Differs between models of different sizes or formats, and not between machines."""
+        """A text that differs between models of different sizes or formats, and not between machines."""
         return self.name
 
     @property
@@ -63,7 +48,7 @@ class LazyModel(ABC):
         return isinstance(self.spec, DecoderSpec)
 
     def decoder_spec(self, flag: str) -> DecoderSpec:
-        """For a `flag` that divides the model."""
+        """The spec, for a `flag` that divides the model. A model that has none refuses that flag."""
         if not isinstance(self.spec, DecoderSpec):
             raise LoadError(
                 f"{self.name} is a {self.spec.family} model, which runs through transformers on one device; "
@@ -72,40 +57,30 @@ class LazyModel(ABC):
         return self.spec
 
     def rounds_head(self, backend: Backend) -> bool:
-        return self.quantized and not self.options.exact_head and backend.name != "reference"
+        return self.quantized and not self.request.exact_head and backend.name != "reference"
 
-    def with_head_for(self, backend: Backend, weights: WeightSource) -> WeightSource:
+    def with_head_for(self, backend: Backend, weights: WeightReader) -> WeightReader:
         return RoundedHead(weights) if self.rounds_head(backend) else weights
 
-    def decoder(self, backend: Backend, limits: Limits) -> Decoder:
+    def runner(self, backend: Backend, limits: Limits) -> Runner:
         """The whole model on one device."""
         assert isinstance(self.spec, DecoderSpec)
-        return Decoder(self.spec, self.with_head_for(backend, self.weights()), backend, limits)
+        weights = self.with_head_for(backend, self.weights())
+        return DeviceRunner(DecoderGraph(self.spec), weights, backend, limits)
 
 
 class CheckpointModel(LazyModel):
-    def __init__(self, path: Path, options: LoadOptions) -> None:
-        self.options = options
-        self.checkpoint = checkpoint = open_checkpoint(
-            path,
-            bits=options.bits,
-            group_size=options.group_size,
-            family=options.family,
-            ranks=options.tensor_parallel,
-        )
-        self.name, self.spec = checkpoint.name, checkpoint.spec
-        self.rounding: Quantization | None = None  # how a float model is to be quantized, if it is
-        if options.bits and checkpoint.quantization.format == "float":
-            widths = (linear.in_features for linear in checkpoint.block_linears())
-            self.rounding = Quantization(
-                "rtn", options.bits, options.group_size or fitting_group_size(widths)
-            )
-        self.quantization = self.rounding or checkpoint.quantization
-        self.quantized = self.quantization.format != "float"
+    """A model in files. `path` is a result of `find_model`."""
 
-    @classmethod
-    def find(cls, options: LoadOptions) -> Self:
-        return cls(locate(options), options)
+    def __init__(self, request: ModelRequest, path: Path, ranks: int = 1) -> None:
+        choice = request.weights
+        self.checkpoint = checkpoint = open_checkpoint(path, choice, ranks=ranks)
+        self.rounding: Quantization | None = None  # how a float model is to be quantized, if it is
+        if choice.bits and checkpoint.quantization.format == "float":
+            widths = (linear.in_features for linear in checkpoint.block_linears())
+            self.rounding = Quantization("rtn", choice.bits, choice.group_size or fitting_group_size(widths))
+        self.quantization = self.rounding or checkpoint.quantization
+        super().__init__(request, checkpoint.name, checkpoint.spec, self.quantization.format != "float")
 
     @property
     def identity(self) -> str:
@@ -113,24 +88,21 @@ class CheckpointModel(LazyModel):
         return f"{spec.family} {spec.vocab_size} {self.quantization} {self.checkpoint.store.file_bytes}"
 
     def footprint(self, backend: Backend) -> Footprint:
-        return stored_footprint(self.checkpoint, self.rounding, self.rounds_head(backend))
+        return checkpoint_footprint(self.checkpoint, self.rounding, self.rounds_head(backend))
 
-    def weights(self, rank: int = 0, ranks: int = 1) -> WeightSource:
+    def weights(self, rank: int = 0, ranks: int = 1) -> WeightReader:
         checkpoint, rounding = self.checkpoint, self.rounding
         assert isinstance(checkpoint, NativeCheckpoint)
-        if isinstance(checkpoint.store, ExportStore) and checkpoint.store.shape.ranks == ranks:
-            checkpoint.store.only_rank = rank
+        checkpoint.source.restrict_to_rank(rank, ranks)
         if rounding and rounding.group_size:
             return RoundedWeights(checkpoint, rounding.bits, rounding.group_size)
         return checkpoint
 
-    def decoder(self, backend: Backend, limits: Limits) -> Decoder:
+    def runner(self, backend: Backend, limits: Limits) -> Runner:
         if self.divisible:
-            return super().decoder(backend, limits)
-
-        from halfbyte.loaders.checkpoints.transformers_path.checkpoint import (
-            TransformersCheckpoint,  # these import transformers
-        )
+            return super().runner(backend, limits)
+        # These import transformers, which takes seconds.
+        from halfbyte.loaders.checkpoints.transformers_path.checkpoint import TransformersCheckpoint
         from halfbyte.modules.model.transformers_path.runner import TransformersRunner
 
         assert isinstance(self.checkpoint, TransformersCheckpoint)
@@ -142,6 +114,35 @@ class CheckpointModel(LazyModel):
         return TransformersRunner(self.checkpoint, backend, limits, self.rounding, self.rounds_head(backend))
 
 
-def locate(options: LoadOptions) -> Path:
-    """It downloads a Hub model that is not here yet."""
-    return find_model(options.model, options.model_dir, bits=options.bits, group_size=options.group_size)
+class RandomModel(LazyModel):
+    """A named shape with random weights: 4 bits in groups of 128, unless the request says otherwise."""
+
+    def __init__(self, request: ModelRequest) -> None:
+        name, choice, spec = request.name, request.weights, shape_spec(request.name)
+        if choice.family is not None and choice.family.lower() != spec.family:
+            raise LoadError(f"{name} is a {spec.family} shape, not {choice.family}; drop --gptq-model-type")
+        bits = 4 if choice.bits is None else choice.bits or 16
+        if bits == 16 and (request.act_order or choice.group_size):
+            raise LoadError("unquantized weights have no groups; drop --groupsize and --act-order")
+        super().__init__(request, name, spec, quantized=bits < 16)
+        self._weights = RandomWeights(spec, bits, choice.group_size or 128, request.act_order)
+
+    def footprint(self, backend: Backend) -> Footprint:
+        weights, spec = self._weights, self._weights.spec
+        table, layers = spec.vocab_size * spec.hidden_size, len(spec.layers)
+        group_size = weights.group_size if self.quantized else None
+        return Footprint(
+            inputs=2 * table,
+            layers=(matrix_bytes(spec.layer_parameters // layers, weights.bits, group_size),) * layers,
+            head=matrix_bytes(table, HEAD_BITS, 128) if self.rounds_head(backend) else 2 * table,
+        )
+
+    def weights(self, rank: int = 0, ranks: int = 1) -> WeightReader:
+        return self._weights
+
+
+def open_model(request: ModelRequest, model_dir: Path, ranks: int = 1) -> LazyModel:
+    """The model that a request names. One on the Hub is downloaded if it is not here yet."""
+    if request.random:
+        return RandomModel(request)
+    return CheckpointModel(request, find_model(request.name, model_dir, request.weights), ranks)

@@ -1,45 +1,60 @@
-"""From the user's flags to a model that can run."""
+"""Loads a model: from a load plan to a runner and a tokenizer."""
 
 import logging
+import os
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from halfbyte.kernels.backend import Backend
 from halfbyte.kernels.choice import choose_backend
+from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
-from halfbyte.loaders.sources.locate import find_tokenizer
-from halfbyte.loaders.tokenizer.tokenizer import Tokenizer, load_tokenizer
-from halfbyte.modules.model.assemble import OnLoss, assemble, exit_on_loss
-from halfbyte.modules.model.graph import Decoder
+from halfbyte.loaders.sources.locate import find_model, find_tokenizer
+from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
 from halfbyte.modules.model.info import ModelInfo
-from halfbyte.modules.model.lazy_model import CheckpointModel, locate
-from halfbyte.modules.model.memory import choose_context
-from halfbyte.modules.model.options import LoadOptions
-from halfbyte.modules.model.parallel.rank import rank_threads
+from halfbyte.modules.model.lazy_model import CheckpointModel, LazyModel, RandomModel
+from halfbyte.modules.model.memory import Capacity, choose_context
+from halfbyte.modules.model.offload import place_model
+from halfbyte.modules.model.parallel.leader import ParallelRunner, RankGroup
+from halfbyte.modules.model.parallel.split import split
+from halfbyte.modules.model.plan import BackendChoice, LoadPlan, Offload, TensorParallel
+from halfbyte.modules.model.runner import Runner
 
 logger = logging.getLogger(__name__)
+
+OnLoss = Callable[[HalfbyteError], None]
 
 
 @dataclass(frozen=True, slots=True)
 class Model:
-    decoder: Decoder
+    runner: Runner
     tokenizer: Tokenizer
     info: ModelInfo
 
 
-def load_model(
-    options: LoadOptions, *, max_rows: int = 512, sequences: int = 1, on_loss: OnLoss = exit_on_loss
-) -> Model:
-    """Steps take up to `max_rows` tokens, with KV pages for `sequences` contexts if memory allows."""
-    backend = first_backend(options)
-    path = locate(options)
-    started = time.perf_counter()
-    blueprint = CheckpointModel(path, options)
-    checkpoint, rounding, quantization = blueprint.checkpoint, blueprint.rounding, blueprint.quantization
-    spec, name = checkpoint.spec, checkpoint.name
-    context_size = choose_context(spec, options.context_size, checkpoint.steady_positions)
-    tokenizer = _tokenizer(checkpoint, options)
+def exit_on_loss(error: HalfbyteError) -> None:
+    logger.error("%s", error)
+    os._exit(1)
 
+
+def load_model(
+    plan: LoadPlan, *, max_rows: int = 512, sequences: int = 1, on_loss: OnLoss = exit_on_loss
+) -> Model:
+    """Loads the model that `plan` names.
+
+    Steps take up to `max_rows` tokens, with KV pages for `sequences` contexts if memory allows.
+    """
+    backend, request = first_backend(plan.backend), plan.model
+    path = find_model(request.name, plan.model_dir, request.weights)
+    started = time.perf_counter()
+    ranks = plan.placement.ranks if isinstance(plan.placement, TensorParallel) else 1
+    model = CheckpointModel(request, path, ranks)
+    checkpoint, rounding, quantization = model.checkpoint, model.rounding, model.quantization
+    spec, name = checkpoint.spec, checkpoint.name
+    context_size = choose_context(spec, plan.context_size, checkpoint.steady_positions)
+    tokenizer = _tokenizer(checkpoint, plan.tokenizer, plan.model_dir)
     if rounding:
         logger.info(
             "%s has no %d-bit file, so it is quantized while loading (round-to-nearest, %s); "
@@ -48,18 +63,18 @@ def load_model(
             rounding.bits,
             rounding,
         )
-    decoder = assemble(blueprint, backend, context_size, max_rows, sequences, on_loss)
+    runner = build_runner(model, plan, backend, Capacity(context_size, max_rows, sequences), on_loss)
     info = ModelInfo(
         name=name,
-        folder=checkpoint.folder,
+        folder=checkpoint.source.folder,
         family=spec.family,
         format=rounding.format if rounding else checkpoint.format,
         bits=quantization.bits,
         group_size=quantization.group_size,
-        kernels=decoder.kernels,
+        kernels=runner.kernels,
         context_size=context_size,
         vocab_size=spec.vocab_size,
-        weight_bytes=decoder.weight_bytes,
+        weight_bytes=runner.weight_bytes,
     )
     seconds = time.perf_counter() - started
     logger.info(
@@ -70,19 +85,49 @@ def load_model(
         context_size,
         info.kernels,
     )
-    return Model(decoder, tokenizer, info)
+    return Model(runner, tokenizer, info)
 
 
-def first_backend(options: LoadOptions) -> Backend:
-    """Rank 0's, or that of the first of several devices."""
-    return choose_backend(options.kernels, rank_threads(options), options.cpu_only)
+def load_shape(
+    plan: LoadPlan, shape: str, backend: Backend, *, act_order: bool, max_rows: int, sequences: int
+) -> Runner:
+    """A model of a named shape with random weights, in place of the one that `plan` names."""
+    model = RandomModel(replace(plan.model, name=shape, random=True, act_order=act_order))
+    capacity = Capacity(choose_context(model.spec, plan.context_size), max_rows, sequences)
+    return build_runner(model, plan, backend, capacity)
 
 
-def _tokenizer(checkpoint: Checkpoint, options: LoadOptions) -> Tokenizer:
-    folder = find_tokenizer(options.tokenizer, options.model_dir) if options.tokenizer else None
-    tokenizer = load_tokenizer(folder or checkpoint.tokenizer_folder, checkpoint.model_config)
+def build_runner(
+    model: LazyModel, plan: LoadPlan, backend: Backend, capacity: Capacity, on_loss: OnLoss = exit_on_loss
+) -> Runner:
+    """Reads the weights onto the devices or the ranks that `plan` calls for.
+
+    If another rank goes, `on_loss` is called from another thread. It should end the process, because a step
+    that waits for that rank cannot be interrupted.
+    """
+    placement = plan.placement
+    if isinstance(placement, Offload):
+        return place_model(model, placement, plan.backend, backend, capacity)
+    split(model.decoder_spec("--tensor-parallel"), placement.ranks)  # refuses before any rank starts
+    group = RankGroup(placement, plan.model_dir, plan.backend, on_loss)
+    try:
+        return ParallelRunner(group, model, plan.backend, backend, capacity)
+    except BaseException:
+        group.close()
+        raise
+
+
+def first_backend(choice: BackendChoice) -> Backend:
+    """Rank 0's backend, or that of the first of several devices."""
+    return choose_backend(choice.kernels, choice.threads, choice.cpu_only)
+
+
+def _tokenizer(checkpoint: Checkpoint, other: str | None, model_dir: Path) -> Tokenizer:
+    if other:
+        checkpoint.source.tokenizer_folder = find_tokenizer(other, model_dir)
+    tokenizer = checkpoint.source.tokenizer()
     tokens, rows = tokenizer.vocab_size, checkpoint.spec.vocab_size
-    if folder and not 0.9 * rows <= tokens <= rows:  # a model's vocabulary is often padded a little
+    if other and not 0.9 * rows <= tokens <= rows:  # a model's vocabulary is often padded a little
         logger.warning(
             "--tokenizer has %d tokens and the model has %d; check that they belong together", tokens, rows
         )

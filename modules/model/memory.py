@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import PAGE_TOKENS, pages_for
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint, Quantization
-from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.spec import ModelShape
 from halfbyte.modules.model.head import HEAD_BITS
@@ -29,6 +28,15 @@ def choose_context(spec: ModelShape, requested: int | None, usual_cap: int | Non
     return requested
 
 
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    """What a runner is to have room for."""
+
+    context_size: int
+    max_rows: int  # tokens in one step
+    sequences: int  # full contexts, if memory allows
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Footprint:
     """About how many bytes the loaded weights take."""
@@ -45,11 +53,13 @@ class Footprint:
 def weight_memory(
     checkpoint: Checkpoint, rounding: Quantization | None = None, round_head: bool = False
 ) -> int:
-    return stored_footprint(checkpoint, rounding, round_head).total
+    return checkpoint_footprint(checkpoint, rounding, round_head).total
 
 
-def stored_footprint(checkpoint: Checkpoint, rounding: Quantization | None, round_head: bool) -> Footprint:
-    """`rounding` applies to a float model's layers. A model of no family counts as one layer."""
+def checkpoint_footprint(
+    checkpoint: Checkpoint, rounding: Quantization | None, round_head: bool
+) -> Footprint:
+    """The memory that a checkpoint takes once loaded. `rounding` applies to a float model's layers."""
     blocks, sizes = set(checkpoint.block_linears()), {}
     for linear, stored in checkpoint.linears.items():
         bits, group_size = stored.bits, stored.group_size
@@ -58,27 +68,21 @@ def stored_footprint(checkpoint: Checkpoint, rounding: Quantization | None, roun
         elif round_head and linear == checkpoint.head and group_size is None:
             bits, group_size = HEAD_BITS, 128
         sizes[linear] = matrix_bytes(linear.out_features * linear.in_features, bits, group_size)
-    by_layer = [blocks]
-    if isinstance(checkpoint, NativeCheckpoint):
-        by_layer = [
-            set(checkpoint.layer_linears(i).values()) for i in range(checkpoint.spec.num_hidden_layers)
-        ]
-    layers = tuple(sum(sizes[linear] for linear in linears) for linears in by_layer)
+    layers = tuple(sum(sizes[linear] for linear in linears) for linears in checkpoint.linears_by_layer())
     return Footprint(inputs=checkpoint.plain_bytes(), layers=layers, head=sum(sizes.values()) - sum(layers))
 
 
 def matrix_bytes(weights: int, bits: int, group_size: int | None) -> int:
-    """Backends widen 2 and 3 bits to 4, and pad each group to whole blocks."""
+    """The memory of a matrix in a backend, which widens 2 and 3 bits to 4 and pads groups to whole blocks."""
     if group_size is None or group_size <= 0:
         return weights * max(bits, 4) // 8
     padded = group_size + -group_size % BLOCK_INPUTS
     return weights // group_size * (padded * max(bits, 4) // 8 + GROUP_BYTES)
 
 
-def fit_limits(
-    spec: ModelShape, context_size: int, max_rows: int, sequences: int, spare_bytes: int
-) -> Limits:
-    """Pages for `sequences` full contexts, or for what `spare_bytes` holds, but for one context at least."""
+def fit_limits(spec: ModelShape, capacity: Capacity, spare_bytes: int) -> Limits:
+    """Pages for all of `capacity`, or for what `spare_bytes` holds, but for one context at least."""
+    context_size = capacity.context_size
     one_context = pages_for(context_size)
     affordable = spare_bytes // (spec.kv_bytes_per_token * PAGE_TOKENS)
     if affordable < one_context:
@@ -87,4 +91,5 @@ def fit_limits(
             affordable * PAGE_TOKENS,
             context_size,
         )
-    return Limits(max_rows, context_size, max(one_context, min(one_context * sequences, affordable)))
+    pages = max(one_context, min(one_context * capacity.sequences, affordable))
+    return Limits(capacity.max_rows, context_size, pages)

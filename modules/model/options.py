@@ -1,24 +1,15 @@
-"""How to load a model. It imports no torch, so the server's front process stays small and starts fast."""
+"""How the user asks for a model to be loaded, flag by flag. `plan_load` resolves it.
+
+It imports no torch, so the server's front process stays small and starts fast.
+"""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, Self
 
+from halfbyte.modules.model.rank_info import RankInfo
+
 DEFAULT_SPECULATION = 7
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class RankInfo:
-    """A process's place among the ranks, and where they meet."""
-
-    rank: int = 0
-    ranks: int
-    local_rank: int = 0  # among those on its machine
-    local_ranks: int
-    address: str = ""  # where it listens for the other ranks
-    store_host: str
-    store_port: int
-    store_prefix: str = ""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,7 +26,7 @@ class LoadOptions:
     exact_head: bool = False  # --exact-head: keep a quantized model's float output head in 16 bits
     tokenizer: str | None = None  # --tokenizer: named as `model` is
     tensor_parallel: int = 1
-    seat: RankInfo | None = None  # if the ranks are there already, as under torchrun
+    rank_info: RankInfo | None = None  # if the ranks are there already, as under torchrun
     gpu_layers: tuple[int, ...] = ()  # one total, or a running total for each GPU
     gpu_memory: tuple[int, ...] = ()  # the most bytes on each GPU
     cpu_memory: int | None = None

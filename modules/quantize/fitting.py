@@ -27,7 +27,7 @@ class LinearFit:
         self._tokens = 0
 
     def add(self, exact: Activations, rounded: Activations) -> None:
-        """The float model's activations after the op, and the quantized model's before it."""
+        """Adds a batch: the float model's activations after the op, and the quantized model's before it."""
         op = self._op
         x = normalize(rounded[op.x], op.norm).flatten(0, 1)
         if op.accumulate:

@@ -77,7 +77,7 @@ class _Solver:
     static: bool
 
     def round(self, values: Tensor) -> Rounded:
-        """Overwrites `values`."""
+        """Rounds `values`, and overwrites them."""
         return self._round_on_fixed_grids(values) if self.static else self._round_by_groups(values)
 
     def round_in_turns(self, values: Tensor, head_hessians: Tensor) -> Rounded:

@@ -51,7 +51,10 @@ def reversed_cholesky(hessian: Tensor, damping: float) -> Tensor:
 
 @dataclass(frozen=True, slots=True)
 class Feedback:
-    """Rounding input i with error e costs costs[i] * e**2, once each later j gives up spread[i, j] * e."""
+    """How GPTQ passes errors on.
+
+    Rounding input i with error e costs costs[i] * e**2, once each later j gives up spread[i, j] * e.
+    """
 
     spread: Tensor  # [inputs, inputs], upper triangular with a unit diagonal
     costs: Tensor  # [inputs]

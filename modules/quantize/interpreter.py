@@ -1,16 +1,18 @@
 """Runs a decoder's ops on whole windows of tokens, in float32, on any device and with no KV cache."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import fields, is_dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, assert_never
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from halfbyte.kernels.ops import Attention, Buffer, Linear, Lookup, Normalize
+from halfbyte.kernels.ops import Attention, Buffer, Callback, KeepOutputRows, Linear, Lookup, Normalize, Op
 from halfbyte.kernels.reference import functions
 
 Activations = dict[Buffer, Tensor]  # each [windows, tokens, width]
+WindowOp = Linear | Normalize | Attention
 T = TypeVar("T")
 
 
@@ -26,14 +28,45 @@ def on_device(item: T, device: torch.device) -> T:
     return moved
 
 
-def look_up(op: Lookup, tokens: Tensor, state: Activations) -> None:
-    if op.by_position:
-        state[op.out] = state[op.out] + op.table[: tokens.shape[1]]
-    else:
-        state[op.out] = op.table[tokens].float()
+def embed_tokens(ops: Iterable[Op], tokens: Tensor) -> Activations:
+    """Runs the ops that come before the first layer, on [windows, tokens]."""
+    state: Activations = {}
+    for op in ops:
+        if not isinstance(op, Lookup):
+            for layer_op in window_ops([op]):
+                run_op(layer_op, state)
+        elif op.by_position:
+            state[op.out] = state[op.out] + op.table[: tokens.shape[1]]
+        else:
+            state[op.out] = op.table[tokens].float()
+    return state
 
 
-def run_op(op: Linear | Normalize | Attention, state: Activations) -> None:
+def window_ops(ops: Iterable[Op]) -> Iterator[WindowOp]:
+    """The ops of a layer that calibration runs."""
+    for op in ops:
+        match op:
+            case Linear() | Normalize() | Attention():
+                yield op
+            case KeepOutputRows():  # calibration needs every row
+                pass
+            case Lookup() | Callback():
+                raise AssertionError(f"a layer on one device has no {type(op).__name__}")
+            case _:
+                assert_never(op)
+
+
+def input_of(op: WindowOp) -> Buffer:
+    match op:
+        case Linear() | Normalize():
+            return op.x
+        case Attention():
+            return op.qkv
+        case _:
+            assert_never(op)
+
+
+def run_op(op: WindowOp, state: Activations) -> None:
     """Replaces the op's output in `state`, and changes no tensor."""
     match op:
         case Linear():
@@ -43,6 +76,8 @@ def run_op(op: Linear | Normalize | Attention, state: Activations) -> None:
             state[op.out] = functions.normalize(state[op.x], op.norm)
         case Attention():
             state[op.out] = attend(state[op.qkv], op)
+        case _:
+            assert_never(op)
 
 
 def attend(qkv: Tensor, op: Attention) -> Tensor:

@@ -13,7 +13,8 @@ from halfbyte.loaders.errors import ChatTemplateError
 from halfbyte.loaders.progress import Report
 from halfbyte.loaders.rtn import RoundedWeights, fitting_group_size
 from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
-from halfbyte.modules.model.graph import Decoder
+from halfbyte.modules.model.device_runner import DeviceRunner
+from halfbyte.modules.model.graph import DecoderGraph
 from halfbyte.modules.model.head import RoundedHead
 from halfbyte.modules.model.memory import weight_memory
 
@@ -33,7 +34,7 @@ def write_windows(
     report: Report,
 ) -> Tensor:
     """int64 [count, window], sampled from the model."""
-    decoder = _writer(checkpoint, backend, window, count)
+    runner = _writer(checkpoint, backend, window, count)
     generator = torch.Generator().manual_seed(0)
     vocabulary = min(tokenizer.vocab_size, checkpoint.spec.vocab_size)
     # Every draw is made first, so that the text does not depend on how many streams fit in memory.
@@ -50,32 +51,34 @@ def write_windows(
 
     pages, done = pages_for(window), 0
     report(TASK, done, count * (window - 1))
-    for rows in torch.arange(count).split(decoder.limits.max_rows):
+    for rows in torch.arange(count).split(runner.limits.max_rows):
         for position in range(1, window):
             spans = [
                 Span([token], position - 1, range(stream * pages, (stream + 1) * pages))
                 for stream, token in enumerate(windows[rows, position - 1].tolist())
             ]
-            sampled = _sample(decoder.forward(Batch.of(spans))[:, :vocabulary], draws[rows, position])
+            sampled = _sample(runner.forward(Batch.of(spans))[:, :vocabulary], draws[rows, position])
             windows[rows, position] = torch.where(given[rows, position], windows[rows, position], sampled)
             done += len(rows)
             report(TASK, done, count * (window - 1))
     return windows
 
 
-def _writer(checkpoint: NativeCheckpoint, backend: Backend, window: int, count: int) -> Decoder:
+def _writer(checkpoint: NativeCheckpoint, backend: Backend, window: int, count: int) -> DeviceRunner:
     spec = checkpoint.spec
     group_size = fitting_group_size(linear.in_features for linear in checkpoint.block_linears())
     needed = weight_memory(checkpoint, Quantization("rtn", WRITER_BITS, group_size), round_head=True)
     spare, stream_bytes = backend.free_bytes() - needed, spec.kv_bytes_per_token * window
     if spare < stream_bytes:
         raise HalfbyteError(
-            f"{checkpoint.folder.name} needs {(needed + stream_bytes) / GIB:.2f} GiB of free memory "
+            f"{checkpoint.source.folder.name} needs {(needed + stream_bytes) / GIB:.2f} GiB of free memory "
             "to write its own calibration text; give --calibration FILE, wikitext2 or c4"
         )
     streams = max(1, min(count, MOST_STREAMS, min(spare // 2, MOST_CACHE_BYTES) // stream_bytes))
     weights = RoundedHead(RoundedWeights(checkpoint, WRITER_BITS, group_size))
-    return Decoder(spec, weights, backend, Limits(streams, window, streams * pages_for(window)))
+    return DeviceRunner(
+        DecoderGraph(spec), weights, backend, Limits(streams, window, streams * pages_for(window))
+    )
 
 
 def _chat_opening(tokenizer: Tokenizer) -> list[int]:

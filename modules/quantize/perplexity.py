@@ -10,7 +10,7 @@ from torch import Tensor
 from halfbyte.kernels.batch import Batch, Span, pages_for
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
-from halfbyte.modules.model.graph import Decoder
+from halfbyte.modules.model.runner import Runner
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,13 +38,13 @@ def cut_windows(tokenizer: Tokenizer, text: str, window: int, most: int) -> list
     return [bos + tokens[start + len(bos) : start + window] for start in starts]
 
 
-def scored_log_probabilities(decoder: Decoder, tokens: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
+def scored_log_probabilities(runner: Runner, tokens: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
     """Step by step over a window's second half: log probabilities [rows, vocabulary] and the true tokens."""
     pages, last = range(pages_for(len(tokens))), len(tokens) - 1
-    for start in range(0, last, decoder.limits.max_rows):
-        end = min(last, start + decoder.limits.max_rows)
+    for start in range(0, last, runner.limits.max_rows):
+        end = min(last, start + runner.limits.max_rows)
         outputs = max(0, end - max(start, len(tokens) // 2))
-        logits = decoder.forward(Batch.of([Span(tokens[start:end], start, pages, outputs)]))
+        logits = runner.forward(Batch.of([Span(tokens[start:end], start, pages, outputs)]))
         if outputs:
             yield (
                 logits.log_softmax(-1),
@@ -52,23 +52,23 @@ def scored_log_probabilities(decoder: Decoder, tokens: list[int]) -> Iterator[tu
             )
 
 
-def measure_perplexity(decoder: Decoder, windows: Iterable[list[int]]) -> Perplexity:
+def measure_perplexity(runner: Runner, windows: Iterable[list[int]]) -> Perplexity:
     loss, scored_tokens, count = 0.0, 0, 0
     for tokens in windows:
         count += 1
-        for log_probabilities, targets in scored_log_probabilities(decoder, tokens):
+        for log_probabilities, targets in scored_log_probabilities(runner, tokens):
             loss += _loss(log_probabilities, targets)
             scored_tokens += len(targets)
     return Perplexity(_perplexity(loss, scored_tokens), count, scored_tokens)
 
 
-def compare_models(decoder: Decoder, against: Decoder, windows: Iterable[list[int]]) -> Comparison:
-    """The decoders share a tokenizer and take steps of the same size."""
+def compare_models(runner: Runner, against: Runner, windows: Iterable[list[int]]) -> Comparison:
+    """Compares two models' predictions. They share a tokenizer and take steps of the same size."""
     loss, other_loss, divergence, agreed, scored_tokens, count = 0.0, 0.0, 0.0, 0, 0, 0
-    width = min(decoder.spec.vocab_size, against.spec.vocab_size)  # any more rows are padding
+    width = min(runner.spec.vocab_size, against.spec.vocab_size)  # any more rows are padding
     for tokens in windows:
         count += 1
-        steps = (scored_log_probabilities(model, tokens) for model in (decoder, against))
+        steps = (scored_log_probabilities(model, tokens) for model in (runner, against))
         for (ours, targets), (theirs, _) in zip(*steps, strict=True):
             ours, theirs = ours[:, :width], theirs[:, :width].to(ours.device)
             loss += _loss(ours, targets)

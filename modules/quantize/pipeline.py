@@ -1,9 +1,9 @@
-"""From a float checkpoint to a quantized folder, one block at a time."""
+"""Quantizes a float checkpoint into a folder, one layer at a time."""
 
 import hashlib
 import logging
 from dataclasses import asdict, dataclass
-from itertools import count
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,13 +18,15 @@ from halfbyte.loaders.progress import Report, silent
 from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
 from halfbyte.modules.convert.output import output_folder
 from halfbyte.modules.convert.writer import write_quantized
-from halfbyte.modules.quantize.blocks import BlockQuantizer, embed, working_bytes
 from halfbyte.modules.quantize.gptq import DAMPING
+from halfbyte.modules.quantize.layers import LayerQuantizer, embed, working_bytes
 from halfbyte.modules.quantize.own_text import write_windows
 from halfbyte.modules.quantize.saved_work import SavedWork
 from halfbyte.modules.quantize.settings import Scheme
 
 logger = logging.getLogger(__name__)
+
+STEPS_A_LAYER = 100  # of the progress bar
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,10 +49,13 @@ def quantize_model(
     force: bool = False,
     report: Report = silent,
 ) -> None:
-    """`calibration` is int64 [windows, tokens]. Called again after it was stopped, it goes on from there."""
+    """Writes the quantized model to `out`.
+
+    `calibration` is int64 [windows, tokens]. Called again after it was stopped, it goes on from there.
+    """
     windows, window = calibration.shape
     _check_memory(checkpoint, windows * window, device)
-    with output_folder(out, checkpoint.sources, force) as folder, torch.no_grad():
+    with output_folder(out, checkpoint.source.paths, force) as folder, torch.no_grad():
         work = SavedWork(folder.with_suffix(".quantizing"), _job(checkpoint, calibration, scheme))
         try:
             if (tokens := work.tokens()) is None:
@@ -86,30 +91,31 @@ def _quantize_blocks(
     device: torch.device,
     report: Report,
 ) -> None:
-    blocks = checkpoint.spec.num_hidden_layers
+    blocks = len(checkpoint.spec.layers)
     if state := work.state():
         finished, exact, rounded = state
         logger.info("Resuming after block %d of %d", finished, blocks)
     else:
         finished, exact = 0, embed(checkpoint, tokens)
         rounded = exact
-    quantizer = BlockQuantizer(checkpoint, scheme, device, exact, rounded)
+    quantizer = LayerQuantizer(checkpoint, scheme, device, exact, rounded)
     del state, exact, rounded
-    steps = count(finished * quantizer.steps)
 
-    def advance() -> None:
-        report("Quantizing", next(steps), blocks * quantizer.steps)
+    def report_layer(index: int, share: float) -> None:
+        report("Quantizing", round((index + share) * STEPS_A_LAYER), blocks * STEPS_A_LAYER)
 
-    advance()
+    report_layer(finished, 0)
     for index in range(finished, blocks):
-        work.save_block(index, quantizer.quantize(index, advance), *quantizer.activations())
+        work.save_block(
+            index, quantizer.quantize(index, partial(report_layer, index)), *quantizer.activations()
+        )
 
 
 def _tokens(checkpoint: NativeCheckpoint, calibration: Tensor | OwnText, report: Report) -> Tensor:
     if isinstance(calibration, Tensor):
         if calibration.max() >= checkpoint.spec.vocab_size:
             raise HalfbyteError(
-                f"the tokenizer of {checkpoint.folder.name} has tokens that its weights lack; "
+                f"the tokenizer of {checkpoint.source.folder.name} has tokens that its weights lack; "
                 "check that both come from the same model"
             )
         return calibration
@@ -119,7 +125,7 @@ def _tokens(checkpoint: NativeCheckpoint, calibration: Tensor | OwnText, report:
 def _job(checkpoint: NativeCheckpoint, calibration: Tensor | OwnText, scheme: Scheme) -> dict[str, Any]:
     """Whatever must be unchanged for saved work to be of use."""
     text = hashlib.sha256(calibration.numpy().data).hexdigest() if isinstance(calibration, Tensor) else None
-    files = [(path, path.stat()) for path in (Path(checkpoint.model_config.source), *checkpoint.store.files)]
+    files = [(path, path.stat()) for path in (Path(checkpoint.source.config.source), *checkpoint.store.files)]
     return {
         "files": [[str(path.resolve()), stat.st_size, stat.st_mtime_ns] for path, stat in files],
         "scheme": asdict(scheme),
@@ -132,6 +138,6 @@ def _check_memory(checkpoint: NativeCheckpoint, tokens: int, device: torch.devic
     needed, free = for_tokens + (for_matrices if device.type == "cpu" else 0), available_memory()
     if needed > free:
         raise HalfbyteError(
-            f"quantizing {checkpoint.folder.name} needs {needed / GIB:.2f} GiB of memory, "
+            f"quantizing {checkpoint.source.folder.name} needs {needed / GIB:.2f} GiB of memory, "
             f"but {free / GIB:.2f} GiB is free; close other programs or lower --windows"
         )

@@ -35,7 +35,7 @@ class ByteTokenizer:
         return self.pieces[token]
 
 
-class PagedDecoder:
+class PagedRunner:
     """Stores tokens where a model stores keys, so its logits are wrong whenever the paging is."""
 
     def __init__(self, *, max_rows=64, max_positions=256, pages=32, vocab_size=300):
@@ -60,7 +60,7 @@ class PagedDecoder:
         return SimpleNamespace(numpy=lambda force: logits.reshape(-1, self.spec.vocab_size))
 
 
-class ScriptedDecoder(PagedDecoder):
+class ScriptedRunner(PagedRunner):
     """Favours the tokens of `script`, one after another, and then EOS."""
 
     def __init__(self, script, **limits):

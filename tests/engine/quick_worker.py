@@ -6,10 +6,10 @@ from types import SimpleNamespace
 from halfbyte.loaders.errors import LoadError
 from halfbyte.modules.engine.core import Engine
 from halfbyte.modules.engine.process import wire, worker
-from tests.engine.fakes import ByteTokenizer, PagedDecoder
+from tests.engine.fakes import ByteTokenizer, PagedRunner
 
 
-class SlowDecoder(PagedDecoder):
+class SlowRunner(PagedRunner):
     def forward(self, batch):
         time.sleep(0.001)
         return super().forward(batch)
@@ -25,7 +25,7 @@ def load(options, channel):
     if options.model == "absent":
         raise LoadError("no model 'absent'")
     channel.send(wire.Loaded(SimpleNamespace(name=options.model)))
-    decoder = SlowDecoder(max_positions=2**17, pages=2**12, vocab_size=259)
+    decoder = SlowRunner(max_positions=2**17, pages=2**12, vocab_size=259)
     return Engine(decoder, SlowTokenizer(), name=options.model)
 
 

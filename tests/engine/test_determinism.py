@@ -8,6 +8,7 @@ from halfbyte.modules.engine.core import Engine
 from halfbyte.modules.engine.request import Grammar, Request, Sampling
 from halfbyte.modules.model.load import load_model
 from halfbyte.modules.model.options import LoadOptions
+from halfbyte.modules.model.plan import plan_load
 from tests.engine.fakes import drain, run, scores_of, text_of
 from tests.tiny_models import VOCAB_SIZE, build_model
 
@@ -29,7 +30,7 @@ EVERYTHING = Sampling(
 def model(tmp_path_factory):
     folder = build_model(tmp_path_factory.mktemp("models") / "tiny")
     options = LoadOptions(model="tiny", model_dir=folder.parent, bits=4, kernels="cpu", threads=1)
-    return load_model(options, max_rows=64, sequences=4)
+    return load_model(plan_load(options), max_rows=64, sequences=4)
 
 
 @pytest.mark.parametrize("sampling", [Sampling(temperature=0), Sampling(seed=1, top_p=0.9), EVERYTHING])
@@ -41,9 +42,9 @@ def test_alone_among_fifteen_others_and_from_a_cached_prefix(model, sampling, gr
         return tuple(rng.choices(range(5, VOCAB_SIZE), k=length))
 
     request = Request(prompt(100), 40, sampling, logprobs=0, min_tokens=40, grammar=grammar)
-    alone = run(Engine(model.decoder, model.tokenizer), request)
+    alone = run(Engine(model.runner, model.tokenizer), request)
 
-    engine = Engine(model.decoder, model.tokenizer)
+    engine = Engine(model.runner, model.tokenizer)
     for request_id in range(16):
         other = Request(prompt(rng.randint(1, 90)), 50, ignore_eos=True)
         engine.submit(request_id, request if request_id == 7 else other)

@@ -4,7 +4,7 @@ from halfbyte.modules.engine.core import Engine
 from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.engine.prompt.prepare import prepare
 from halfbyte.modules.engine.request import Chat, Message, Request
-from tests.engine.fakes import EOS, ByteTokenizer, PagedDecoder, ScriptedDecoder, run, text_of
+from tests.engine.fakes import EOS, ByteTokenizer, PagedRunner, ScriptedRunner, run, text_of
 
 LONG_CHAT = (
     Message("system", "Be brief."),
@@ -20,7 +20,7 @@ def prepared(prompt, context_size=1000, **options):
 def test_a_model_with_no_template_chats_through_a_transcript():
     chat = Chat((Message("system", "A talk."), Message("user", "Hi")), user_name="Ann", assistant_name="Bot")
     assert prepared(chat).text == "A talk.\n\nAnn: Hi\nBot:"
-    events = run(Engine(ScriptedDecoder(b" Hello.\nBye.\nAnn: Wait"), ByteTokenizer()), Request(chat))
+    events = run(Engine(ScriptedRunner(b" Hello.\nBye.\nAnn: Wait"), ByteTokenizer()), Request(chat))
     assert (text_of(events), events[-1].reason) == ("Hello.\nBye.", "stop")
 
 
@@ -41,7 +41,7 @@ def test_a_chat_that_cannot_fit_is_refused_with_both_counts(chat):
 @pytest.mark.parametrize("max_tokens", [None, 64, 10**9])
 @pytest.mark.parametrize("prompt_tokens", [3, 63])
 def test_the_reply_is_shortened_and_never_the_prompt(max_tokens, prompt_tokens):
-    engine = Engine(PagedDecoder(max_positions=64))
+    engine = Engine(PagedRunner(max_positions=64))
     finished = run(engine, Request((1,) * prompt_tokens, max_tokens=max_tokens))[-1]
     assert (finished.timings.prompt_n, finished.timings.predicted_n) == (prompt_tokens, 64 - prompt_tokens)
     assert finished.reason == "length"
@@ -63,7 +63,7 @@ def test_truncation_keeps_the_end_and_never_favours_the_reply_over_a_short_promp
 def test_a_continued_message_gets_its_exact_rest(begun, added):
     chat = Chat((Message("user", "Hi"), Message("assistant", begun)), continue_last=True)
     assert prepared(chat).text == f"User: Hi\nAssistant: {begun}".rstrip()
-    assert text_of(run(Engine(ScriptedDecoder(b" lo"), ByteTokenizer()), Request(chat))) == added
+    assert text_of(run(Engine(ScriptedRunner(b" lo"), ByteTokenizer()), Request(chat))) == added
 
 
 def test_empty_text_starts_a_document():

@@ -16,7 +16,7 @@ from transformers import (
 from halfbyte.modules.engine.errors import GenerationError, RequestError
 from halfbyte.modules.engine.request import SAMPLING_RANGES, Sampling
 from halfbyte.modules.engine.sampling.penalties import penalize
-from halfbyte.modules.engine.sampling.sampler import Marks, sample, sampled_logprobs, top_ids
+from halfbyte.modules.engine.sampling.sampler import SamplerContext, sample, sampled_logprobs, top_ids
 
 SEEN = [3, 5, 5, 17, 40]
 
@@ -153,7 +153,7 @@ def test_dry_matches_its_definition(tokens, allowed, last, breakers):
 )
 def test_xtc_keeps_the_least_of_the_likely_tokens(threshold, spared, left):
     logits = np.log(np.array([0.05, 0.5, 0.15, 0.3], np.float32))
-    sampling, marks = Sampling(xtc_threshold=threshold, xtc_probability=1), Marks(xtc_spared=spared)
+    sampling, marks = Sampling(xtc_threshold=threshold, xtc_probability=1), SamplerContext(xtc_spared=spared)
     drawn = {sample(logits.copy(), sampling, [], seed, marks) for seed in range(200)}
     assert sorted(drawn) == (left or [0, 1, 2, 3])
 

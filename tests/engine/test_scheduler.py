@@ -15,7 +15,7 @@ from halfbyte.modules.engine.pages import PagePool
 from halfbyte.modules.engine.request import Request, Sampling
 from halfbyte.modules.engine.sampling.sampler import log_softmax, sample
 from halfbyte.modules.engine.scheduler import PREFILL_ROWS_BESIDE_DECODE, SCORED_ROWS
-from tests.engine.fakes import PagedDecoder, drain, run, scores_of
+from tests.engine.fakes import PagedRunner, drain, run, scores_of
 
 CONTEXT = 4 * PAGE_TOKENS
 
@@ -56,7 +56,7 @@ def requests(draw):
     reuse_prefixes=st.booleans(),
 )
 def test_company_never_changes_a_result_and_every_page_returns(jobs, max_rows, pages, reuse_prefixes):
-    decoder = PagedDecoder(max_rows=max_rows, max_positions=CONTEXT, pages=pages)
+    decoder = PagedRunner(max_rows=max_rows, max_positions=CONTEXT, pages=pages)
     engine = Engine(decoder, reuse_prefixes=reuse_prefixes)
     events, cancelled = defaultdict(list), set()
     for step in range(5000):
@@ -83,7 +83,7 @@ def test_company_never_changes_a_result_and_every_page_returns(jobs, max_rows, p
 
 @pytest.mark.parametrize("reuse_prefixes", [False, True])
 def test_the_youngest_is_preempted_and_resumes(reuse_prefixes):
-    decoder = PagedDecoder(max_positions=CONTEXT, pages=5)
+    decoder = PagedRunner(max_positions=CONTEXT, pages=5)
     engine = Engine(decoder, reuse_prefixes=reuse_prefixes)
     both = [Request((first, 2), max_tokens=120, sampling=Sampling(seed=1), logprobs=0) for first in (0, 1)]
     for request_id, request in enumerate(both):
@@ -97,7 +97,7 @@ def test_the_youngest_is_preempted_and_resumes(reuse_prefixes):
 
 
 def test_a_long_prompt_does_not_stall_a_stream():
-    decoder = PagedDecoder(max_rows=512, max_positions=2048, pages=80)
+    decoder = PagedRunner(max_rows=512, max_positions=2048, pages=80)
     engine = Engine(decoder)
     engine.submit(0, Request((1,), max_tokens=100, logprobs=0))
     engine.step()
@@ -108,7 +108,7 @@ def test_a_long_prompt_does_not_stall_a_stream():
 
 
 def test_scoring_takes_few_rows_of_logits_at_a_time():
-    decoder = PagedDecoder(max_rows=512, max_positions=320)
+    decoder = PagedRunner(max_rows=512, max_positions=320)
     events = run(Engine(decoder), Request((7,) * 320, max_tokens=0, echo=True, logprobs=1))
     assert len(scores_of(events)) == 320
     assert max(len(batch.output_rows) for batch in decoder.batches) == SCORED_ROWS
@@ -116,7 +116,7 @@ def test_scoring_takes_few_rows_of_logits_at_a_time():
 
 @pytest.mark.parametrize(("reuse_prefixes", "cached_tokens"), [(True, 96), (False, 0)])
 def test_a_follow_up_computes_only_its_new_pages(reuse_prefixes, cached_tokens):
-    decoder = PagedDecoder()
+    decoder = PagedRunner()
     engine = Engine(decoder, reuse_prefixes=reuse_prefixes)
     prompt = tuple(range(60))
     reply = tuple(token.id for token in scores_of(run(engine, Request(prompt, max_tokens=40, logprobs=0))))
@@ -142,7 +142,7 @@ def test_old_idle_pages_are_recycled_before_fresh_ones_are_touched():
 
 
 def test_broken_logits_fail_only_their_own_request():
-    class Broken(PagedDecoder):
+    class Broken(PagedRunner):
         def logits(self, context):
             return super().logits(context) * (np.nan if context[0] == 0 else 1)
 
@@ -157,7 +157,7 @@ def test_broken_logits_fail_only_their_own_request():
 
 def test_the_log_counts_the_tokens_really_made(caplog):
     caplog.set_level(logging.INFO, "halfbyte")
-    engine = Engine(PagedDecoder())
+    engine = Engine(PagedRunner())
     engine.submit(0, Request((1, 2, 3), max_tokens=100, sampling=Sampling(seed=7)))
     for _ in range(5):
         engine.step()

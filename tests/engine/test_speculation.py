@@ -9,14 +9,14 @@ from halfbyte.modules.engine.request import Request, Sampling
 from halfbyte.modules.engine.scheduler import Sequence
 from halfbyte.modules.engine.speculation import PromptLookup
 from halfbyte.modules.model.draft import suits
-from tests.engine.fakes import ByteTokenizer, PagedDecoder, drain, run, text_of
+from tests.engine.fakes import ByteTokenizer, PagedRunner, drain, run, text_of
 from tests.server_process import ServerProcess
 from tests.tiny_models import build_model, load
 
 PROMPT = tuple(b"abcdefghij" * 2)
 
 
-class Reciter(PagedDecoder):
+class Reciter(PagedRunner):
     """Mostly goes round the letters a to j, straying as the whole context dictates."""
 
     def __init__(self, sureness, weight_bytes=100, vocab_size=259, **limits):
@@ -122,11 +122,11 @@ def test_real_kernels_give_the_same_scores_with_and_without_guesses(tmp_path):
     request = Request(
         tuple(range(3, 30)), 80, Sampling(temperature=0.05, seed=3), ignore_eos=True, logprobs=0
     )
-    plain = run(Engine(model.decoder, model.tokenizer), request)
-    draft = load(tmp_path / "tiny", "cpu", bits=4, group_size=32).decoder
+    plain = run(Engine(model.runner, model.tokenizer), request)
+    draft = load(tmp_path / "tiny", "cpu", bits=4, group_size=32).runner
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("halfbyte.modules.engine.draft.worthwhile_guesses", lambda rates, cost: len(rates))
-        guessed = run(Engine(model.decoder, model.tokenizer, speculate=5, draft=draft), request)
+        guessed = run(Engine(model.runner, model.tokenizer, speculate=5, draft=draft), request)
     assert results(guessed) == results(plain)
 
 
@@ -134,7 +134,7 @@ def test_the_server_takes_a_draft_model_and_gives_the_same_text(tmp_path):
     target = build_model(tmp_path / "target")
     small = build_model(tmp_path / "small", num_hidden_layers=1)
     model = load(target, "cpu")
-    expected = text_of(run(Engine(model.decoder, model.tokenizer), Request("The", 40, Sampling(seed=5))))
+    expected = text_of(run(Engine(model.runner, model.tokenizer), Request("The", 40, Sampling(seed=5))))
     with ServerProcess("--model", target, "--draft-model", small, "--cpu", "--nowebui") as server:
         reply = server.http.post("/v1/completions", json={"prompt": "The", "max_tokens": 40, "seed": 5})
         assert reply.json()["choices"][0]["text"] == expected

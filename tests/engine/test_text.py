@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 from halfbyte.modules.engine.core import Engine
 from halfbyte.modules.engine.events import Delta
 from halfbyte.modules.engine.request import Request
-from tests.engine.fakes import END_OF_TURN, EOS, MARKER, ByteTokenizer, ScriptedDecoder, run, text_of
+from tests.engine.fakes import END_OF_TURN, EOS, MARKER, ByteTokenizer, ScriptedRunner, run, text_of
 
 FIRST_EXTRA = MARKER + 1
 
 
 def generate(script, prompt="ABC", extra_pieces=(), **options):
-    return run(Engine(ScriptedDecoder(script), ByteTokenizer(extra_pieces)), Request(prompt, **options))
+    return run(Engine(ScriptedRunner(script), ByteTokenizer(extra_pieces)), Request(prompt, **options))
 
 
 def texts(events):
@@ -73,7 +73,7 @@ def test_any_end_token_stops(end):
 
 
 def test_a_cancelled_request_gives_up_its_held_text_and_its_timings():
-    engine = Engine(ScriptedDecoder(b"xDEFGH"), ByteTokenizer())
+    engine = Engine(ScriptedRunner(b"xDEFGH"), ByteTokenizer())
     engine.submit(0, Request("ABC", stop=("DEFGHIJ",)))
     events = [event for _ in range(4) for _, event in engine.step()] + engine.cancel(0)
     assert (texts(events), events[-1].reason, events[-1].timings.predicted_n) == (

@@ -12,7 +12,7 @@ from halfbyte.modules.engine.prompt import templates
 from halfbyte.modules.engine.prompt.prepare import prepare
 from halfbyte.modules.engine.request import Chat, Grammar, Message, Request, Sampling, ToolCall
 from halfbyte.modules.engine.sampling.constraints import Grammars
-from tests.engine.fakes import PagedDecoder, ScriptedDecoder, run, scores_of, text_of
+from tests.engine.fakes import PagedRunner, ScriptedRunner, run, scores_of, text_of
 from tests.tiny_models import BOS_ID, CHATML, EOS_ID, VOCAB_SIZE, write_tokenizer
 
 HELLO = Chat((Message("user", "Hello"),))
@@ -34,7 +34,7 @@ def folder(tmp_path_factory):
 
 
 def generate(tokenizer, script, request):
-    return run(Engine(ScriptedDecoder([*script, EOS_ID], vocab_size=VOCAB_SIZE), tokenizer), request)
+    return run(Engine(ScriptedRunner([*script, EOS_ID], vocab_size=VOCAB_SIZE), tokenizer), request)
 
 
 @pytest.mark.parametrize("text", ["0,1,1,2,3,5,8,13, 21", "The quick  brown 遐😀 fox\n jumps"])
@@ -127,7 +127,7 @@ def test_a_template_runs_no_code_and_not_for_ever(folder, monkeypatch, template,
 
 @pytest.mark.parametrize("grammar", ['root ::= "遐 " [0-9] [0-9] "😀"', 'start: "遐 " /[0-9]{2}/ "😀"'])
 def test_a_grammar_holds_through_byte_tokens_and_a_padded_vocabulary(folder, grammar):
-    engine = Engine(PagedDecoder(vocab_size=VOCAB_SIZE + 9), load_tokenizer(folder))
+    engine = Engine(PagedRunner(vocab_size=VOCAB_SIZE + 9), load_tokenizer(folder))
     for seed in range(5):
         events = run(engine, Request("Hi", sampling=Sampling(seed=seed), grammar=Grammar("grammar", grammar)))
         assert re.fullmatch("遐 [0-9]{2}😀", text_of(events)) and events[-1].reason == "stop"

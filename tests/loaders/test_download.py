@@ -15,6 +15,7 @@ import pytest
 
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources import hub_http
+from halfbyte.loaders.sources.choice import WeightChoice
 from halfbyte.loaders.sources.locate import find_model, find_tokenizer, list_models
 from halfbyte.modules.cli.main import main
 from tests.loaders.mock_hub import MockHub
@@ -253,7 +254,7 @@ def test_flags_choose_among_a_repositorys_files(hub, tmp_path, flags, name):
     hub.files |= dict.fromkeys(
         ["x-4bit-128g.pt", "x-4bit-128g.safetensors", "x-4bit-32g.pt", "x-3bit.pt"], b"q"
     )
-    names = contents(find_model("Org/Name", tmp_path, **flags))
+    names = contents(find_model("Org/Name", tmp_path, WeightChoice(**flags)))
     assert name in names and sum("bit" in other for other in names) <= 1
 
 

@@ -29,8 +29,8 @@ def test_loads_with_no_flags_and_matches_transformers(case, kernels, tolerance):
     tokens, logits = expected["input_ids"][0].tolist(), expected["logits"][0]
     assert logit_error(logits_of(model, tokens), logits) < tolerance
 
-    model.decoder.forward(Batch.of([Span(tokens[:-1], 0, [0])]))
-    step = model.decoder.forward(Batch.of([Span(tokens[-1:], len(tokens) - 1, [0])]))
+    model.runner.forward(Batch.of([Span(tokens[:-1], 0, [0])]))
+    step = model.runner.forward(Batch.of([Span(tokens[-1:], len(tokens) - 1, [0])]))
     assert logit_error(torch.cat([logits[:-1], step]), logits) < tolerance
 
     info, stated = model.info, CASES[case]

@@ -13,7 +13,7 @@ from halfbyte.loaders.config import Config
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.formats import find_linear
 from halfbyte.loaders.formats.format import LinearName, QuantizeConfig
-from halfbyte.loaders.tensors import StoredTensor, TensorStore
+from halfbyte.loaders.tensors import LazyTensor, TensorStore
 from halfbyte.modules.convert import gptq, marlin
 from tests.loaders.gptq_files import pack
 from tests.shared import shared_path
@@ -40,7 +40,7 @@ def random_weight(outputs, inputs, bits, group_size, symmetric=False, act_order=
 def assert_reads_back(tensors, weight, tmp_path, **config):
     store = TensorStore(tmp_path, [])
     for key, tensor in tensors.items():
-        store._tensors[f"layer.{key}"] = StoredTensor(tensor.dtype, tuple(tensor.shape), tensor.contiguous)
+        store._tensors[f"layer.{key}"] = LazyTensor(tensor.dtype, tuple(tensor.shape), tensor.contiguous)
     stated = QuantizeConfig.read(tmp_path, Config("config.json", {"quantization_config": config}))
     read = find_linear(store, LinearName("layer", *weight.shape), stated).read()
     assert torch.equal(read.dequantize(), weight.dequantize())

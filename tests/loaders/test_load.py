@@ -16,6 +16,7 @@ from halfbyte.loaders.formats.floats import to_16_bits
 from halfbyte.modules.model import load as load_module
 from halfbyte.modules.model.memory import matrix_bytes, weight_memory
 from halfbyte.modules.model.options import LoadOptions
+from halfbyte.modules.model.plan import plan_load
 from tests.kernels.cases import linear_op, random_weight
 from tests.tiny_models import DEFAULTS, build_model, edit_json, load, logit_error, logits_of
 
@@ -59,7 +60,7 @@ def test_only_a_quantized_models_head_is_rounded_and_never_on_the_reference(llam
 def test_context_size(llama):
     edit_json(llama / "config.json", max_position_embeddings=20000)
     assert load(llama).info.context_size == 8192
-    assert load(llama, context_size=20000).decoder.limits.max_positions == 20000
+    assert load(llama, context_size=20000).runner.limits.max_positions == 20000
     with pytest.raises(LoadError, match=r"20001 .* 20000"):
         load(llama, context_size=20001)
 
@@ -69,8 +70,10 @@ def test_pages_shrink_to_memory_but_hold_one_context(llama, monkeypatch, spare_p
     checkpoint = open_native_checkpoint(llama)
     spare_bytes = spare_pages * PAGE_TOKENS * checkpoint.spec.kv_bytes_per_token
     use_backend(monkeypatch, free_bytes=weight_memory(checkpoint) + spare_bytes)
-    model = load_module.load_model(LoadOptions(model=llama.name, model_dir=llama.parent), sequences=4)
-    assert model.decoder.limits.pages == pages
+    model = load_module.load_model(
+        plan_load(LoadOptions(model=llama.name, model_dir=llama.parent)), sequences=4
+    )
+    assert model.runner.limits.pages == pages
 
 
 def test_a_model_too_large_for_memory_is_refused_unless_rounding_makes_it_fit(llama, monkeypatch):

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from halfbyte.loaders.checkpoints.selection import open_native_checkpoint
 from halfbyte.loaders.errors import LoadError
+from halfbyte.loaders.sources.choice import WeightChoice
 from halfbyte.loaders.sources.locate import find_model, list_models
 from tests.loaders.gptq_files import write_gptq
 from tests.tiny_models import edit_json, edit_tensors, load
@@ -19,7 +20,7 @@ POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 
 
 def chosen(folder, **flags):
-    return open_native_checkpoint(folder, **flags).store.path
+    return open_native_checkpoint(folder, WeightChoice(**flags)).store.path
 
 
 def quantize_only(folder, path, **settings):
@@ -82,12 +83,12 @@ def test_flags_choose_among_files_by_their_tensors(llama):
 def test_a_flag_that_contradicts_the_files_names_both(llama, flags, message):
     quantize_only(llama, llama / "w.pt")
     with pytest.raises(LoadError, match=message):
-        open_native_checkpoint(llama, **flags)
+        open_native_checkpoint(llama, WeightChoice(**flags))
 
 
 def test_a_group_size_for_a_float_model_needs_bits(llama):
     with pytest.raises(LoadError, match="add --gptq-bits 4"):
-        open_native_checkpoint(llama, group_size=64)
+        open_native_checkpoint(llama, WeightChoice(group_size=64))
 
 
 def test_a_config_that_disagrees_with_the_tensors_is_reported(llama, caplog):
@@ -101,7 +102,7 @@ def test_the_flag_or_the_folders_name_gives_a_family_that_the_config_lacks(llama
     edit_json(llama / "config.json", drop=["model_type", "architectures"])
     assert open_native_checkpoint(llama).spec.family == "llama"
     renamed = llama.rename(llama.with_name("mystery"))
-    assert open_native_checkpoint(renamed, family="LLaMA").spec.family == "llama"
+    assert open_native_checkpoint(renamed, WeightChoice(family="LLaMA")).spec.family == "llama"
     with pytest.raises(LoadError, match="give --gptq-model-type"):
         open_native_checkpoint(renamed)
 
@@ -168,7 +169,7 @@ def test_a_config_edited_by_hand(llama, encoding):
     edit_json(path, hidden_size="128", num_hidden_layers=2.0, hidden_act="SiLU ", eos_token_id=["7", 8.0])
     path.write_text(path.read_text(), encoding)
     model = load(llama)
-    assert (model.decoder.spec, model.tokenizer.eos_ids) == (spec, {2, 7, 8})
+    assert (model.runner.spec, model.tokenizer.eos_ids) == (spec, {2, 7, 8})
 
 
 def test_a_folder_with_no_weights(llama):

@@ -12,7 +12,7 @@ from halfbyte.loaders.errors import LoadError
 from halfbyte.modules.convert.inspection import inspect_model
 from halfbyte.modules.convert.writer import write_float, write_quantized
 from tests.loaders.gptq_files import random_layer
-from tests.tiny_models import build_model, edit_json, edit_tensors, load, logit_error, logits_of
+from tests.tiny_models import VOCAB_SIZE, build_model, edit_json, edit_tensors, load, logit_error, logits_of
 
 TOKENS = list(range(5, 55))
 SIZES = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -71,14 +71,14 @@ def test_gptq_matches_transformers_and_the_log_says_how_it_runs(tmp_path, caplog
     assert "runs through transformers" in caplog.text
     found = inspect_model(tmp_path)
     assert not found.native and found.act_order
-    assert found.kv_cache_bytes == found.context_size * model.decoder.spec.kv_bytes_per_token
+    assert found.kv_cache_bytes == found.context_size * model.runner.spec.kv_bytes_per_token
 
 
 @pytest.mark.parametrize("case", ["gemma2", "falcon", "bloom"])
 def test_ragged_chunks_on_shared_and_recycled_pages(tmp_path, case):
     folder, other = build(tmp_path, case), TOKENS[:32] + list(range(100, 110))
     first, second = transformers_logits(folder), transformers_logits(folder, other)
-    forward = load(folder).decoder.forward
+    forward = load(folder).runner.forward
     forward(Batch.of([Span(list(range(200, 328)), 0, [0, 1, 2, 3])]))  # leaves its keys in every page
     assert forward(Batch.of([Span(TOKENS[:35], 0, [2, 0], outputs=0)])).shape == (0, first.shape[1])
     logits = forward(Batch.of([Span(other[32:], 32, [2, 3], outputs=2), Span(TOKENS[35:49], 35, [2, 0])]))
@@ -101,6 +101,17 @@ def test_longrope_uses_one_set_of_frequencies_for_the_whole_context(tmp_path):
     assert short.info.context_size == 32
     assert logit_error(logits_of(short, TOKENS[:20]), transformers_logits(tmp_path, TOKENS[:20])) < 1e-4
     assert logit_error(logits_of(long, TOKENS[:20]), transformers_logits(tmp_path)[:20]) < 1e-4
+
+
+def test_of_the_models_that_see_pictures_gemma_3_runs_its_text_decoder_and_smolvlm_is_refused(tmp_path):
+    text = {**MODELS["gemma"][1], "vocab_size": VOCAB_SIZE}
+    vision = {**SIZES, "intermediate_size": 32, "image_size": 32, "patch_size": 8}
+    build_model(tmp_path, "gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    assert logit_error(logits_of(load(tmp_path), TOKENS), transformers_logits(tmp_path)) < 1e-4
+    smolvlm = {"model_type": "llama", "is_decoder": False}
+    edit_json(tmp_path / "config.json", model_type="idefics3", text_config=smolvlm, drop=["vision_config"])
+    with pytest.raises(LoadError, match="not a decoder-only"):
+        load(tmp_path)
 
 
 def test_it_converts_like_any_other(tmp_path):

@@ -32,6 +32,6 @@ def test_what_a_heads_rows_share_costs_no_precision_and_stays_in_the_logits(tmp_
 
 def test_logits_are_bit_identical_token_by_token_and_at_once(tmp_path):
     folder = build_model(tmp_path / "tiny", "qwen3")
-    decoder = load(folder, "cpu", bits=4, threads=1).decoder
+    decoder = load(folder, "cpu", bits=4, threads=1).runner
     steps = [decoder.forward(Batch.of([Span([t], i, [5, 2])])).clone() for i, t in enumerate(TOKENS)]
     assert torch.equal(torch.cat(steps), logits_of(load(folder, "cpu", bits=4, threads=3), TOKENS))

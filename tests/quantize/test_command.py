@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from halfbyte.loaders.checkpoints.selection import open_native_checkpoint
 from halfbyte.loaders.tokenizer.tokenizer import load_tokenizer
 from halfbyte.modules.cli.main import main
-from halfbyte.modules.quantize.blocks import BlockQuantizer, embed
+from halfbyte.modules.quantize.layers import LayerQuantizer, embed
 from halfbyte.modules.quantize.settings import Scheme
 from tests.quantize.conftest import contents, quantize
 from tests.tiny_models import build_model, edit_tensors, load, logits_of
@@ -49,13 +49,13 @@ def test_every_family_beats_rounding_to_nearest(tmp_path, text, model_type, conf
     # Calibration saw what transformers computes.
     checkpoint, tokens = open_native_checkpoint(source), torch.tensor(sample_tokens(source, text)).view(4, 32)
     entering = embed(checkpoint, tokens)
-    quantizer = BlockQuantizer(checkpoint, Scheme(), torch.device("cpu"), entering, entering)
-    steps = []
-    quantizer.quantize(0, lambda: steps.append(1))
+    quantizer = LayerQuantizer(checkpoint, Scheme(), torch.device("cpu"), entering, entering)
+    shares = []
+    quantizer.quantize(0, shares.append)
     reference = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     expected = reference(tokens, output_hidden_states=True).hidden_states[1]
     torch.testing.assert_close(quantizer.activations()[0], expected, atol=1e-4, rtol=1e-4)
-    assert len(steps) == quantizer.steps
+    assert shares == [step / 8 for step in range(1, 9)]  # two passes through each of four linears
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from halfbyte.modules.quantize import pipeline
-from halfbyte.modules.quantize.blocks import BlockQuantizer
+from halfbyte.modules.quantize.layers import LayerQuantizer
 from tests.quantize.conftest import SMALL, contents, quantize
 
 # The real command, killed once the second block's linears are saved and its activations are not.
@@ -36,9 +36,9 @@ def uninterrupted(llama, tmp_path_factory):
 @pytest.fixture
 def blocks(monkeypatch):
     """Gathers the index of each block that is quantized."""
-    indices, original = [], BlockQuantizer.quantize
+    indices, original = [], LayerQuantizer.quantize
     monkeypatch.setattr(
-        BlockQuantizer, "quantize", lambda self, i, advance: indices.append(i) or original(self, i, advance)
+        LayerQuantizer, "quantize", lambda self, i, advance: indices.append(i) or original(self, i, advance)
     )
     return indices
 

@@ -4,8 +4,9 @@ import torch
 
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import Batch, Span
-from halfbyte.modules.model.lazy_model import CheckpointModel
+from halfbyte.modules.model.lazy_model import open_model
 from halfbyte.modules.model.options import LoadOptions
+from halfbyte.modules.model.plan import plan_load
 
 LIMITS = Limits(max_rows=512, max_positions=128, pages=16)
 TOKENS = torch.randint(300, (90,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -17,9 +18,13 @@ STEPS = [
 ]
 
 
-def logits_of_steps(decoder):
-    return torch.cat([decoder.forward(Batch.of(spans)).to("cpu", copy=True) for spans in STEPS])
+def logits_of_steps(runner):
+    return torch.cat([runner.forward(Batch.of(spans)).to("cpu", copy=True) for spans in STEPS])
 
 
-def blueprint_of(folder, **options):
-    return CheckpointModel.find(LoadOptions(model=str(folder), model_dir=folder.parent, **options))
+def plan_of(folder, **options):
+    return plan_load(LoadOptions(model=str(folder), model_dir=folder.parent, **options))
+
+
+def lazy_model(folder, ranks=1, **options):
+    return open_model(plan_of(folder, **options).model, folder.parent, ranks)

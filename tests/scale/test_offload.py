@@ -14,9 +14,10 @@ from halfbyte.modules.cli.flags.loading import load_options
 from halfbyte.modules.cli.flags.parser import UsageError
 from halfbyte.modules.cli.main import parse
 from halfbyte.modules.model import offload
-from halfbyte.modules.model.assemble import assemble
+from halfbyte.modules.model.load import build_runner
+from halfbyte.modules.model.memory import Capacity
 from halfbyte.modules.model.offload import OffloadRunner
-from tests.scale.steps import LIMITS, blueprint_of, logits_of_steps
+from tests.scale.steps import LIMITS, lazy_model, logits_of_steps, plan_of
 from tests.tiny_models import build_model, logit_error
 
 QUANTIZED = {"bits": 4, "exact_head": True}
@@ -42,7 +43,9 @@ def place(monkeypatch, gpu, caplog):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(free))
         monkeypatch.setattr(offload, "gpu_backend", lambda device, _: card(free[int(device[-1])]))
         first = card(free[0]) if free else CpuBackend(1)
-        return assemble(blueprint_of(folder, threads=1, **options), first, 128, 64, 4)
+        return build_runner(
+            lazy_model(folder, **options), plan_of(folder, threads=1, **options), first, Capacity(128, 64, 4)
+        )
 
     return on_cards
 
@@ -52,9 +55,9 @@ def place(monkeypatch, gpu, caplog):
     [("gpt_neox", {}), ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 64})],
 )
 def test_stages_change_no_bit(tmp_path, kind, config):
-    blueprint, backend = blueprint_of(build_model(tmp_path / kind, kind, **config), bits=4), CpuBackend(1)
-    whole = blueprint.decoder(backend, LIMITS)
-    staged = OffloadRunner(blueprint, [(backend, range(*ends)) for ends in [(0, 0), (0, 1), (1, 2)]], LIMITS)
+    model, backend = lazy_model(build_model(tmp_path / kind, kind, **config), bits=4), CpuBackend(1)
+    whole = model.runner(backend, LIMITS)
+    staged = OffloadRunner(model, [(backend, range(*ends)) for ends in [(0, 0), (0, 1), (1, 2)]], LIMITS)
     assert torch.equal(logits_of_steps(staged), logits_of_steps(whole))
     assert staged.weight_bytes == whole.weight_bytes
 
@@ -71,16 +74,16 @@ def test_stages_change_no_bit(tmp_path, kind, config):
     ],
 )
 def test_a_placed_model_gives_the_references_logits(place, llama, caplog, free, options, devices, line):
-    decoder = place(llama, free, **QUANTIZED, **options)
-    assert " ".join(part.split()[0] for part in decoder.kernels.split(" + ")) == devices
+    runner = place(llama, free, **QUANTIZED, **options)
+    assert " ".join(part.split()[0] for part in runner.kernels.split(" + ")) == devices
     assert line in caplog.text
-    expected = logits_of_steps(blueprint_of(llama, **QUANTIZED).decoder(ReferenceBackend(), LIMITS))
-    assert logit_error(logits_of_steps(decoder), expected) < (4e-2 if "cpu" in devices else 4e-3)
+    expected = logits_of_steps(lazy_model(llama, **QUANTIZED).runner(ReferenceBackend(), LIMITS))
+    assert logit_error(logits_of_steps(runner), expected) < (4e-2 if "cpu" in devices else 4e-3)
 
 
 def test_the_fullest_device_limits_the_pages(place, llama):
-    decoder = place(llama, [HEAD + LAYER + 128 * 256], **QUANTIZED)
-    assert decoder.limits.pages == 2 * 4
+    runner = place(llama, [HEAD + LAYER + 128 * 256], **QUANTIZED)
+    assert runner.limits.pages == 2 * 4
 
 
 @pytest.mark.parametrize(

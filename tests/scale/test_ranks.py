@@ -1,9 +1,8 @@
-"""Real ranks against one. A rank takes seconds to start, so each team loads many models in turn."""
+"""Real ranks against one. A rank takes seconds to start, so each group loads many models in turn."""
 
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from queue import SimpleQueue
 
 import psutil
@@ -16,13 +15,15 @@ from halfbyte.kernels.choice import choose_backend
 from halfbyte.kernels.cuda import CudaBackend
 from halfbyte.kernels.reference import ReferenceBackend
 from halfbyte.loaders.errors import LoadError
-from halfbyte.modules.model.lazy_model import CheckpointModel
-from halfbyte.modules.model.options import LoadOptions, RankInfo
+from halfbyte.loaders.sources.choice import WeightChoice
+from halfbyte.modules.model.lazy_model import CheckpointModel, RandomModel
+from halfbyte.modules.model.memory import Capacity
 from halfbyte.modules.model.parallel import collectives
 from halfbyte.modules.model.parallel.leader import ParallelRunner, RankGroup
 from halfbyte.modules.model.parallel.peers import Peers, RankLost
-from halfbyte.modules.model.random_model import RandomModel
-from tests.scale.steps import LIMITS, TOKENS, blueprint_of, logits_of_steps
+from halfbyte.modules.model.plan import BackendChoice, ModelRequest, TensorParallel
+from halfbyte.modules.model.rank_info import RankInfo
+from tests.scale.steps import LIMITS, TOKENS, lazy_model, logits_of_steps
 from tests.shared import SHARED, shared_path
 from tests.tiny_models import build_model, logit_error
 
@@ -47,80 +48,79 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", params=[2, 4])
-def team(request, tmp_path_factory):
-    options = LoadOptions(
-        model="", model_dir=tmp_path_factory.mktemp("none"), tensor_parallel=request.param, threads=1
-    )
+def group(request, tmp_path_factory):
     losses = SimpleQueue()
-    team = RankGroup(options, losses.put)
-    team.losses = losses
-    yield team
-    team.close()
-    assert all(process.poll() is not None for process in team.processes)
+    model_dir = tmp_path_factory.mktemp("none")
+    group = RankGroup(TensorParallel(request.param), model_dir, BackendChoice(threads=1), losses.put)
+    group.losses = losses
+    yield group
+    group.close()
+    assert all(process.poll() is not None for process in group.processes)
 
 
-def load_on(team, folder, kernels="reference", backend=None, **options):
-    blueprint = blueprint_of(folder, kernels=kernels, tensor_parallel=team.peers.size, **options)
-    return ParallelRunner(team, blueprint, backend or choose_backend(kernels, 1), 128, LIMITS.max_rows, 4)
+def load_on(group, folder, kernels="reference", backend=None, **options):
+    model, capacity = lazy_model(folder, group.peers.size, **options), Capacity(128, LIMITS.max_rows, 4)
+    return ParallelRunner(
+        group, model, BackendChoice(kernels), backend or choose_backend(kernels, 1), capacity
+    )
 
 
 def alone(folder, **options):
-    return logits_of_steps(blueprint_of(folder, **options).decoder(ReferenceBackend(), LIMITS))
+    return logits_of_steps(lazy_model(folder, **options).runner(ReferenceBackend(), LIMITS))
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_checkpoints_match_transformers(team, case):
+def test_checkpoints_match_transformers(group, case):
     checkpoints = shared_path("checkpoints")
     expected = load_file(checkpoints / "expected" / f"{case}.safetensors")
     tokens, logits = expected["input_ids"][0].tolist(), expected["logits"][0]
     for kernels, tolerance in [("reference", 2e-3), ("cpu", 4e-2)]:
-        decoder = load_on(team, checkpoints / case, kernels)
+        runner = load_on(group, checkpoints / case, kernels)
         spans = Span(tokens[:-1], 0, [0], len(tokens) - 1), Span(tokens[-1:], len(tokens) - 1, [0])
         assert (
-            logit_error(torch.cat([decoder.forward(Batch.of([span])) for span in spans]), logits) < tolerance
+            logit_error(torch.cat([runner.forward(Batch.of([span])) for span in spans]), logits) < tolerance
         )
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_awkward_shapes_give_one_ranks_logits(team, models, name):
+def test_awkward_shapes_give_one_ranks_logits(group, models, name):
     for options in ({}, {"bits": 3, "group_size": 64}):
-        actual = logits_of_steps(load_on(team, models[name], **options))
+        actual = logits_of_steps(load_on(group, models[name], **options))
         assert logit_error(actual, alone(models[name], **options)) < 1e-5
 
 
-def test_a_row_does_not_depend_on_its_batch(team, models):
-    decoder = load_on(team, models["window"], "cpu", bits=4)
+def test_a_row_does_not_depend_on_its_batch(group, models):
+    runner = load_on(group, models["window"], "cpu", bits=4)
     own = Span(TOKENS[:9], 0, [0], 9)
     crowd = [Span(TOKENS, 0, range(first, first + 3), 0) for first in (1, 4, 7)]
     assert 3 * len(TOKENS) * 128 * 4 > collectives.SMALL_BYTES
-    assert torch.equal(decoder.forward(Batch.of([own])), decoder.forward(Batch.of([*crowd, own])))
+    assert torch.equal(runner.forward(Batch.of([own])), runner.forward(Batch.of([*crowd, own])))
 
 
-def test_each_rank_holds_its_share(team, tmp_path):
-    options = LoadOptions(model="", model_dir=tmp_path, kernels="cpu", group_size=32)
-    blueprint, backend = RandomModel(options, "opt-tiny"), choose_backend("cpu", 1)
-    shares = ParallelRunner(team, blueprint, backend, 128, 8, 1).rank_bytes
-    assert shares == [blueprint.decoder(backend, LIMITS).weight_bytes / len(shares)] * len(shares)
+def test_each_rank_holds_its_share(group):
+    model = RandomModel(ModelRequest("opt-tiny", WeightChoice(group_size=32), random=True))
+    backend = choose_backend("cpu", 1)
+    shares = ParallelRunner(group, model, BackendChoice("cpu"), backend, Capacity(128, 8, 1)).rank_bytes
+    assert shares == [model.runner(backend, LIMITS).weight_bytes / len(shares)] * len(shares)
 
 
-def test_the_cuda_kernels_run_a_rank(team, models, gpu):
+def test_the_cuda_kernels_run_a_rank(group, models, gpu):
     options = {"bits": 4, "exact_head": True}
-    decoder = load_on(team, models["uneven-groups"], backend=CudaBackend(gpu), **options)
-    assert logit_error(logits_of_steps(decoder), alone(models["uneven-groups"], **options)) < 4e-3
+    runner = load_on(group, models["uneven-groups"], backend=CudaBackend(gpu), **options)
+    assert logit_error(logits_of_steps(runner), alone(models["uneven-groups"], **options)) < 4e-3
 
 
 @pytest.mark.parametrize(
     ("theirs", "message"), [("gptj", "rank 1 has another"), (None, "on rank 1: no model")]
 )
-def test_a_rank_with_another_model_or_none_is_named(team, models, theirs, message):
-    options = LoadOptions(model=str(models.get(theirs, "no such")), model_dir=models["gpt2"].parent)
-    blueprint = CheckpointModel(models["gpt2"], replace(options, kernels="reference"))
+def test_a_rank_with_another_model_or_none_is_named(group, models, theirs, message):
+    model = CheckpointModel(ModelRequest(str(models.get(theirs, "no such"))), models["gpt2"])
     with pytest.raises(LoadError, match=message):
-        ParallelRunner(team, blueprint, ReferenceBackend(), 128, 8, 1)
+        ParallelRunner(group, model, BackendChoice("reference"), ReferenceBackend(), Capacity(128, 8, 1))
 
 
-def test_idle_ranks_sleep_and_listen_on_loopback_alone(team):
-    processes = [psutil.Process(process.pid) for process in team.processes]
+def test_idle_ranks_sleep_and_listen_on_loopback_alone(group):
+    processes = [psutil.Process(process.pid) for process in group.processes]
     before = [sum(process.cpu_times()[:2]) for process in processes]
     time.sleep(1)
     assert all(sum(one.cpu_times()[:2]) - spent < 0.1 for one, spent in zip(processes, before, strict=True))
@@ -132,8 +132,10 @@ def test_nccls_calls_on_a_gloo_group():
     store = torch.distributed.HashStore()
 
     def rank(index):
-        seat = RankInfo(rank=index, ranks=3, local_ranks=3, address="127.0.0.1", store_host="", store_port=0)
-        together = collectives.NcclCollectives(Peers(store, seat).group)
+        rank_info = RankInfo(
+            rank=index, ranks=3, local_ranks=3, address="127.0.0.1", store_host="", store_port=0
+        )
+        together = collectives.NcclCollectives(Peers(store, rank_info).group)
         first, total = torch.full((2, 1), index + 1.0), torch.full((2, 1), index + 1.0)
         together.broadcast(first)
         together.all_reduce(total)
@@ -147,13 +149,13 @@ def test_nccls_calls_on_a_gloo_group():
     assert results[0][3].tolist() == [[0, 1, 1, 2, 2, 2]] * 2
 
 
-def test_a_lost_rank_is_named(team, models, monkeypatch):
-    """It ends each team. One's last rank falls silent, as a machine without power does."""
-    decoder, last = load_on(team, models["gpt2"]), team.peers.size - 1
+def test_a_lost_rank_is_named(group, models, monkeypatch):
+    """It ends each group. One's last rank falls silent, as a machine without power does."""
+    runner, last = load_on(group, models["gpt2"]), group.peers.size - 1
     if last == 1:
         monkeypatch.setattr("halfbyte.modules.model.parallel.heartbeat.SILENT_BEATS", 3)
-        psutil.Process(team.processes[-1].pid).suspend()
-        assert "Rank 1 of 2 has not answered" in str(team.losses.get(timeout=60))
-    team.processes[-1].kill()
+        psutil.Process(group.processes[-1].pid).suspend()
+        assert "Rank 1 of 2 has not answered" in str(group.losses.get(timeout=60))
+    group.processes[-1].kill()
     with pytest.raises(RankLost, match=f"Rank {last} of"):
-        logits_of_steps(decoder)
+        logits_of_steps(runner)

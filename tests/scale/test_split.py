@@ -9,47 +9,56 @@ from hypothesis import strategies as st
 
 from halfbyte.kernels.choice import choose_backend
 from halfbyte.kernels.weight import QuantizedWeight
+from halfbyte.loaders.blocks import Mlp, SelfAttention
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.random_weights import RandomWeights, shape_spec
 from halfbyte.loaders.sources.fastertransformer import ExportStore
+from halfbyte.loaders.spec import LayerSpec
 from halfbyte.modules.cli.flags.parser import UsageError
 from halfbyte.modules.cli.ranks import torchrun_rank
-from halfbyte.modules.model.options import LoadOptions, RankInfo
+from halfbyte.modules.model.lazy_model import RandomModel
 from halfbyte.modules.model.parallel.leader import spare_tokens, uses_nccl
 from halfbyte.modules.model.parallel.rank import RankReport, rank_gpu
 from halfbyte.modules.model.parallel.shard import ShardedGraph, ShardedWeights, select_inputs
 from halfbyte.modules.model.parallel.split import split
-from halfbyte.modules.model.random_model import RandomModel
-from tests.scale.steps import blueprint_of
+from halfbyte.modules.model.plan import ModelRequest
+from halfbyte.modules.model.rank_info import RankInfo
+from tests.scale.steps import lazy_model
 from tests.shared import shared_path
 
 TINY = shape_spec("llama-tiny")
 
 
+def tiny_with(heads, kv_heads, width=384):
+    attention = SelfAttention(num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=1)
+    return replace(TINY, layers=(LayerSpec(attention, Mlp(width, "silu", True)),), vocab_size=width + 1)
+
+
 @given(st.integers(1, 9), st.integers(1, 5), st.integers(45, 9000), st.data())
 def test_every_head_column_and_logit_has_one_rank(kv_heads, group, width, data):
     heads = kv_heads * group
-    spec = replace(
-        TINY,
-        num_attention_heads=heads,
-        num_key_value_heads=kv_heads,
-        intermediate_size=width,
-        vocab_size=width + 1,
-    )
-    shares = split(spec, data.draw(st.integers(1, heads)))
-    for field, count in (("heads", heads), ("columns", width), ("vocabulary", width + 1)):
-        assert all(getattr(share, field) for share in shares)
-        assert [index for share in shares for index in getattr(share, field)] == list(range(count))
-    for share in shares:  # attention pairs them by position
-        own_group = len(share.heads) // len(share.kv_heads)
-        assert [head // group for head in share.heads] == [
-            kv for kv in share.kv_heads for _ in range(own_group)
+    shards = split(tiny_with(heads, kv_heads, width), data.draw(st.integers(1, heads)))
+    attentions, mlps = zip(*(shard.layers[0] for shard in shards), strict=True)
+    for ranges, count in (
+        ([own.outputs["query"] for own in attentions], heads),
+        ([own.inputs["output"] for own in attentions], heads),
+        *(([(own.outputs | own.inputs)[role] for own in mlps], width) for role in ("gate", "up", "down")),
+        ([shard.vocabulary for shard in shards], width + 1),
+    ):
+        assert all(ranges)
+        assert [index for own in ranges for index in own] == list(range(count))
+    for own in attentions:  # attention pairs them by position
+        queries, keys = own.outputs["query"], own.outputs["key"]
+        assert own.outputs["value"] == keys
+        assert [head // group for head in queries] == [
+            kv for kv in keys for _ in range(len(queries) // len(keys))
         ]
 
 
 def test_fifteen_heads_over_five_go_by_whole_groups():
-    spec = replace(TINY, num_attention_heads=15, num_key_value_heads=5)
-    assert [(len(share.heads), len(share.kv_heads)) for share in split(spec, 2)] == [(6, 2), (9, 3)]
+    spec = tiny_with(15, 5)
+    mixers = [shard.spec.layers[0].mixer for shard in split(spec, 2)]
+    assert [(own.num_attention_heads, own.num_key_value_heads) for own in mixers] == [(6, 2), (9, 3)]
     with pytest.raises(LoadError, match=r"16 ranks cannot share .* from 1 to 15"):
         split(spec, 16)
 
@@ -69,8 +78,9 @@ def test_some_inputs_of_a_packed_weight_keep_their_values(bits, group_size, act_
 
 
 def test_act_order_leaves_the_mlps_groups_whole():
-    layer = ShardedWeights(RandomWeights(TINY, 4, 64, True), split(TINY, 2)[1], TINY.head_dim).layer(0)
-    assert (layer.down.weight.group_index, len(layer.down.weight.scales)) == (None, 3)
+    layer = ShardedWeights(RandomWeights(TINY, 4, 64, True), split(TINY, 2)[1]).layer(0)
+    down = layer.feed_forward.linears["down"].weight
+    assert (down.group_index, len(down.scales)) == (None, 3)
 
 
 @pytest.mark.parametrize(("parallel_residual", "count"), [(False, 2), (True, 1)])
@@ -81,7 +91,7 @@ def test_all_reduces_in_a_layer(parallel_residual, count):
 
 
 def test_a_rank_reads_its_own_files_of_an_export_alone(monkeypatch):
-    blueprint = blueprint_of(shared_path("checkpoints") / "neox-ft-parallel", tensor_parallel=2)
+    model = lazy_model(shared_path("checkpoints") / "neox-ft-parallel", ranks=2)
     read, original = set(), ExportStore.read_file_of
 
     def read_file_of(store, piece, rank=0):
@@ -89,7 +99,7 @@ def test_a_rank_reads_its_own_files_of_an_export_alone(monkeypatch):
         return original(store, piece, rank)
 
     monkeypatch.setattr(ExportStore, "read_file_of", read_file_of)
-    blueprint.weights(1, 2).layer(0)
+    model.weights(1, 2).layer(0)
     assert read == {1}
 
 
@@ -97,14 +107,16 @@ def test_the_export_for_this_many_ranks_is_preferred(tmp_path):
     export = shared_path("checkpoints") / "neox-ft-parallel" / "2-gpu"
     for name in ("1-gpu", "2-gpu"):
         (tmp_path / name).symlink_to(export)
-    found = [blueprint_of(tmp_path, tensor_parallel=ranks).checkpoint.store.path.name for ranks in (1, 2, 4)]
+    found = [lazy_model(tmp_path, ranks).checkpoint.store.path.name for ranks in (1, 2, 4)]
     assert found == ["1-gpu", "2-gpu", "1-gpu"]
 
 
-def test_two_ranks_of_the_7b_shape_each_plan_for_little_over_half(tmp_path):
-    blueprint = RandomModel(LoadOptions(model="", model_dir=tmp_path), "llama-7b")
-    whole = blueprint.footprint(choose_backend("cpu", 1))
-    assert [share.layer_fraction(blueprint.spec) for share in split(blueprint.spec, 2)] == [0.5, 0.5]
+def test_two_ranks_of_the_7b_shape_each_plan_for_little_over_half():
+    model = RandomModel(ModelRequest("llama-7b", random=True))
+    whole = model.footprint(choose_backend("cpu", 1))
+    assert [shard.spec.layer_parameters for shard in split(model.spec, 2)] == [
+        model.spec.layer_parameters / 2
+    ] * 2
     assert (whole.total + whole.inputs) / 2 < 0.6 * whole.total
 
 
@@ -113,31 +125,31 @@ def test_two_ranks_of_the_7b_shape_each_plan_for_little_over_half(tmp_path):
 )
 def test_a_rank_takes_a_gpu_of_its_own_machine(monkeypatch, local_rank, gpus, gpu):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    seat = RankInfo(
+    rank_info = RankInfo(
         rank=4 + local_rank, ranks=8, local_rank=local_rank, local_ranks=4, store_host="", store_port=0
     )
-    assert rank_gpu(seat) == gpu
+    assert rank_gpu(rank_info) == gpu
 
 
-def offer(memory, free_bytes=1000, on_gpu=True):
+def report(memory, free_bytes=1000, on_gpu=True):
     sizes = {"free_bytes": free_bytes, "weight_bytes": 400, "kv_bytes_per_token": 10}
     return RankReport(model="", kernels="", on_gpu=on_gpu, memory=memory, **sizes)
 
 
 def test_ranks_on_one_device_share_its_memory():
-    assert spare_tokens("m", [offer("a"), offer("b", 700)]) == 30
-    assert spare_tokens("m", [offer("a"), offer("a")]) == 10
+    assert spare_tokens("m", [report("a"), report("b", 700)]) == 30
+    assert spare_tokens("m", [report("a"), report("a")]) == 10
     with pytest.raises(LoadError, match="where rank 1 runs"):
-        spare_tokens("m", [offer("a"), offer("b", 700), offer("b", 700)])
+        spare_tokens("m", [report("a"), report("b", 700), report("b", 700)])
 
 
 def test_nccl_needs_a_gpu_for_each_rank(monkeypatch, caplog):
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
-    assert uses_nccl([offer("a"), offer("b")])
-    assert not uses_nccl([offer("host", on_gpu=False)] * 2)
+    assert uses_nccl([report("a"), report("b")])
+    assert not uses_nccl([report("host", on_gpu=False)] * 2)
     assert not caplog.text
-    assert not uses_nccl([offer("a"), offer("a")])
-    assert not uses_nccl([offer("a"), offer("host", on_gpu=False)])
+    assert not uses_nccl([report("a"), report("a")])
+    assert not uses_nccl([report("a"), report("host", on_gpu=False)])
     assert "over gloo" in caplog.text
 
 

@@ -1,8 +1,7 @@
-"""One copy of a model's weights, checked against the modules that transformers builds from its config."""
+"""The checkpoint of a model with no family, checked against the modules that transformers builds for it."""
 
 import math
 import re
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -10,11 +9,14 @@ from transformers.pytorch_utils import Conv1D
 
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
 from halfbyte.loaders.checkpoints.transformers_path.experts import NAMINGS, Experts, is_plain_mixture
-from halfbyte.loaders.checkpoints.transformers_path.meta_model import build_meta_model, describe
-from halfbyte.loaders.config import Config
+from halfbyte.loaders.checkpoints.transformers_path.meta_model import (
+    TransformersSpec,
+    build_meta_model,
+    describe,
+)
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.formats.format import FLOAT_TYPES, LinearName, QuantizeConfig
-from halfbyte.loaders.tensors import TensorStore
+from halfbyte.loaders.sources.source import Source
 
 ROUTERS = ("gate", "router", "shared_expert_gate")  # linears that quantizers leave alone
 # Where a model that also sees images keeps its text decoder.
@@ -22,12 +24,13 @@ TEXT_PREFIXES = ("language_model.model.", "model.language_model.")
 
 
 class TransformersCheckpoint(Checkpoint):
-    """Maps the names of a skeleton's modules and tensors to the file's."""
+    """A Checkpoint that maps the names of a meta model's modules and tensors to the file's."""
 
-    def __init__(
-        self, hf_config: Any, folder: Path, model_config: Config, store: TensorStore, config: QuantizeConfig
-    ) -> None:
-        super().__init__(folder, model_config, store, config)
+    spec: TransformersSpec
+
+    def __init__(self, hf_config: Any, source: Source, quantize_config: QuantizeConfig) -> None:
+        super().__init__(source, quantize_config)
+        store = self.store
         self.hf_config = hf_config
         self._stored_paths = {name[: match.start()] for name in store for match in re.finditer(r"\.|$", name)}
         model = build_meta_model(hf_config)
@@ -61,23 +64,24 @@ class TransformersCheckpoint(Checkpoint):
                 self.linear_modules[name] = LinearName(stored, outputs, inputs, transposed)
         self.head = self.linear_modules[self.head_module]
         self._find_linears(self.linear_modules.values())
-        self.plain_tensors = self._check_plain_tensors(model)  # the file's names, by the skeleton's
+        self.plain_tensors = self._check_plain_tensors(model)  # the file's names, by the meta model's
         used = {name.rpartition(".")[0] for name in [*self.plain_tensors.values(), self._head_bias]}
         self._report_unused(used, re.split(r"(?<=\.)\d+\.", self.block_linears()[0].name)[0])
 
-        self.spec = describe(hf_config, model_config.text("model_type"), self.head.out_features)
+        self.spec = describe(hf_config, source.config.text("model_type"), self.head.out_features)
         rope = getattr(hf_config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":
             self.steady_positions = rope["original_max_position_embeddings"]
 
-    def skeleton(self, hf_config: Any) -> Any:
+    def meta_model(self, hf_config: Any) -> Any:
         model = build_meta_model(hf_config)
         self._separate_experts(model)
         return model
 
-    def block_linears(self) -> list[LinearName]:
+    def linears_by_layer(self) -> list[list[LinearName]]:
+        """All in one group, since the model stays on one device."""
         inside = (linear for linear in self.linears if re.search(r"\.\d+\.", linear.name))
-        return [linear for linear in inside if linear.name.rpartition(".")[2] not in ROUTERS]
+        return [[linear for linear in inside if linear.name.rpartition(".")[2] not in ROUTERS]]
 
     def full_name(self, name: str) -> str:
         return name if self._prefix or name.startswith(f"{self.head_module}.") else self._base + name
@@ -86,12 +90,12 @@ class TransformersCheckpoint(Checkpoint):
         return self._head_bias if linear == self.head else f"{linear.name}.bias"
 
     def plain_bytes(self) -> int:
-        """The token embeddings stay in 16 bits, and the rest take 32."""
+        """The memory of the token embeddings in 16 bits, and of the other plain tensors in 32."""
         sizes = {name: math.prod(self.store[name].shape) for name in self.plain_tensors.values()}
         return 4 * sum(sizes.values()) - 2 * sizes[f"{self.token_table}.weight"]
 
     def _stored(self, name: str) -> str:
-        """The file's spelling of a skeleton's name, or the usual one if the file has none."""
+        """The file's spelling of a meta model's name, or the usual one if the file has none."""
         if name.startswith(self._base):
             name = self._prefix + name.removeprefix(self._base)
         spellings = (name, name.replace(".mlp.", ".block_sparse_moe."), f"language_model.{name}")
@@ -105,7 +109,10 @@ class TransformersCheckpoint(Checkpoint):
                         model.set_submodule(name, Experts(module, naming))
 
     def _check_plain_tensors(self, model: Any) -> dict[str, str]:
-        """A buffer that the file lacks keeps the value that it was built with."""
+        """The file's name for each tensor that is no linear's.
+
+        A buffer that the file lacks keeps the value that it was built with.
+        """
         found = {}
         for name, tensor in model.state_dict().items():
             module = name.rpartition(".")[0]

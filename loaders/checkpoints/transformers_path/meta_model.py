@@ -1,4 +1,7 @@
-"""A transformers model without its weights, built from transformers' own classes and never a repository's."""
+"""A meta model: a transformers model whose parameters have shapes and no values.
+
+It is built from transformers' own classes, and never from a repository's.
+"""
 
 import warnings
 from dataclasses import dataclass
@@ -20,7 +23,7 @@ DROPPED_KEYS = ("auto_map", "quantization_config", "slow_but_exact", "return_dic
 
 @dataclass(frozen=True, slots=True)
 class TransformersSpec:
-    """A ModelShape."""
+    """The ModelShape of a model that runs through transformers."""
 
     family: str
     vocab_size: int
@@ -59,7 +62,7 @@ def read_config(model_config: Config, folder_name: str) -> Any:
 
 
 def build_meta_model(config: Any) -> Any:
-    """Its parameters are on the meta device, and its buffers, such as rotary frequencies, are real."""
+    """The model with its parameters on the meta device. Its buffers, such as rotary frequencies, are real."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
@@ -77,7 +80,10 @@ def build_meta_model(config: Any) -> Any:
 
 
 def describe(config: Any, family: str, vocab_size: int) -> TransformersSpec:
-    """The KV size is an estimate: the pages take their shapes from what the model stores."""
+    """The model's shape.
+
+    The KV size is an estimate: the pages take their shapes from what the model stores.
+    """
 
     def first(*keys: str, default: int) -> int:
         return next((value for key in keys if isinstance(value := getattr(config, key, None), int)), default)
@@ -99,7 +105,7 @@ def failure(what: str, error: Exception) -> LoadError:
 
 
 def _cleaned(values: dict[str, Any]) -> dict[str, Any]:
-    """An attention implementation may name a kernel to fetch from the Hub, so none is taken from the file."""
+    """A config without the keys that choose code: an attention implementation may name a kernel to fetch."""
     return {
         key: _cleaned(value) if isinstance(value, dict) else value
         for key, value in values.items()

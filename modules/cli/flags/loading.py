@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from halfbyte.loaders.sources.choice import WeightChoice
 from halfbyte.modules.cli.flags.devices import add_device_arguments, with_devices
 from halfbyte.modules.cli.flags.parser import Replaced, UsageError, integer
 from halfbyte.modules.cli.folders import data_folder
@@ -45,6 +46,10 @@ def add_source_arguments(group: argparse._ActionsContainer, rounds: bool = False
     )
 
 
+def weight_choice(args: argparse.Namespace) -> WeightChoice:
+    return WeightChoice(args.gptq_bits, args.groupsize, args.gptq_model_type)
+
+
 def add_tokenizer_argument(group: argparse._ActionsContainer) -> None:
     group.add_argument(
         "--tokenizer", metavar="MODEL", help="take this model's tokenizer, as a FasterTransformer export must"
@@ -52,7 +57,7 @@ def add_tokenizer_argument(group: argparse._ActionsContainer) -> None:
 
 
 def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
-    """The command adds `model` itself, as a flag or by position."""
+    """Adds the loading flags. The command adds `model` itself, as a flag or by position."""
     group = parser.add_argument_group("loading")
     add_source_arguments(group, rounds=True)
     add_tokenizer_argument(group)
@@ -85,7 +90,7 @@ def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def load_options(args: argparse.Namespace) -> LoadOptions:
-    """`model` is empty if the command line names none."""
+    """The loading flags' values. `model` is empty if the command line names none."""
     if args.cpu and args.kernels == "cuda":
         raise UsageError("--cpu contradicts --kernels cuda; drop one of them")
     options = LoadOptions(

@@ -19,7 +19,7 @@ MAX_OPEN_REQUESTS = 512  # running and waiting together
 
 
 class EngineClient(Supervisor):
-    """Every request waits for a model that is loading, idle or starting again."""
+    """Sends requests to the worker. Each waits for a model that is loading, idle or starting again."""
 
     def __init__(self, idle_seconds: float | None = None) -> None:
         super().__init__(idle_seconds)

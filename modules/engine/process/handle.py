@@ -23,7 +23,7 @@ Inbox = asyncio.Queue[tuple[int, wire.Item]]  # by request id
 
 
 class Worker:
-    """It takes requests at once, and starts on them when its model has loaded."""
+    """A handle on one worker. It takes requests at once, and starts on them when its model has loaded."""
 
     def __init__(
         self,

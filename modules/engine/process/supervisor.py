@@ -22,10 +22,9 @@ DRAIN_SECONDS = 30.0  # how long running requests may delay a load or the server
 
 
 class Supervisor:
-    """Use it from one event loop. Each load starts a new worker, so unloading returns all of its memory.
+    """Starts and stops workers, from one event loop.
 
-    The worker's log records are handled by this process's loggers, at the level that "halfbyte" has
-    when the load starts. Progress bars go straight to the standard error that both share.
+    Each load starts a new worker, so unloading returns all of its memory.
     """
 
     def __init__(self, idle_seconds: float | None = None) -> None:
@@ -56,7 +55,7 @@ class Supervisor:
 
     @property
     def options(self) -> LoadOptions | None:
-        """Those of the model that a request would get."""
+        """The load options of the model that a request would get."""
         worker = self._live() or self._proven
         return worker.options if worker else None
 
@@ -140,7 +139,7 @@ class Supervisor:
             return await self._replace(self._proven.options)
 
     def serves(self, name: str) -> bool:
-        """By name alone: a model that is loaded keeps the options that it was loaded with."""
+        """Whether this is the loaded model, by name alone: it keeps the options that it was loaded with."""
         worker = self._live() or self._proven
         return worker is not None and name in (worker.options.model, worker.info and worker.info.name)
 

@@ -32,14 +32,14 @@ class Submit:
 
 @dataclass(frozen=True, slots=True)
 class Cancel:
-    """The request still ends in Finished."""
+    """Stops a request, which still ends in Finished."""
 
     id: int
 
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """Of one of the engine's methods. The result comes back as an Answer."""
+    """Calls one of the engine's methods. The result comes back as an Answer."""
 
     id: int
     method: Literal["tokenize", "detokenize", "render"]
@@ -66,7 +66,7 @@ class NotLoaded:
 
 @dataclass(frozen=True, slots=True)
 class Events:
-    """By request id. An error ends its request."""
+    """The engine's events, by request id. An error ends its request."""
 
     items: list[tuple[int, Item]]
     activity: Activity

@@ -19,6 +19,7 @@ from halfbyte.modules.engine.events import Delta
 from halfbyte.modules.engine.generation import Generation
 from halfbyte.modules.engine.process import wire
 from halfbyte.modules.model.options import LoadOptions
+from halfbyte.modules.model.plan import plan_load
 
 logger = logging.getLogger("halfbyte.modules.engine.process.worker")  # __name__ is "__main__" here
 
@@ -60,7 +61,7 @@ class Channel(logging.Handler):
             _exit(0)
 
     def give_up(self, error: HalfbyteError) -> NoReturn:
-        """From any thread. Open requests end with this error."""
+        """Reports a fatal error and exits, from any thread. Open requests end with this error."""
         self.send(wire.NotLoaded(str(error)))
         _exit(1)
 
@@ -108,13 +109,14 @@ def _load(options: LoadOptions, channel: Channel) -> Engine:
     from halfbyte.modules.model.draft import load_draft, suits
     from halfbyte.modules.model.load import load_model
 
-    draft = load_draft(options)  # first, since the model's KV pages take what memory is left
-    model = load_model(options, sequences=SEQUENCES, on_loss=channel.give_up)
+    plan = plan_load(options)
+    draft = plan.draft and load_draft(plan.draft)  # first, since the model's KV pages take what is left
+    model = load_model(plan, sequences=SEQUENCES, on_loss=channel.give_up)
     if model.info.kernels.startswith("cpu"):
         torch.set_num_threads(1)  # the native kernels have their own threads
-    guessing = draft.decoder if draft and suits(draft, model) else None
+    guessing = draft.runner if draft and suits(draft, model) else None
     engine = Engine(
-        model.decoder, model.tokenizer, name=model.info.name, speculate=options.speculate, draft=guessing
+        model.runner, model.tokenizer, name=model.info.name, speculate=plan.speculate, draft=guessing
     )
     pages = engine.pool.pages
     logger.info("KV budget: %d tokens, %d MiB", pages * PAGE_TOKENS, pages * engine.page_bytes >> 20)

@@ -23,7 +23,7 @@ class Prompt:
 
 
 def render(request: Request, tokenizer: "Tokenizer | None", context_size: int) -> Prompt:
-    """Shortened as far as the request allows, which may not be enough."""
+    """The request's prompt, shortened as far as the request allows, which may not be enough."""
     source = request.prompt
     if isinstance(source, Chat | str):
         if tokenizer is None:

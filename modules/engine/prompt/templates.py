@@ -32,7 +32,10 @@ def transcript(chat: Chat, messages: Sequence[Message]) -> str:
 
 
 def apply_template(chat: Chat, messages: Sequence[Message], tokenizer: "Tokenizer", template: str) -> str:
-    """A template may refuse a greeting or a system message, or drop the latter; then they are rearranged."""
+    """The chat as its template lays it out.
+
+    A template may refuse a greeting or a system message, or drop the latter; then they are rearranged.
+    """
     options: dict[str, Any] = {"chat_template": template}
     if chat.enable_thinking is not None:
         options["enable_thinking"] = chat.enable_thinking

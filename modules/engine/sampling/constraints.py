@@ -60,7 +60,7 @@ class Grammars:
 
 
 class Constraints:
-    """Only the grammar has state, and it moves only in `accept`."""
+    """One request's constraints. Only the grammar has state, and it moves only in `accept`."""
 
     def __init__(
         self, request: Request, end_ids: Collection[int], vocab_size: int, grammars: Grammars
@@ -88,7 +88,7 @@ class Constraints:
             np.putmask(logits, allowed == 0, -np.inf)
 
     def accept(self, token: int) -> bool:
-        """Says whether the grammar allows nothing more."""
+        """Moves the grammar past a token, and says whether it allows nothing more."""
         if self._matcher is None:
             return False
         self._matcher.consume_token(token)

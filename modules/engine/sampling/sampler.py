@@ -27,7 +27,7 @@ class Candidates(NamedTuple):
         return Candidates(kept if self.ids is None else self.ids[kept], self.weights[kept])
 
 
-class Marks(NamedTuple):
+class SamplerContext(NamedTuple):
     """What some samplers need to know of the request and its tokenizer. It is fixed at submission."""
 
     prompt_tokens: int = 0
@@ -35,31 +35,31 @@ class Marks(NamedTuple):
     xtc_spared: tuple[int, ...] = ()  # XTC does nothing where it would remove one of these
 
 
-NO_MARKS = Marks()
+NO_CONTEXT = SamplerContext()
 
 
 def sample(
-    logits: Floats, sampling: Sampling, tokens: Sequence[int], seed: int, marks: Marks = NO_MARKS
+    logits: Floats, sampling: Sampling, tokens: Sequence[int], seed: int, context: SamplerContext = NO_CONTEXT
 ) -> int:
     """The token that follows `tokens`. It may overwrite `logits`."""
-    penalize(logits, sampling, tokens, marks.prompt_tokens, marks.dry_breakers)
+    penalize(logits, sampling, tokens, context.prompt_tokens, context.dry_breakers)
     if sampling.temperature < GREEDY_BELOW:
         return _best(logits)
-    ids, weights = _survivors(logits, sampling, len(tokens), seed, marks)
+    ids, weights = _survivors(logits, sampling, len(tokens), seed, context)
     index = _draw(weights, _uniform(seed, len(tokens)))
     return index if ids is None else int(ids[index])
 
 
 def sampled_logprobs(
-    logits: Floats, sampling: Sampling, tokens: Sequence[int], seed: int, marks: Marks = NO_MARKS
+    logits: Floats, sampling: Sampling, tokens: Sequence[int], seed: int, context: SamplerContext = NO_CONTEXT
 ) -> Floats:
     """The distribution that `sample` draws from, given the same arguments."""
     logits, logprobs = logits.copy(), np.full_like(logits, -np.inf)
-    penalize(logits, sampling, tokens, marks.prompt_tokens, marks.dry_breakers)
+    penalize(logits, sampling, tokens, context.prompt_tokens, context.dry_breakers)
     if sampling.temperature < GREEDY_BELOW:
         logprobs[_best(logits)] = 0
         return logprobs
-    ids, weights = _survivors(logits, sampling, len(tokens), seed, marks)
+    ids, weights = _survivors(logits, sampling, len(tokens), seed, context)
     with np.errstate(divide="ignore"):
         logprobs[slice(None) if ids is None else ids] = np.log(weights / weights.sum())
     return logprobs
@@ -104,11 +104,13 @@ def _best(logits: Floats) -> int:
     return best
 
 
-def _survivors(logits: Floats, sampling: Sampling, position: int, seed: int, marks: Marks) -> Candidates:
+def _survivors(
+    logits: Floats, sampling: Sampling, position: int, seed: int, context: SamplerContext
+) -> Candidates:
     kept = candidates(logits, sampling)
     # Positions are never negative, so this number is independent of every token's own.
     if sampling.xtc_probability and _uniform(seed, -1 - position) < sampling.xtc_probability:
-        kept = _exclude_top_choices(kept, sampling.xtc_threshold, marks.xtc_spared)
+        kept = _exclude_top_choices(kept, sampling.xtc_threshold, context.xtc_spared)
     if sampling.temperature_last and sampling.temperature != 1:
         return Candidates(kept.ids, (kept.weights / kept.weights.max()) ** (1 / sampling.temperature))
     return kept

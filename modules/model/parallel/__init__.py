@@ -1,1 +1,1 @@
-"""Tensor parallelism: every rank runs the one Decoder on its share of each layer."""
+"""Tensor parallelism: every rank runs the one graph on its shard of each layer."""

@@ -1,4 +1,4 @@
-"""What the ranks do together in a step: over NCCL if each has a GPU to itself, and otherwise over gloo."""
+"""A step's collectives: over NCCL if each rank has a GPU to itself, and otherwise over gloo."""
 
 import uuid
 from collections.abc import Sequence
@@ -14,20 +14,20 @@ SMALL_BYTES = 128 << 10
 
 
 class Collectives(Protocol):
-    """Tensors are contiguous, [rows, width]."""
+    """What the ranks do together. Tensors are contiguous, [rows, width]."""
 
     def broadcast(self, values: Tensor) -> None:
-        """In place, from rank 0."""
+        """Overwrites `values` with rank 0's."""
 
     def all_reduce(self, values: Tensor) -> None:
-        """In place, the sum."""
+        """Overwrites `values` with their sum over the ranks."""
 
     def gather(self, values: Tensor, widths: Sequence[int]) -> Tensor:
         """On rank 0, the ranks' columns side by side."""
 
 
 class GlooCollectives:
-    """Every sum is in the order of the ranks, so a row's result does not depend on its batch.
+    """Collectives that sum in the order of the ranks, so a row's result does not depend on its batch.
 
     In gloo's own all-reduce the order changes along the buffer. Tensors on a GPU pass through the host.
     """
@@ -75,14 +75,14 @@ class GlooCollectives:
 
 
 class NcclCollectives:
-    """`wait` only orders the GPU's streams, so the host runs ahead."""
+    """Collectives on the GPUs. `wait` only orders their streams, so the host runs ahead."""
 
     def __init__(self, group: Any) -> None:
         self._group = group
 
     @classmethod
     def open(cls, peers: Peers, device: torch.device) -> "NcclCollectives":
-        """All ranks call it together."""
+        """Connects the ranks' GPUs. All ranks call it together."""
         if peers.rank == 0:
             peers.send(name := uuid.uuid4().hex, peers.others)
         else:

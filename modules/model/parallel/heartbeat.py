@@ -1,4 +1,7 @@
-"""Notices a rank that has gone. NCCL would wait for it, and so would TCP for a machine that lost power."""
+"""The heartbeat, by which ranks notice that one has gone.
+
+NCCL would wait for it, and so would TCP for a machine that lost power.
+"""
 
 import threading
 from collections.abc import Callable
@@ -13,7 +16,7 @@ ALIVE, FINISHED, FAILED = range(3)  # what a beat says
 
 
 class Heartbeat:
-    """Rank 0 and each other rank trade beats. `on_loss` is called at most once, from another thread."""
+    """Beats between rank 0 and each other rank. `on_loss` is called at most once, from another thread."""
 
     def __init__(self, peers: Peers, on_loss: Callable[[RankLost], None]) -> None:
         self.loss: RankLost | None = None

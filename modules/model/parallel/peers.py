@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, distributed
 
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.modules.model.options import RankInfo
+from halfbyte.modules.model.rank_info import RankInfo
 
 CONNECT_TIMEOUT = timedelta(seconds=120)
-# A server may be idle for any time, and a step may take any time. It is Heartbeat that notices a loss.
+# A server may be idle for any time, and a step may take any time. It is the heartbeat that notices a loss.
 FOREVER = timedelta(days=36500)
 DATA, BEATS = range(2)  # gloo's tags: each is in order, and the two may be used from different threads
 
@@ -25,28 +25,28 @@ class RankLost(HalfbyteError):
 
 
 class Peers:
-    """Raises RankLost, when it is made or used, if a connection fails."""
+    """One rank's connections to the others. A failed one raises RankLost, when it is made or used."""
 
-    def __init__(self, store: distributed.Store, seat: RankInfo) -> None:
+    def __init__(self, store: distributed.Store, rank_info: RankInfo) -> None:
         self.store = store
-        self.rank, self.size = seat.rank, seat.ranks
+        self.rank, self.size = rank_info.rank, rank_info.ranks
         self.others = [rank for rank in range(self.size) if rank != self.rank]
         gloo: Any = distributed.ProcessGroupGloo  # torch's stubs leave out most of it
         try:
             # Left to itself, gloo listens wherever the host's name resolves to.
             options = gloo._Options()
             with _polite_threads():
-                options._devices = [gloo.create_device(hostname=seat.address)]
+                options._devices = [gloo.create_device(hostname=rank_info.address)]
             options._threads, options._timeout = 1, CONNECT_TIMEOUT
             self.group = gloo(store, self.rank, self.size, options)
         except RuntimeError as error:
             raise RankLost(
-                f"Rank {self.rank} at {seat.address} cannot connect to the other ranks ({brief(error)}); "
-                "check that the machines reach each other on every port"
+                f"Rank {self.rank} at {rank_info.address} cannot connect to the other ranks "
+                f"({brief(error)}); check that the machines reach each other on every port"
             ) from error
 
     def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor], tag: int = DATA) -> None:
-        """Contiguous CPU tensors by rank, all in flight at once."""
+        """Sends and receives contiguous CPU tensors by rank, all in flight at once."""
         try:
             works = [self.group.recv([values], rank, tag) for rank, values in receives.items()]
             works += [self.group.send([values], rank, tag) for rank, values in sends.items()]

@@ -1,4 +1,4 @@
-"""What every rank does, rank 0 included: size up its share, load it, and run steps."""
+"""What every rank does, rank 0 included: size up its shard, load it, and run steps."""
 
 import socket
 from dataclasses import dataclass
@@ -11,14 +11,13 @@ from torch import Tensor
 from halfbyte.kernels.backend import Backend, Limits
 from halfbyte.kernels.batch import Batch
 from halfbyte.kernels.choice import device_of
-from halfbyte.kernels.host import default_threads
-from halfbyte.modules.model.graph import Decoder
+from halfbyte.modules.model.device_runner import DeviceRunner
 from halfbyte.modules.model.lazy_model import LazyModel
-from halfbyte.modules.model.options import LoadOptions, RankInfo
 from halfbyte.modules.model.parallel.collectives import Collectives, GlooCollectives, NcclCollectives
 from halfbyte.modules.model.parallel.peers import Peers
 from halfbyte.modules.model.parallel.shard import ShardedGraph, ShardedWeights
 from halfbyte.modules.model.parallel.split import split
+from halfbyte.modules.model.rank_info import RankInfo
 
 STEP = b"step"  # starts a batch's message; any other is JSON
 
@@ -37,55 +36,51 @@ class RankReport:
 
 
 class Rank:
-    def __init__(self, peers: Peers, blueprint: LazyModel, backend: Backend) -> None:
-        self._peers, self._blueprint, self._backend = peers, blueprint, backend
-        self._spec = blueprint.decoder_spec("--tensor-parallel")
-        shares = split(self._spec, peers.size)
-        self._share = shares[peers.rank]
-        self._widths = [len(share.vocabulary) for share in shares]
+    def __init__(self, peers: Peers, model: LazyModel, backend: Backend) -> None:
+        self._peers, self._model, self._backend = peers, model, backend
+        self._spec = model.decoder_spec("--tensor-parallel")
+        shards = split(self._spec, peers.size)
+        self._shard = shards[peers.rank]
+        self._widths = [len(shard.vocabulary) for shard in shards]
 
-    def offer(self) -> RankReport:
-        spec, share, device = self._spec, self._share, device_of(self._backend)
-        whole = self._blueprint.footprint(self._backend)
-        held = sum(whole.layers) * share.layer_fraction(spec) + (0 if share.rank else whole.inputs)
+    def report(self) -> RankReport:
+        spec, own, device = self._spec, self._shard.spec, device_of(self._backend)
+        whole = self._model.footprint(self._backend)
+        layers = sum(whole.layers) * own.layer_parameters / spec.layer_parameters
+        held = layers + (0 if self._shard.rank else whole.inputs)
         on_gpu = device.type == "cuda"
         return RankReport(
-            model=self._blueprint.identity,
+            model=self._model.identity,
             kernels=self._backend.description,
             on_gpu=on_gpu,
             memory=f"GPU {torch.cuda.get_device_properties(device).uuid}" if on_gpu else socket.gethostname(),
             free_bytes=self._backend.free_bytes(),
-            weight_bytes=int(held + whole.head * len(share.vocabulary) / spec.vocab_size),
-            kv_bytes_per_token=share.narrow(spec).kv_bytes_per_token,
+            weight_bytes=int(held + whole.head * own.vocab_size / spec.vocab_size),
+            kv_bytes_per_token=own.kv_bytes_per_token,
         )
 
     def load(self, limits: Limits, nccl: bool) -> int:
-        """Gives the bytes of weights that a step reads on this rank."""
-        peers, backend, blueprint = self._peers, self._backend, self._blueprint
-        together: Collectives = (
+        """Reads this rank's weights, and gives the bytes of them that a step reads."""
+        peers, backend, model = self._peers, self._backend, self._model
+        collectives: Collectives = (
             NcclCollectives.open(peers, device_of(backend)) if nccl else GlooCollectives(peers)
         )
-        spec = self._share.narrow(self._spec)
-        weights = ShardedWeights(blueprint.weights(peers.rank, peers.size), self._share, spec.head_dim)
-        graph = ShardedGraph(spec, peers.rank, together.broadcast, together.all_reduce)
-        self._decoder = Decoder(spec, blueprint.with_head_for(backend, weights), backend, limits, graph)
-        self._together = together
-        return self._decoder.weight_bytes
+        weights = ShardedWeights(model.weights(peers.rank, peers.size), self._shard)
+        graph = ShardedGraph(self._shard.spec, peers.rank, collectives.broadcast, collectives.all_reduce)
+        self._runner = DeviceRunner(graph, model.with_head_for(backend, weights), backend, limits)
+        self._collectives = collectives
+        return self._runner.weight_bytes
 
     def forward(self, batch: Batch) -> Tensor:
         """The logits, on rank 0."""
-        own = self._decoder.forward(batch)
-        return self._together.gather(own, self._widths) if len(own) else torch.empty(0, self._spec.vocab_size)
+        own = self._runner.forward(batch)
+        return (
+            self._collectives.gather(own, self._widths) if len(own) else torch.empty(0, self._spec.vocab_size)
+        )
 
 
-def rank_threads(options: LoadOptions) -> int | None:
-    """Unless --threads says otherwise, the ranks on a machine share its cores."""
-    local_ranks = options.seat.local_ranks if options.seat else options.tensor_parallel
-    return options.threads or (max(1, default_threads() // local_ranks) if local_ranks > 1 else None)
-
-
-def rank_gpu(seat: RankInfo) -> int:
-    return seat.local_rank % max(1, torch.cuda.device_count())
+def rank_gpu(rank_info: RankInfo) -> int:
+    return rank_info.local_rank % max(1, torch.cuda.device_count())
 
 
 def pack_batch(batch: Batch) -> bytes:

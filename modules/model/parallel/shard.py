@@ -1,63 +1,71 @@
-"""One rank's part of a model: narrower weights, and the ops that join the ranks' results."""
+"""The sharder: one rank's narrower weights, and the ops that join the ranks' results."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import assert_never
 
 import torch
 from torch import Tensor
 
-from halfbyte.kernels.ops import Callback, Linear, Op, Projection
+from halfbyte.kernels.ops import (
+    Attention,
+    Callback,
+    KeepOutputRows,
+    Linear,
+    Lookup,
+    Normalize,
+    Op,
+    Projection,
+)
 from halfbyte.kernels.packing import pack_bits
 from halfbyte.kernels.weight import QuantizedWeight
-from halfbyte.loaders.spec import DecoderSpec, InputWeights, LayerWeights, OutputWeights, WeightSource
+from halfbyte.loaders.blocks.block import BlockWeights
+from halfbyte.loaders.spec import DecoderSpec, InputWeights, LayerWeights, OutputWeights, WeightReader
 from halfbyte.modules.model.graph import DecoderGraph
-from halfbyte.modules.model.parallel.split import Share
+from halfbyte.modules.model.parallel.split import BlockShard, Shard
 
 
 @dataclass(frozen=True, slots=True)
 class ShardedWeights:
-    """A WeightSource with one rank's share of `source`. Quantized weights stay quantized."""
+    """A WeightReader with one rank's shard of `source`. Quantized weights stay quantized."""
 
-    source: WeightSource
-    share: Share
-    head_dim: int
+    source: WeightReader
+    shard: Shard
 
     def inputs(self) -> InputWeights:
         return self.source.inputs()
 
     def layer(self, index: int) -> LayerWeights:
-        layer, share = self.source.layer(index), self.share
-        queries, keys = _indexes(share.heads, self.head_dim), _indexes(share.kv_heads, self.head_dim)
-        columns = _indexes(share.columns)
-        if isinstance(down := layer.down.weight, QuantizedWeight) and down.group_index is not None:
-            # The MLP's columns may go in any order. In this one, act-order's groups stay whole.
-            columns = down.group_index.argsort(stable=True)[columns]
-        return replace(
-            layer,
-            query=layer.query.select_outputs(queries),
-            key=layer.key.select_outputs(keys),
-            value=layer.value.select_outputs(keys),
-            output=self._addend(layer.output, queries),
-            gate=layer.gate and layer.gate.select_outputs(columns),
-            up=layer.up.select_outputs(columns),
-            down=self._addend(layer.down, columns),
-        )
+        return LayerWeights(*map(self._block, self.source.layer(index), self.shard.layers[index]))
 
     def outputs(self) -> OutputWeights:
         weights = self.source.outputs()
-        return replace(weights, head=weights.head.select_outputs(_indexes(self.share.vocabulary)))
+        return replace(weights, head=weights.head.select_outputs(_indexes(self.shard.vocabulary)))
 
-    def _addend(self, part: Projection, inputs: Tensor) -> Projection:
-        """The ranks' results add up to the whole, so only one has the bias."""
+    def _block(self, weights: BlockWeights, shard: BlockShard) -> BlockWeights:
+        order = _group_order(weights, shard) if shard.any_order else None
+
+        def own(columns: range) -> Tensor:
+            return _indexes(columns) if order is None else order[_indexes(columns)]
+
+        linears = dict(weights.linears)
+        for role, outputs in shard.outputs.items():
+            linears[role] = linears[role].select_outputs(own(outputs))
+        for role, inputs in shard.inputs.items():
+            linears[role] = self._row_parallel(linears[role], own(inputs))
+        return replace(weights, linears=linears)
+
+    def _row_parallel(self, part: Projection, inputs: Tensor) -> Projection:
+        """The projection of some inputs alone. The ranks' results add up, so only one has the bias."""
         weight = part.weight
         return Projection(
             select_inputs(weight, inputs) if isinstance(weight, QuantizedWeight) else weight[:, inputs],
-            None if self.share.rank else part.bias,
+            None if self.shard.rank else part.bias,
         )
 
 
 class ShardedGraph(DecoderGraph):
-    """Rank 0 embeds the tokens for all. From then on every rank has the same `hidden` between layers."""
+    """One rank's graph. Rank 0 embeds the tokens for all, and between blocks all have the same `hidden`."""
 
     def __init__(
         self,
@@ -71,23 +79,30 @@ class ShardedGraph(DecoderGraph):
         self._broadcast = Callback(self.hidden, broadcast)
         self._all_reduce = Callback(self.hidden, all_reduce)
 
-    def ops(self, weights: WeightSource) -> Iterator[Op]:
+    def ops(self, weights: WeightReader) -> Iterator[Op]:
         if self._rank == 0:
             yield from self.input_ops(weights.inputs())
         yield self._broadcast
-        yield from self.later_ops(weights, range(self.spec.num_hidden_layers))
+        yield from self.later_ops(weights, range(len(self.spec.layers)))
 
-    def layer_ops(self, index: int, layer: LayerWeights) -> Iterator[Op]:
-        """Rank 0 adds to the residual and the others overwrite theirs, so that the sum holds it once."""
-        summed = True
-        for op in super().layer_ops(index, layer):
-            if not (isinstance(op, Linear) and op.accumulate):
-                yield op
-                continue
-            yield replace(op, accumulate=self._rank == 0 or not summed)
-            summed = op.x == self.expanded or not self.spec.parallel_residual
-            if summed:
-                yield self._all_reduce
+    def layer_ops(self, index: int, weights: LayerWeights) -> Iterator[Op]:
+        """A layer's ops, with an all-reduce wherever the residual stream is next read.
+
+        Rank 0 adds to the residual and the others overwrite theirs, so that the sum holds it once.
+        """
+        ops, summed = list(super().layer_ops(index, weights)), True
+        for op in ops:
+            match op:
+                case Linear() if op.accumulate:
+                    yield replace(op, accumulate=self._rank == 0 or not summed)
+                    summed = op is ops[-1] or not self.spec.parallel_residual
+                    if summed:
+                        yield self._all_reduce
+                # These read only this rank's own columns, or what every rank has whole.
+                case Linear() | Attention() | Normalize() | KeepOutputRows() | Lookup() | Callback():
+                    yield op
+                case _:
+                    assert_never(op)
 
 
 def select_inputs(weight: QuantizedWeight, inputs: Tensor) -> QuantizedWeight:
@@ -103,5 +118,14 @@ def select_inputs(weight: QuantizedWeight, inputs: Tensor) -> QuantizedWeight:
     return QuantizedWeight(codes, weight.scales[groups], weight.zeros[groups], bits, count, size, order)
 
 
-def _indexes(items: range, width: int = 1) -> Tensor:
-    return torch.arange(items.start * width, items.stop * width)
+def _group_order(weights: BlockWeights, shard: BlockShard) -> Tensor | None:
+    """The order of the block's inner columns in which act-order's groups stay whole, if it has act-order."""
+    (role,) = shard.inputs
+    weight = weights.linears[role].weight
+    if isinstance(weight, QuantizedWeight) and weight.group_index is not None:
+        return weight.group_index.argsort(stable=True)
+    return None
+
+
+def _indexes(items: range) -> Tensor:
+    return torch.arange(items.start, items.stop)

@@ -1,68 +1,85 @@
-"""Which heads, MLP columns and logits each rank computes."""
+"""Which part of each block, and which logits, each rank computes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import assert_never
 
+from halfbyte.loaders.blocks import Block, Mlp, SelfAttention
 from halfbyte.loaders.errors import LoadError
-from halfbyte.loaders.spec import DecoderSpec
+from halfbyte.loaders.spec import DecoderSpec, LayerSpec
 
 # A cut at a multiple of these leaves groups and the kernels' blocks whole.
 ALIGNMENTS = (128, 32, 1)
 FEWEST_UNITS = 8  # for each rank, where they do not divide evenly: one more is then a small imbalance
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Share:
+@dataclass(frozen=True, slots=True)
+class BlockShard:
+    """One rank's part of a block."""
+
+    block: Block  # as this rank sees it
+    outputs: Mapping[str, range]  # of the column-parallel linears, by role
+    inputs: Mapping[str, range]  # of the row-parallel ones, whose results the ranks add up
+    any_order: bool = False  # the columns between those linears may be taken in any order
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """One rank's part of a model."""
+
     rank: int
-    heads: range
-    kv_heads: range  # several ranks have the same one if there are more ranks than KV heads
-    columns: range  # of the MLP
+    spec: DecoderSpec  # as this rank sees it
+    layers: tuple[tuple[BlockShard, ...], ...]
     vocabulary: range
 
-    def narrow(self, spec: DecoderSpec) -> DecoderSpec:
-        """The model as this rank sees it."""
-        return replace(
-            spec,
-            num_attention_heads=len(self.heads),
-            num_key_value_heads=len(self.kv_heads),
-            intermediate_size=len(self.columns),
-            vocab_size=len(self.vocabulary),
-        )
 
-    def layer_fraction(self, spec: DecoderSpec) -> float:
-        """How much of a layer's weights it has."""
-
-        def width(spec: DecoderSpec) -> int:
-            attention = 2 * (spec.num_attention_heads + spec.num_key_value_heads) * spec.head_dim
-            return attention + (2 + spec.gated) * spec.intermediate_size
-
-        return width(self.narrow(spec)) / width(spec)
+def split(spec: DecoderSpec, ranks: int) -> list[Shard]:
+    """Each rank's shard. Raises LoadError if some rank would have nothing to do."""
+    by_block = {block: split_block(block, ranks) for block in dict.fromkeys(spec.blocks)}
+    shards = []
+    for rank, vocabulary in enumerate(_columns(spec.vocab_size, ranks, "tokens")):
+        layers = tuple(tuple(by_block[block][rank] for block in layer) for layer in spec.layers)
+        narrowed = tuple(LayerSpec(*(part.block for part in layer)) for layer in layers)
+        own_spec = replace(spec, layers=narrowed, vocab_size=len(vocabulary))
+        shards.append(Shard(rank, own_spec, layers, vocabulary))
+    return shards
 
 
-def split(spec: DecoderSpec, ranks: int) -> list[Share]:
-    """Raises LoadError if some rank would have nothing to do."""
-    most = min(spec.num_attention_heads, spec.intermediate_size, spec.vocab_size)
-    if ranks > most:
-        raise LoadError(
-            f"{ranks} ranks cannot share a model with {spec.num_attention_heads} attention heads; "
-            f"use from 1 to {most} (--tensor-parallel)"
-        )
-    parts = zip(
-        _heads(spec, ranks),
-        _aligned(spec.intermediate_size, ranks),
-        _aligned(spec.vocab_size, ranks),
-        strict=True,
+def split_block(block: Block, ranks: int) -> list[BlockShard]:
+    match block:
+        case SelfAttention():
+            return [_attention_shard(block, *heads) for heads in _heads(block, ranks)]
+        case Mlp():
+            return [
+                BlockShard(
+                    replace(block, intermediate_size=len(columns)),
+                    dict.fromkeys(block.expanding_roles, columns),
+                    {"down": columns},
+                    any_order=True,
+                )
+                for columns in _columns(block.intermediate_size, ranks, "MLP columns")
+            ]
+        case _:
+            assert_never(block)
+
+
+def _attention_shard(block: SelfAttention, heads: range, kv_heads: range) -> BlockShard:
+    queries, keys = (
+        range(own.start * block.head_dim, own.stop * block.head_dim) for own in (heads, kv_heads)
     )
-    return [
-        Share(rank=rank, heads=heads, kv_heads=kv_heads, columns=columns, vocabulary=vocabulary)
-        for rank, ((heads, kv_heads), columns, vocabulary) in enumerate(parts)
-    ]
+    return BlockShard(
+        replace(block, num_attention_heads=len(heads), num_key_value_heads=len(kv_heads)),
+        {"query": queries, "key": keys, "value": keys},
+        {"output": queries},
+    )
 
 
-def _heads(spec: DecoderSpec, ranks: int) -> list[tuple[range, range]]:
-    """Whole KV groups for each rank, or else several ranks for each group."""
-    groups = spec.num_key_value_heads
-    size = spec.num_attention_heads // groups
+def _heads(block: SelfAttention, ranks: int) -> list[tuple[range, range]]:
+    """Each rank's query and KV heads: whole KV groups for each rank, or several ranks for each group."""
+    _require_enough(block.num_attention_heads, ranks, "attention heads")
+    groups = block.num_key_value_heads
+    size = block.num_attention_heads // groups
     if ranks <= groups:
         return [(range(own.start * size, own.stop * size), own) for own in _cut(groups, ranks)]
     return [
@@ -72,14 +89,23 @@ def _heads(spec: DecoderSpec, ranks: int) -> list[tuple[range, range]]:
     ]
 
 
-def _aligned(count: int, parts: int) -> list[range]:
-    """Equal parts whenever there are such, as in a FasterTransformer export."""
-    if count % parts == 0:
-        return _cut(count, parts)
-    unit = next(unit for unit in ALIGNMENTS if unit == 1 or count >= FEWEST_UNITS * unit * parts)
-    return [range(own.start * unit, min(own.stop * unit, count)) for own in _cut(-(-count // unit), parts)]
+def _columns(count: int, ranks: int, what: str) -> list[range]:
+    """Equal parts whenever there are such, as in a FasterTransformer export, and otherwise aligned ones."""
+    _require_enough(count, ranks, what)
+    if count % ranks == 0:
+        return _cut(count, ranks)
+    unit = next(unit for unit in ALIGNMENTS if unit == 1 or count >= FEWEST_UNITS * unit * ranks)
+    return [range(own.start * unit, min(own.stop * unit, count)) for own in _cut(-(-count // unit), ranks)]
+
+
+def _require_enough(count: int, ranks: int, what: str) -> None:
+    if ranks > count:
+        raise LoadError(
+            f"{ranks} ranks cannot share a model with {count} {what}; "
+            f"use from 1 to {count} (--tensor-parallel)"
+        )
 
 
 def _cut(count: int, parts: int) -> list[range]:
-    """The first part is never the larger, since rank 0 also embeds and samples."""
+    """Consecutive parts. The first is never the larger, since rank 0 also embeds and samples."""
     return [range(*ends) for ends in pairwise(count * part // parts for part in range(parts + 1))]

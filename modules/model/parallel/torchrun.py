@@ -7,38 +7,39 @@ rank 0 has finished with the last.
 import logging
 import socket
 from dataclasses import replace
+from pathlib import Path
 from typing import Self
 
 import psutil
 from torch import distributed
 
-from halfbyte.modules.model.options import LoadOptions, RankInfo
 from halfbyte.modules.model.parallel.follower import end_follower, start_follower
 from halfbyte.modules.model.parallel.heartbeat import BEAT_SECONDS, Heartbeat
 from halfbyte.modules.model.parallel.peers import Peers, RankLost, brief
 from halfbyte.modules.model.parallel.rendezvous import ticket_key
+from halfbyte.modules.model.plan import BackendChoice
+from halfbyte.modules.model.rank_info import RankInfo
 
 logger = logging.getLogger(__name__)
 
 
 class TorchrunJob:
-    """Waits until all ranks have started. `options` then has this one's seat, and `watch` any loss."""
+    """This process's part in a torchrun job. Creating one waits until all ranks have started."""
 
-    def __init__(self, options: LoadOptions, seat: RankInfo, interface: str | None) -> None:
+    def __init__(self, rank_info: RankInfo, interface: str | None) -> None:
         try:
             shared, _, _ = next(distributed.rendezvous("env://"))
-            self._store = store = distributed.PrefixStore(seat.store_prefix, shared)
-            address = _address_of(interface) if interface else _address_towards_master(store, seat)
+            self._store = store = distributed.PrefixStore(rank_info.store_prefix, shared)
+            address = _address_of(interface) if interface else _address_towards_master(store, rank_info)
         except (RuntimeError, OSError) as error:
-            where = f"{seat.store_host}:{seat.store_port}"
+            where = f"{rank_info.store_host}:{rank_info.store_port}"
             raise RankLost(
                 f"The ranks cannot meet at {where} ({brief(error)}); check --master-addr"
             ) from error
-        self.seat = replace(seat, address=address)
-        self.options = replace(options, seat=self.seat, tensor_parallel=seat.ranks)
-        peers = Peers(distributed.PrefixStore("job", store), self.seat)
+        self.rank_info = replace(rank_info, address=address)
+        peers = Peers(distributed.PrefixStore("job", store), self.rank_info)
         self.heartbeat = Heartbeat(peers, lambda _: None)
-        logger.info("Rank %d of %d, at %s", seat.rank, seat.ranks, address)
+        logger.info("Rank %d of %d, at %s", rank_info.rank, rank_info.ranks, address)
 
     def __enter__(self) -> Self:
         return self
@@ -46,35 +47,35 @@ class TorchrunJob:
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         self.heartbeat.close(failed=error is not None and issubclass(error, Exception))
 
-    def follow(self) -> None:
-        """Returns when rank 0 has finished, and raises RankLost if it has died."""
-        watch, process = self.heartbeat, start_follower(self.options)
+    def follow(self, model_dir: Path, choice: BackendChoice) -> None:
+        """Keeps a follower running until rank 0 has finished. Raises RankLost if that has died."""
+        heartbeat, process = self.heartbeat, start_follower(self.rank_info, model_dir, choice)
         try:
-            while not watch.ended.wait(BEAT_SECONDS):
+            while not heartbeat.ended.wait(BEAT_SECONDS):
                 if (status := process.poll()) is None:
                     continue
                 if status > 0:
-                    raise RankLost(f"Rank {self.seat.rank} has failed; the log above has the cause")
+                    raise RankLost(f"Rank {self.rank_info.rank} has failed; the log above has the cause")
                 if status < 0:
                     logger.error("The model's process died of signal %d; starting another", -status)
-                    self._store.delete_key(ticket_key(self.seat.rank))  # it may never have been called
+                    self._store.delete_key(ticket_key(self.rank_info.rank))  # it may never have been called
                 end_follower(process)
-                process = start_follower(self.options)
+                process = start_follower(self.rank_info, model_dir, choice)
         finally:
             end_follower(process)
-        if watch.loss and not watch.parted:
-            raise watch.loss
-        logger.info("%s", watch.loss)
+        if heartbeat.loss and not heartbeat.parted:
+            raise heartbeat.loss
+        logger.info("%s", heartbeat.loss)
 
 
-def _address_towards_master(store: distributed.Store, seat: RankInfo) -> str:
+def _address_towards_master(store: distributed.Store, rank_info: RankInfo) -> str:
     """The last rank looks the master up for all: on the master itself, its name often means loopback."""
-    if seat.rank == seat.ranks - 1:
-        found = socket.getaddrinfo(seat.store_host, seat.store_port, type=socket.SOCK_DGRAM)
+    if rank_info.rank == rank_info.ranks - 1:
+        found = socket.getaddrinfo(rank_info.store_host, rank_info.store_port, type=socket.SOCK_DGRAM)
         store.set("master", str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0]))
     master = store.get("master").decode()
     with socket.socket(socket.AF_INET6 if ":" in master else socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((master, seat.store_port))  # picks a route, and sends nothing
+        probe.connect((master, rank_info.store_port))  # picks a route, and sends nothing
         return probe.getsockname()[0]
 
 

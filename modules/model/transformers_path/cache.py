@@ -10,7 +10,7 @@ from halfbyte.kernels.batch import PAGE_TOKENS
 
 
 class PagedCache(Cache):
-    """Shows the model one sequence at a time. A sliding window is left to the model's mask."""
+    """A cache that shows the model one sequence at a time. A sliding window is left to the model's mask."""
 
     def __init__(self, layers: int, pages: int, dtype: torch.dtype) -> None:
         self._paged = [_PagedLayer(pages * PAGE_TOKENS, dtype) for _ in range(layers)]
@@ -24,7 +24,7 @@ class PagedCache(Cache):
 
     @property
     def bytes_per_token(self) -> int:
-        """Known once the model has run."""
+        """The size of a token's keys and values, known once the model has run."""
         return sum(store[0].nbytes for layer in self._paged for store in layer.stores)
 
 

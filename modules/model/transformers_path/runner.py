@@ -1,11 +1,10 @@
-"""Runs an architecture that has no family: transformers' forward pass, with our kernels as its linears."""
+"""The Runner for an architecture with no family: transformers' forward pass, with our linears in it."""
 
 import copy
 import inspect
 from dataclasses import replace
 from itertools import pairwise
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,9 +18,7 @@ from halfbyte.loaders.checkpoints.transformers_path.checkpoint import Transforme
 from halfbyte.loaders.checkpoints.transformers_path.meta_model import failure
 from halfbyte.loaders.formats.floats import require_finite, to_16_bits
 from halfbyte.loaders.rtn import round_projection
-from halfbyte.loaders.spec import OutputWeights, WeightSource
-from halfbyte.modules.model.graph import Decoder
-from halfbyte.modules.model.head import RoundedHead
+from halfbyte.modules.model.head import round_head
 from halfbyte.modules.model.transformers_path.cache import PagedCache
 
 # Each linear is a program with buffers of its own. For a whole step's rows they would outweigh the weights.
@@ -61,8 +58,8 @@ class _NarrowEmbedding(nn.Embedding):
         return self.table[input].float()
 
 
-class TransformersRunner(Decoder):
-    """A Decoder to its callers, though its `spec` is only a ModelShape. A batch's sequences run in turn."""
+class TransformersRunner:
+    """A transformers model as a Runner. It runs a batch's sequences in turn."""
 
     def __init__(
         self,
@@ -70,13 +67,13 @@ class TransformersRunner(Decoder):
         backend: Backend,
         limits: Limits,
         rounding: Quantization | None,
-        round_head: bool,
+        rounds_head: bool,
     ) -> None:
         self.limits = limits
         self.kernels = backend.description
         config = _config_for(checkpoint, limits.max_positions)
-        self._model = checkpoint.skeleton(config)
-        self._linears = _swap_linears(self._model, checkpoint, backend, rounding, round_head)
+        self._model = checkpoint.meta_model(config)
+        self._linears = _swap_linears(self._model, checkpoint, backend, rounding, rounds_head)
         self._device = self._linears[0].weight.device
         _load_plain_tensors(self._model, checkpoint, self._device)
         arguments = inspect.signature(self._model.forward).parameters
@@ -85,7 +82,7 @@ class TransformersRunner(Decoder):
         self._cache = PagedCache(config.num_hidden_layers, limits.pages, dtype)
         self._no_logits = torch.empty(0, checkpoint.spec.vocab_size, device=self._device)
         self._try_out(checkpoint.name)
-        self.spec = replace(cast(Any, checkpoint.spec), kv_bytes_per_token=self._cache.bytes_per_token)
+        self.spec = replace(checkpoint.spec, kv_bytes_per_token=self._cache.bytes_per_token)
 
     @property
     def weight_bytes(self) -> int:
@@ -110,7 +107,7 @@ class TransformersRunner(Decoder):
         return torch.cat(logits)
 
     def _try_out(self, name: str) -> None:
-        """A model that does something unforeseen with its linears or state fails now, not in a request."""
+        """Runs a few steps, so that a model that does something unforeseen fails now and not in a request."""
         try:
             steps = [Batch.of([Span([0], position, [0])]) for position in (0, 1, 1)]
             _, once, again = map(self.forward, steps)
@@ -125,7 +122,7 @@ class TransformersRunner(Decoder):
 
 
 def _config_for(checkpoint: TransformersCheckpoint, context_size: int) -> Any:
-    """LongRoPE would switch frequencies in mid-sequence and spoil the cached keys, so one set serves all."""
+    """The config with one set of LongRoPE frequencies, since a switch would spoil the cached keys."""
     config = copy.deepcopy(checkpoint.hf_config)
     if checkpoint.steady_positions and context_size > checkpoint.steady_positions:
         config.rope_parameters["short_factor"] = config.rope_parameters["long_factor"]
@@ -137,24 +134,18 @@ def _swap_linears(
     checkpoint: TransformersCheckpoint,
     backend: Backend,
     rounding: Quantization | None,
-    round_head: bool,
+    rounds_head: bool,
 ) -> list[KernelLinear]:
     blocks, swapped = set(checkpoint.block_linears()), []
     for name, linear in checkpoint.linear_modules.items():
         part, mean = checkpoint.projection(linear), None
         if rounding and linear in blocks:
             part = round_projection(part, rounding.bits, rounding.group_size)
-        elif round_head and linear == checkpoint.head:
-            part, mean = _rounded_head(part)
+        elif rounds_head and linear == checkpoint.head:
+            part, mean = round_head(part)
         swapped.append(KernelLinear(part, backend, mean))
         model.set_submodule(name, swapped[-1])
     return swapped
-
-
-def _rounded_head(head: Projection) -> tuple[Projection, Tensor | None]:
-    source = SimpleNamespace(outputs=lambda: OutputWeights(norm=None, head=head))
-    rounded = RoundedHead(cast(WeightSource, source)).outputs()
-    return rounded.head, rounded.head_mean
 
 
 def _load_plain_tensors(model: nn.Module, checkpoint: TransformersCheckpoint, device: torch.device) -> None:

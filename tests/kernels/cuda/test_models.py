@@ -45,7 +45,7 @@ def load_on(monkeypatch):
 
 
 def logits_of_steps(model):
-    return torch.cat([model.decoder.forward(Batch.of(spans)).to("cpu", copy=True) for spans in STEPS])
+    return torch.cat([model.runner.forward(Batch.of(spans)).to("cpu", copy=True) for spans in STEPS])
 
 
 def error_of(load_on, gpu, folder, **options):
@@ -99,7 +99,7 @@ def test_activations_that_overflow_float16(load_on, gpu, tmp_path):
 def test_the_engine_generates_what_it_does_on_the_reference(load_on, gpu, tmp_path):
     def generate(backend):
         model = load_on(backend, folder, bits=4, exact_head=True)
-        engine = Engine(model.decoder, model.tokenizer)
+        engine = Engine(model.runner, model.tokenizer)
         for index, length in enumerate((40, 3, 18)):
             engine.submit(index, Request(tuple(TOKENS[:length]), 3 + 2 * index, Sampling(temperature=0)))
         texts = ["", "", ""]

@@ -1,6 +1,5 @@
 """The config and tokenizer files of a converted model, brought up to date where today's readers need it."""
 
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,28 +8,21 @@ from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
 from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.config import Config
 from halfbyte.loaders.tokenizer.tokenizer import load_tokenizer
-from halfbyte.loaders.tokenizer.vocabulary import TOKENIZER_FILES
 from halfbyte.modules.convert.shards import write_json
 
 
-def write_support_files(
+def write_config_files(
     model: Checkpoint,
     folder: Path,
-    tokenizer_folder: Path,
     quantization: Mapping[str, Any] | None,
     dtype: str | None,
 ) -> None:
-    """`dtype` is as a config spells it; None keeps the source's."""
-    sources = [tokenizer_folder / name for name in TOKENIZER_FILES] + [
-        model.folder / "generation_config.json"
-    ]
-    for path in filter(Path.exists, sources):
-        shutil.copyfile(path, folder / path.name)
-
-    config = dict(model.model_config.values)
+    """Writes all but the weights. `dtype` is as a config spells it; None keeps the source's."""
+    model.source.save_tokenizer(folder)
+    config = dict(model.source.config.values)
     for key in ("quantization_config", "compression_config"):  # the second is early compressed-tensors'
         config.pop(key, None)
-    if isinstance(model, NativeCheckpoint) and "model_type" not in model.model_config:
+    if isinstance(model, NativeCheckpoint) and "model_type" not in model.source.config:
         config["model_type"] = model.model_type
     if dtype:
         config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config} or {"torch_dtype": dtype}
@@ -43,7 +35,7 @@ def write_support_files(
 
 
 def _repair_early_llama(folder: Path, positions: int) -> None:
-    """March 2023 folders misspell their classes, have the wrong token ids, and name no special tokens."""
+    """Corrects a March 2023 folder's misspelled classes, wrong token ids and missing special tokens."""
     if Config.read(folder / "config.json").get("architectures") == ["LLaMAForCausalLM"]:
         _update(folder / "config.json", architectures=["LlamaForCausalLM"], max_position_embeddings=positions)
     settings = folder / "tokenizer_config.json"

@@ -9,7 +9,7 @@ from halfbyte.loaders.formats.format import LinearName
 
 
 @dataclass(frozen=True, slots=True)
-class Layer:
+class LinearFacts:
     linear: LinearName
     bits: int = 16
     group_size: int | None = None  # -1 is per-channel; None for floats
@@ -18,11 +18,11 @@ class Layer:
     has_zero_point_0: bool = False
 
     def has_groups_of(self, size: int) -> bool:
-        """A layer no wider than one group suits any larger size."""
+        """Whether it has this group size. A layer no wider than one group suits any larger size."""
         return self.group_size == size or (self.group_size == -1 and size >= self.linear.in_features)
 
 
-def survey(model: Checkpoint, replacements: Mapping[str, QuantizedWeight] | None = None) -> list[Layer]:
+def survey(model: Checkpoint, replacements: Mapping[str, QuantizedWeight] | None = None) -> list[LinearFacts]:
     """The blocks' linears, and any other that is quantized. It reads no stored codes."""
     blocks, layers = set(model.block_linears()), []
     for linear, stored in model.linears.items():
@@ -36,13 +36,13 @@ def survey(model: Checkpoint, replacements: Mapping[str, QuantizedWeight] | None
             with model.store.naming_damage(linear.name):
                 zeros = stored.read_zeros()
         else:
-            layers += [Layer(linear)] if linear in blocks else []
+            layers += [LinearFacts(linear)] if linear in blocks else []
             continue
         lowest, highest = map(int, zeros.aminmax())
         symmetric = lowest == highest == 2 ** (bits - 1)
-        layers.append(Layer(linear, bits, group_size, act_order, symmetric, lowest == 0))
+        layers.append(LinearFacts(linear, bits, group_size, act_order, symmetric, lowest == 0))
     return layers
 
 
-def usual_group_size(layers: list[Layer]) -> int:
+def usual_group_size(layers: list[LinearFacts]) -> int:
     return usual([layer.group_size for layer in layers if layer.group_size and layer.group_size > 0] or [-1])

@@ -1,0 +1,56 @@
+"""What a source provides: one copy of a model, whatever kind of files it lies in."""
+
+import shutil
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from halfbyte.loaders.config import Config
+from halfbyte.loaders.formats.format import QuantizeConfig
+from halfbyte.loaders.tensors import TensorStore
+from halfbyte.loaders.tokenizer.tokenizer import Tokenizer, load_tokenizer
+from halfbyte.loaders.tokenizer.vocabulary import TOKENIZER_FILES, has_vocabulary
+
+
+class Source(ABC):
+    """A config and named tensors, both in Hugging Face's words, and a tokenizer."""
+
+    path: Path  # what stands for the weights in a message: their file, their index or their folder
+    format: str | None = None  # set if the arrangement of the files is a format in itself
+    variant = ""  # equal for the same weights in another container
+    named_bits: int | None = None  # the bits that its file's name claims
+
+    def __init__(self, folder: Path, config: Config) -> None:
+        self.folder = folder
+        self.name = folder.name
+        self.config = config
+        self.tokenizer_folder = folder  # --tokenizer puts another in its place
+
+    @property
+    @abstractmethod
+    def tensors(self) -> TensorStore:
+        """The named tensors, listed when first asked for, so that a spare copy is never opened."""
+
+    @property
+    def quantize_config(self) -> QuantizeConfig:
+        return QuantizeConfig.read(self.folder, self.config)
+
+    @property
+    def paths(self) -> list[Path]:
+        """Where the model lies, for a writer to keep away from."""
+        return [self.folder, *self.tensors.files]
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return has_vocabulary(self.tokenizer_folder)
+
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.tokenizer_folder, self.config)
+
+    def save_tokenizer(self, folder: Path) -> None:
+        """Writes the tokenizer and the generation config into a new model folder."""
+        files = [self.tokenizer_folder / name for name in TOKENIZER_FILES]
+        for path in filter(Path.exists, [*files, self.folder / "generation_config.json"]):
+            shutil.copyfile(path, folder / path.name)
+
+    def restrict_to_rank(self, rank: int, ranks: int) -> None:  # noqa: B027
+        """Lets files that are split for these ranks leave the other ranks' values unread, as zeros."""

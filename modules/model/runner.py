@@ -1,0 +1,30 @@
+"""What the engine calls to run a model, however that model is held."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from halfbyte.kernels.backend import Limits
+from halfbyte.kernels.batch import Batch
+from halfbyte.loaders.spec import ModelShape
+
+
+class Runner(Protocol):
+    """A loaded model with its KV pages. One thread uses it at a time."""
+
+    @property
+    def spec(self) -> ModelShape: ...
+
+    @property
+    def limits(self) -> Limits: ...
+
+    @property
+    def kernels(self) -> str:
+        """The backends' descriptions, for the log."""
+
+    @property
+    def weight_bytes(self) -> int:
+        """The weights that one step reads."""
+
+    def forward(self, batch: Batch) -> Tensor:
+        """One step's logits, float32 [outputs, vocab_size]. The caller may change them until the next."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from starlette.requests import HTTPConnection
@@ -41,7 +42,9 @@ class Service:
         if local is None:
             names = ", ".join(await self.models.local_names()) or "none yet"
             raise HttpError(404, f"There is no local model {name!r}; there are: {names}", "model_not_found")
-        await self.models.load(await self.models.options(local, choices), template)
+        await self.models.load(
+            replace(await self.models.options(local, choices), chat_template=template or None)
+        )
 
     async def unload(self, connection: HTTPConnection) -> None:
         require_admin(connection, "Unloading a model")
@@ -77,7 +80,7 @@ class Service:
         stop = asyncio.Event()
         self._stops[stop] = _address(connection)
         try:
-            async with contextlib.aclosing(self.models.generate(requests, stop, model)) as events:
+            async with contextlib.aclosing(self.engine.generate_many(requests, stop, model)) as events:
                 async for event in events:
                     yield event
         finally:
@@ -85,7 +88,7 @@ class Service:
 
     async def render(self, connection: HTTPConnection, request: Request) -> Prompt:
         _require_admin_for_templates(connection, [request])
-        return await self.models.render(request)
+        return await self.engine.render(request)
 
     def stop(self, connection: HTTPConnection) -> None:
         """Ends what the API is generating for the same address, and leaves other machines' work alone."""

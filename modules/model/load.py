@@ -55,6 +55,7 @@ def load_model(
     spec, name = checkpoint.spec, checkpoint.name
     context_size = choose_context(spec, plan.context_size, checkpoint.steady_positions)
     tokenizer = _tokenizer(checkpoint, plan.tokenizer, plan.model_dir)
+    tokenizer.chat_template = plan.chat_template or tokenizer.chat_template
     if rounding:
         logger.info(
             "%s has no %d-bit file, so it is quantized while loading (round-to-nearest, %s); "

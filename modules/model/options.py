@@ -25,6 +25,7 @@ class LoadOptions:
     context_size: int | None = None  # --ctx-size
     exact_head: bool = False  # --exact-head: keep a quantized model's float output head in 16 bits
     tokenizer: str | None = None  # --tokenizer: named as `model` is
+    chat_template: str | None = None  # in place of the model's own
     tensor_parallel: int = 1
     rank_info: RankInfo | None = None  # if the ranks are there already, as under torchrun
     gpu_layers: tuple[int, ...] = ()  # one total, or a running total for each GPU

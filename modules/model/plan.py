@@ -63,6 +63,7 @@ class LoadPlan:
     backend: BackendChoice
     placement: Offload | TensorParallel
     tokenizer: str | None = None  # another model's, to use in place of its own
+    chat_template: str | None = None
     context_size: int | None = None
     speculate: int = 0
     draft: "LoadPlan | None" = None
@@ -81,6 +82,7 @@ def plan_load(options: LoadOptions) -> LoadPlan:
         backend=BackendChoice(options.kernels, _threads_of_a_rank(options), options.cpu_only),
         placement=placement,
         tokenizer=options.tokenizer,
+        chat_template=options.chat_template,
         context_size=options.context_size,
         speculate=options.speculate,
         draft=_plan_draft(options),

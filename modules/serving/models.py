@@ -4,26 +4,22 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from halfbyte.loaders.sources.hub_id import HubModel
 from halfbyte.loaders.sources.locate import list_models
 from halfbyte.modules.engine.process.client import EngineClient
-from halfbyte.modules.engine.prompt.prepare import Prompt
-from halfbyte.modules.engine.request import Chat, Request
 from halfbyte.modules.library import remembered_options
 from halfbyte.modules.library.errors import NotFound
 from halfbyte.modules.model.info import ModelInfo
 from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.serving.catalog import Catalog
-from halfbyte.modules.serving.output import Events
 
 logger = logging.getLogger(__name__)
 
 Choices = Mapping[str, Any]  # for one load, by LoadOptions' fields; None leaves one to the model's files
-TEMPLATES_KEPT = 8  # a request that has waited through later loads may bring an earlier one back
 
 
 class ModelManager:
@@ -40,7 +36,6 @@ class ModelManager:
         self._flags = flags
         self._user_data = user_data
         self._startup_info: ModelInfo | None = None  # of the model that --model names, once it has loaded
-        self._templates: list[tuple[LoadOptions, str]] = []  # by the identity of the load that gave each
 
     async def local_names(self) -> list[str]:
         return await asyncio.to_thread(list_models, self.folder)
@@ -83,36 +78,14 @@ class ModelManager:
         _log(notes if log else [])
         return options
 
-    async def load(self, options: LoadOptions, template: str | None = None) -> ModelInfo:
-        """Loads a model. While this load lasts, `generate` and `render` give chats the `template`."""
-        if template:  # noted first, since requests reach a model while it is still loading
-            self._templates.append((options, template))
-        try:
-            info = await self.engine.load(options)
-        except BaseException:
-            self._templates = [entry for entry in self._templates if entry[0] is not options]
-            raise
-        del self._templates[:-TEMPLATES_KEPT]
+    async def load(self, options: LoadOptions) -> ModelInfo:
+        info = await self.engine.load(options)
         if options.model == self._flags.model:
             self._startup_info = info
         return info
 
     def remember(self, name: str, choices: Choices) -> None:
         remembered_options.remember(name, choices, self._user_data)
-
-    def generate(
-        self, requests: Sequence[Request], stop: asyncio.Event | None = None, model: LoadOptions | None = None
-    ) -> Events:
-        """The engine's `generate_many`, with the template of whichever load answers."""
-        return self.engine.generate_many(_LazyRequests(requests, self._with_template), stop, model)
-
-    async def render(self, request: Request) -> Prompt:
-        """The engine's `render`, with the template of whichever load answers."""
-        while True:
-            sent = self._with_template(request)
-            prompt = await self.engine.render(sent)
-            if sent == self._with_template(request):
-                return prompt
 
     def _is_startup_model(self, name: str, folder: Path) -> bool:
         """--model may have named it by a path or a Hub id."""
@@ -131,30 +104,6 @@ class ModelManager:
         listing = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in used.items())
         notes = [f"Using the options remembered for {name}: {listing}"] if used else []
         return dataclasses.replace(flags, **used, **choices), notes
-
-    def _with_template(self, request: Request) -> Request:
-        chat, current = request.prompt, self.engine.options
-        template = next((text for options, text in self._templates if options is current), None)
-        if template is None or not isinstance(chat, Chat) or chat.template:
-            return request
-        return dataclasses.replace(request, prompt=dataclasses.replace(chat, template=template))
-
-
-class _LazyRequests(Sequence[Request]):
-    """Requests that are completed only as they are read.
-
-    The engine reads one when it has chosen the worker for it, which may be several loads after it came.
-    """
-
-    def __init__(self, requests: Sequence[Request], complete: Callable[[Request], Request]) -> None:
-        self._requests = requests
-        self._complete = complete
-
-    def __len__(self) -> int:
-        return len(self._requests)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._complete(self._requests[index])
 
 
 def _log(notes: Sequence[str]) -> None:

@@ -25,6 +25,7 @@ CHANGED = {
     "context_size": 64,
     "exact_head": True,
     "tokenizer": "other",
+    "chat_template": "{{ messages }}",
     "tensor_parallel": 2,
     "rank_info": RANK,
     "gpu_layers": (1,),

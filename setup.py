@@ -19,4 +19,7 @@ native = Extension(
     optional=not os.environ.get("HALFBYTE_REQUIRE_NATIVE"),
 )
 
-setup(ext_modules=[native], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+# start.sh installs without the kernels, which it builds at the same time.
+extensions = [] if os.environ.get("HALFBYTE_SKIP_NATIVE") else [native]
+
+setup(ext_modules=extensions, options={"bdist_wheel": {"py_limited_api": "cp311"}})

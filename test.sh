@@ -5,6 +5,7 @@ root="$(CDPATH='' cd -- "$(dirname -- "$0")" && pwd)"
 # An install goes on without the native kernels if they do not compile; the tests must not.
 export HALFBYTE_REQUIRE_NATIVE=1
 export GOMP_SPINCOUNT="${GOMP_SPINCOUNT:-2000}"  # as the command line sets it, for tests that call torch directly
+with_tests=1
 source "$root/scripts/environment.sh"
 cd "$root"
 exec "$python" -m pytest "$@"

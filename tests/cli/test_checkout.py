@@ -20,7 +20,7 @@ print(kernels.__path__[0])
 def test_transformers_imports_from_the_root_with_and_without_hugging_faces_kernels(with_theirs, tmp_path):
     installed = [Path(folder) for folder in sys.path if folder.endswith(("site-packages", "dist-packages"))]
     entries = {entry.name: entry for folder in reversed(installed) for entry in folder.glob("*")}
-    assert "kernels" in entries, "install requirements.txt"
+    assert "kernels" in entries, "install the `test` extra, as ./test.sh does"
     for name, entry in entries.items():
         if with_theirs or name.partition("-")[0] != "kernels":
             (tmp_path / name).symlink_to(entry)

@@ -6,6 +6,8 @@ from websockets.sync.client import connect
 
 from tests.api.conftest import API_KEY, bearer
 
+pytestmark = pytest.mark.slow
+
 LOAD = "/v1/internal/model/load"
 
 

@@ -1,5 +1,6 @@
 """schemathesis sends what /openapi.json allows, and what it does not, to a real server."""
 
+import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 from schemathesis.checks import not_a_server_error
@@ -10,6 +11,8 @@ from schemathesis.specs.openapi.checks import (
 )
 
 from tests.api.conftest import ADMIN_KEY, bearer
+
+pytestmark = pytest.mark.slow
 
 CHECKS = [not_a_server_error, status_code_conformance, content_type_conformance, response_schema_conformance]
 UNLOADING = ("/api/v1/model", "/v1/internal/model/unload")  # these go last, as then the rest would be a 503

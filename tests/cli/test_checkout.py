@@ -9,6 +9,8 @@ import pytest
 
 from tests.server_process import CHECKOUT
 
+pytestmark = pytest.mark.slow
+
 PROBE = """
 from transformers.models.llama.modeling_llama import LlamaForCausalLM
 import kernels

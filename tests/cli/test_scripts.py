@@ -10,6 +10,8 @@ import pytest
 
 from tests.server_process import CHECKOUT
 
+pytestmark = pytest.mark.slow
+
 PIN = next(line for line in (CHECKOUT / "requirements.txt").read_text().split() if line.startswith("torch=="))
 PYPI_TORCH = PIN.replace("==", "===")
 DRIVER_12, DRIVER_13 = "550.54.15, 8.6", "580.65.06, 9.0"

@@ -12,6 +12,8 @@ import pytest
 
 from tests.server_process import CHECKOUT, PATIENCE_SECONDS, ServerProcess, free_port
 
+pytestmark = pytest.mark.slow
+
 
 def assert_stops_cleanly(server, number):
     children = server.children()

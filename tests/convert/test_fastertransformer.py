@@ -33,6 +33,7 @@ def export(source, out, *words):
     return convert(source, "--to", "fastertransformer", "--out", out, "-p", 1, *words)
 
 
+@pytest.mark.slow
 def test_both_pairs_match_byte_for_byte_in_one_process_whose_start_method_is_set(tmp_path):
     checkpoints, before = shared_path("checkpoints"), multiprocessing.get_start_method(allow_none=True)
     multiprocessing.set_start_method("fork", force=True)
@@ -47,6 +48,7 @@ def test_both_pairs_match_byte_for_byte_in_one_process_whose_start_method_is_set
 
 
 @pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.slow
 def test_pickled_shards_give_the_same_files(neox, tmp_path, monkeypatch, zipped):
     assert export(neox, tmp_path / "first", "-i_g", 4) == 0
     tensors = {name: one.clone() for name, one in load_file(neox / "model.safetensors").items()}
@@ -70,6 +72,7 @@ def test_pickled_shards_give_the_same_files(neox, tmp_path, monkeypatch, zipped)
         (4, {"rotary_emb_base": 500, "layer_norm_eps": 0.1, "hidden_act": "gelu_fast"}),
     ],
 )
+@pytest.mark.slow
 def test_an_export_serves_the_sources_logits(tmp_path, ranks, config):
     source = build_model(tmp_path / "source", "gpt_neox", **config)
     assert export(source, tmp_path / "out", "--tensor-parallel", ranks, "--dtype", "fp32") == 0

@@ -21,6 +21,8 @@ from halfbyte.modules.engine.request import Request
 from halfbyte.modules.model.options import LoadOptions
 from tests.server_process import CHECKOUT, PATIENCE_SECONDS, wait_until
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = Request("Hello", ignore_eos=True)
 SHORT = Request("Hello", max_tokens=50, ignore_eos=True)
 A, B, ABSENT = (LoadOptions(model=name, model_dir=Path()) for name in ("a", "b", "absent"))

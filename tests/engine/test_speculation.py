@@ -130,6 +130,7 @@ def test_real_kernels_give_the_same_scores_with_and_without_guesses(tmp_path):
     assert results(guessed) == results(plain)
 
 
+@pytest.mark.slow
 def test_the_server_takes_a_draft_model_and_gives_the_same_text(tmp_path):
     target = build_model(tmp_path / "target")
     small = build_model(tmp_path / "small", num_hidden_layers=1)

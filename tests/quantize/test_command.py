@@ -39,6 +39,7 @@ def error_of(model, folder, text):
 
 
 @pytest.mark.parametrize(("model_type", "config"), FAMILIES)
+@pytest.mark.slow
 def test_every_family_beats_rounding_to_nearest(tmp_path, text, model_type, config):
     source = build_model(tmp_path / "float", model_type, **config)
     assert quantize(source, tmp_path / "out", "--calibration", text, "--window", 128, "--windows", 16) == 0

@@ -10,6 +10,8 @@ from halfbyte.modules.quantize import pipeline
 from halfbyte.modules.quantize.layers import LayerQuantizer
 from tests.quantize.conftest import SMALL, contents, quantize
 
+pytestmark = pytest.mark.slow
+
 # The real command, killed once the second block's linears are saved and its activations are not.
 KILLED_COMMAND = """
 import os, signal, sys

@@ -56,6 +56,7 @@ def test_perplexity(halfbyte, models, name, kernels, tolerance):
     assert_holds(json.loads(result.out), expected | {"perplexity": near})
 
 
+@pytest.mark.slow
 def test_served_log_probabilities(stored_server, name):
     expected = CHECKPOINTS[name]
     scoring = {"prompt": expected["prompt"], "echo": True, "logprobs": 1, "max_tokens": 0}

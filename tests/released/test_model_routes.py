@@ -2,8 +2,12 @@
 
 import json
 
+import pytest
+
 from tests.released.clients import ADMIN, assert_error, event_data, get, post
 from tests.released.release import assert_holds
+
+pytestmark = pytest.mark.slow
 
 LOAD = "/v1/internal/model/load"
 

@@ -27,6 +27,8 @@ from tests.scale.steps import LIMITS, TOKENS, lazy_model, logits_of_steps
 from tests.shared import SHARED, shared_path
 from tests.tiny_models import build_model, logit_error
 
+pytestmark = pytest.mark.slow
+
 MANIFEST = SHARED / "checkpoints" / "manifest.json"
 CASES = [case["case"] for case in json.loads(MANIFEST.read_text())] if MANIFEST.exists() else ["absent"]
 SIZES = {"hidden_size": 120, "intermediate_size": 203, "vocab_size": 301}

@@ -5,11 +5,14 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pytest
 
 from halfbyte.modules.cli.main import main
 from halfbyte.modules.model.parallel.follower import MODULE
 from tests.cli.scripted_model import SCRIPT
 from tests.server_process import SERVER, ServerProcess, free_port, wait_until
+
+pytestmark = pytest.mark.slow
 
 
 def complete(server, prompt="hello"):

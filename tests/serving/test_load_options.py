@@ -27,7 +27,7 @@ from tests.chat.conftest import until
 from tests.loaders.gptq_files import write_gptq
 from tests.tiny_models import load
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 class RecordingEngine(EngineClient):

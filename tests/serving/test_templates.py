@@ -11,7 +11,7 @@ from halfbyte.modules.engine.request import Chat, Message, Request
 from halfbyte.modules.model.options import LoadOptions
 from tests.chat.conftest import until
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 CHAT = Request(Chat((Message("user", "Hi"),)), max_tokens=1, echo=True)
 

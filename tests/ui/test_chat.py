@@ -19,6 +19,8 @@ from tests.ui.driving import (
     upload,
 )
 
+pytestmark = pytest.mark.slow
+
 GOOD_DAY = "Good day to you."
 
 

@@ -13,6 +13,8 @@ from tests.loaders.mock_hub import Handler, MockHub
 from tests.server_process import ServerProcess
 from tests.ui.driving import ROOMY, button, open_tab, say, start_saying
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def page(shared_context):

@@ -2,11 +2,14 @@
 
 import re
 
+import pytest
 import yaml
 from playwright.sync_api import expect
 
 from tests.library.samples import TAVERN, card_png
 from tests.ui.driving import MARKUP, button, downloaded, last_prompt, open_tab, pick, say, upload
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_card_is_imported_edited_and_chatted_with_as_text(page, home):

@@ -10,6 +10,8 @@ import pytest
 from benchmarks import gpu_check, gpu_work
 from tests.kernels.cuda.emulator import EmulatedGpu
 
+pytestmark = pytest.mark.slow
+
 # Stands in for the interpreter's children and for the sanitizer.
 STAND_IN = """#!/bin/sh
 case "$*" in

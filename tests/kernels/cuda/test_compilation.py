@@ -9,6 +9,8 @@ import pytest
 from halfbyte.kernels.cuda.gpu import load_cupy
 from halfbyte.kernels.cuda.variants import BITS, COMPILER_OPTIONS, fused_kernel, fused_rows, variants_for
 
+pytestmark = pytest.mark.slow
+
 CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")  # which RawKernel adds
 BLOCK_SHARED_KB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # from the CUDA programming guide
 

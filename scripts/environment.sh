@@ -106,6 +106,7 @@ refresh() {
     build="${build:-cpu}"
     native="$(native_inputs)"
     builder=
+    adopt_unstamped_torch
 
     # The tests' packages include the server's, so test.sh writes both stamps.
     if [ "$(stamp "packages${with_tests:+-test}")" != "$(package_inputs "$build")" ]; then

@@ -73,6 +73,14 @@ fetch_torch() {
     pip_install --no-deps "$pin"
 }
 
+# The first release kept no stamp of torch. It installed PyPI's, for CUDA 13; any other is the user's.
+adopt_unstamped_torch() {
+    [ -e .venv/packages.stamp ] && [ ! -e .venv/build.stamp ] || return 0
+    local found
+    found="$("$python" scripts/torch_build.py)"
+    [ "${found##* }" != 13 ] || printf '%s\n' "$found" "torch==${found%%[ +]*} cu130" >.venv/torch.stamp
+}
+
 # Installs torch, or replaces one that it installed for another build. The user's own is left alone.
 install_torch() {
     local build="$1" pin found ours ours_for

@@ -94,6 +94,20 @@ def install_own_torch(root, version, cuda):
         )
 
 
+@pytest.mark.parametrize(
+    ("label", "cuda", "driver", "steps"),
+    [
+        ("", "13.0", DRIVER_12, [f"{PIN}+cu126"]),
+        ("+cu130", "13.0", DRIVER_13, []),
+        ("+cpu", None, DRIVER_12, []),
+    ],
+)
+def test_the_torch_that_the_first_release_installed_follows_the_driver(root, label, cuda, driver, steps):
+    install_own_torch(root, PIN.partition("==")[2] + label, cuda)
+    (root / ".venv/packages.stamp").write_text("1 2")
+    assert [step for step in run(root, driver=driver).steps if "torch" in step] == steps
+
+
 def test_only_the_first_run_installs_and_the_program_gets_its_arguments_folder_and_stdout(root):
     first = run(root, "--model", "a b")
     assert first.steps == ["venv", f"{PIN}+cpu", "install", "build"]

@@ -33,14 +33,14 @@ def stream(url: str, headers: dict[str, str] | None = None) -> Iterator[httpx.Re
 
 
 def get(url: str) -> httpx.Response:
-    """A whole response, however busy the server was at first."""
+    """A whole response, however busy the server was at first, and though its connection broke."""
 
     def request() -> httpx.Response:
         with stream(url) as response:
             response.read()
         return response
 
-    return with_retries(request)
+    return with_retries(request, reconnect=True)
 
 
 def with_retries(request: Callable[[], Result], *, reconnect: bool = False) -> Result:

@@ -53,4 +53,4 @@ def _start_of(dataset: str, path: str) -> bytes:
                     break
         return bytes(data[:MOST_BYTES])
 
-    return hub_http.with_retries(request)
+    return hub_http.with_retries(request, reconnect=True)

@@ -126,6 +126,12 @@ def test_a_connection_may_break_any_number_of_times_while_bytes_arrive(hub, tmp_
     assert waits == [1, 2]
 
 
+def test_the_connection_may_break_on_the_index_too(hub, tmp_path, waits):
+    hub.cuts[INDEX] = [5]
+    assert contents(find_model("Org/Name", tmp_path)) == WANTED
+    assert waits == [1]
+
+
 def test_a_connection_that_brings_nothing_is_given_up(hub, tmp_path, waits):
     hub.cuts[SECOND] = [0] * 7
     with pytest.raises(LoadError, match="run the same command to resume"):

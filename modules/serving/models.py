@@ -69,6 +69,8 @@ class ModelManager:
         folder, choices = await asyncio.to_thread(self.folder_of, name), choices or {}
         is_startup = self._is_startup_model(name, folder)
         flags = self._flags if is_startup else self._flags.for_model(name)
+        if name in await self.local_names():  # --model may have named one of the folder's several copies
+            flags = dataclasses.replace(flags, model=name)
         options, notes = self._merge(name, flags, choices)
         # --gptq-bits and --groupsize were not typed for this model, so they must not keep it from loading.
         without = self._merge(name, dataclasses.replace(flags, bits=None, group_size=None), choices)

@@ -137,8 +137,14 @@ async def test_a_loads_own_choices_beat_the_flags_and_the_rest_is_filled_in(star
 
 async def test_the_model_that_a_path_named_keeps_its_flags_under_its_own_name(started, folder):
     server = await started(f"-m {folder / 'first'} --tokenizer float --gptq-model-type llama")
-    assert await server.every_way("first") == server.first
+    assert await server.every_way("first") == replace(server.first, model="first")
     assert (server.first.tokenizer, server.first.family) == ("float", "llama")
+
+
+async def test_a_name_means_the_whole_folder_though_the_server_started_on_one_of_its_files(started, folder):
+    server = await started(f"-m {folder / 'float/model.safetensors'}")
+    options = await server.post("/v1/internal/model/load", model_name="float", args={"wbits": 8})
+    assert options == LoadOptions(model="float", model_dir=folder, bits=8)
 
 
 @pytest.mark.parametrize(

@@ -56,5 +56,5 @@ class Batch:
 
     @classmethod
     def of_rows(cls, rows: int) -> Self:
-        """For a program with no lookup and no attention, which needs only a count of rows."""
+        """A batch for a program with no lookup and no attention, which needs only a count of rows."""
         return cls.of([Span([0] * rows, 0, [], rows)])

@@ -2,7 +2,7 @@
 
 
 class HalfbyteError(Exception):
-    """Its message names the cause and the way out, so it is shown without a traceback."""
+    """An error for the user. It names the cause and the way out, and is shown without a traceback."""
 
 
 class BackendError(HalfbyteError):

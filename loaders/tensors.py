@@ -175,7 +175,7 @@ def _record_offsets(path: Path) -> dict[int | None, int]:
 
 
 def _list_whole_pickle(path: Path) -> dict[str, LazyTensor]:
-    """For files from before torch 1.6, which can only be read whole. A layer is let go once it is read."""
+    """The tensors of a file from before torch 1.6, which is read whole. A layer is let go once read."""
     held = _unpickle(path, "cpu")
 
     def read(name: str) -> Tensor:

@@ -136,10 +136,10 @@ class Checkpoint(ABC):
         scales = {"marlin": "s"} | (
             {"compressed-tensors": "weight_scale"} if len(self._quantize_config.schemes) == 1 else {}
         )
-        for linear, stored in self.linears.items():
+        for linear, found in self.linears.items():
             expected = -1 if size >= linear.in_features else size
-            if stored.format in scales and stored.group_size != expected:
-                raise self.store.mismatch(f"{linear.name}.{scales[stored.format]}", f"group size {size}")
+            if found.format in scales and found.group_size != expected:
+                raise self.store.mismatch(f"{linear.name}.{scales[found.format]}", f"group size {size}")
 
     def _check_biases(self) -> None:
         """Refuses a bias that only some layers have."""
@@ -161,17 +161,17 @@ class Checkpoint(ABC):
             logger.warning("Ignoring %d tensors of %s, such as %s", len(unused), self.store.path, unused[0])
 
     def _usual_quantization(self) -> Quantization:
-        quantized = [stored for stored in self.linears.values() if stored.group_size is not None]
+        quantized = [found for found in self.linears.values() if found.group_size is not None]
         if not quantized:
             return Quantization("float", 16, None)
-        format_name = Counter(stored.format for stored in quantized).most_common(1)[0][0]
+        format_name = Counter(found.format for found in quantized).most_common(1)[0][0]
         # A layer no wider than one group looks per-channel, whatever the group size.
-        sizes = [stored.group_size for stored in quantized if stored.group_size != -1] or [-1]
+        sizes = [found.group_size for found in quantized if found.group_size != -1] or [-1]
         return Quantization(
             format_name,
-            usual([stored.bits for stored in quantized], self._quantize_config.bits),
+            usual([found.bits for found in quantized], self._quantize_config.bits),
             usual([size or -1 for size in sizes], self._quantize_config.group_size),
-            any(stored.act_order for stored in quantized),
+            any(found.act_order for found in quantized),
         )
 
 

@@ -18,8 +18,8 @@ FORMATS: tuple[Format, ...] = (
 
 def find_linear(store: TensorStore, linear: LinearName, config: QuantizeConfig) -> LazyLinear:
     for find in FORMATS:
-        if stored := find(store, linear, config):
-            return stored
+        if found := find(store, linear, config):
+            return found
     config.require_known()
     raise LoadError(
         f"{store.path} has no weights for {linear.name}; it is incomplete, or belongs to another model"

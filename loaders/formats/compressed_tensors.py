@@ -59,5 +59,5 @@ def find(store: TensorStore, linear: LinearName, config: QuantizeConfig) -> Lazy
 
 
 def _all_asymmetric(config: QuantizeConfig) -> bool:
-    """If so, a layer with no zero-points has lost them, and must not pass for symmetric."""
+    """Whether every layer should have zero-points, so that one with none has lost them."""
     return bool(config.schemes) and not any(scheme.flag("symmetric", True) for scheme in config.schemes)

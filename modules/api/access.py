@@ -77,7 +77,10 @@ class Credentials:
         return self.of_password(name, password) if scheme.lower() == "basic" else set()
 
     def session(self, subject: str) -> str:
-        """It needs no storage, so it outlives a restart. Changing the key or password ends it."""
+        """A signed session token.
+
+        It needs no storage, so it outlives a restart. Changing the key or password ends it.
+        """
         claim = f"{subject.encode().hex()}.{int(time.time()) + SESSION_SECONDS}"
         return f"{claim}.{self._signature(subject, claim)}"
 
@@ -103,7 +106,7 @@ class Credentials:
 
 
 def _same(given: str, expected: str) -> bool:
-    """By digest, which hides the length too."""
+    """Compares two secrets in constant time, by digest, which hides their lengths too."""
     return hmac.compare_digest(*(hashlib.sha256(_bytes(text)).digest() for text in (given, expected)))
 
 

@@ -45,7 +45,7 @@ class HttpError(HalfbyteError):
 
 
 def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """In ASCII, so that even a lone surrogate that an error quotes can be sent."""
+    """A JSON response in ASCII, so that even a lone surrogate that an error quotes can be sent."""
     return Response(json.dumps(body), status, headers, "application/json")
 
 
@@ -92,7 +92,7 @@ def add_error_handlers(app: FastAPI) -> None:
 
 
 def malformed(faults: Sequence[Mapping[str, Any]]) -> RequestError:
-    """From pydantic's list of errors."""
+    """The error for a body that pydantic has refused with these faults."""
     # Each alternative of a union reports its own fault. The deepest is the one that came closest.
     fault = max(faults, key=lambda each: len(each["loc"]))
     path = fault["loc"]

@@ -87,7 +87,7 @@ class Account:
         return {**NEUTRAL, **self.preset[1], **self.preferences.sampling}
 
     def request(self, prompt: str | Chat, **changes: Any) -> Request:
-        """With this user's settings."""
+        """A request with this user's settings."""
         preferences = self.preferences
         request = Request(
             prompt,

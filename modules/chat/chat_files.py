@@ -54,7 +54,7 @@ def to_markdown(tree: Tree, user_name: str, assistant_name: str) -> bytes:
 
 
 def read_chat(file_name: str, data: bytes, user_name: str) -> Tree:
-    """`user_name` helps to tell the speakers of a plain transcript apart."""
+    """The chat in an imported file. `user_name` helps to tell the speakers of a plain transcript apart."""
     with naming_file(file_name):
         text = decode(data)
         is_json = text.lstrip().startswith(("{", "[")) or file_name.lower().endswith(".json")

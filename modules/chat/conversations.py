@@ -76,7 +76,7 @@ class Conversations:
         self._write(account, chat, message)
 
     def edit(self, account: Account, chat: str, message: int, text: str, *, resend: bool) -> None:
-        """In place; or with `resend` as a new version that gets its own reply."""
+        """Edits a message in place, or with `resend` as a new version that gets its own reply."""
         node = self._require_idle(account, chat).node(message)
         if not text.strip() and not node.attachments:
             raise ActionError("A message cannot be empty")
@@ -101,7 +101,10 @@ class Conversations:
         return branch
 
     def remove_last_turn(self, account: Account, chat: str, message: int) -> Node:
-        """`message` is the last one that the tab shows. Returns the user's message that went."""
+        """Removes a chat's last turn.
+
+        `message` is the last one that the tab shows. Returns the user's message that went.
+        """
         tree = self._require_idle(account, chat)
         path = tree.path()
         if not path or path[-1].id != message:

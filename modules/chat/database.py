@@ -30,7 +30,10 @@ MIGRATIONS = (
 
 
 def open_database(path: Path | None) -> sqlite3.Connection:
-    """None keeps it in memory. A file of a later version is refused before anything is written."""
+    """Opens the database and brings it up to date.
+
+    A path of None keeps it in memory. A file of a later version is refused before anything is written.
+    """
     if path is not None:
         path.parent.mkdir(parents=True, exist_ok=True)
         if not path.exists():

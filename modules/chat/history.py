@@ -55,7 +55,7 @@ class History:
         return Tree(chat, row[0], Character(**json.loads(row[1])) if row[1] else None, map(_node, rows))
 
     def create(self, title: str, character: Character | None, nodes: Iterable[Node] = ()) -> str:
-        """`nodes` get new ids; parents come before their children."""
+        """Stores a new chat and gives its id. `nodes` get new ids; parents come before their children."""
         chat, ids, latest = secrets.token_hex(8), {ROOT: ROOT}, 0.0
         described = json.dumps(dataclasses.asdict(character)) if character else None
         with self._database:
@@ -80,7 +80,10 @@ class History:
             self._set(chat, updated=time.time(), deleted=None)
 
     def append(self, chat: str, parent: int, *nodes: Node) -> int:
-        """Each follows the one before, as its chosen version. Returns the last one's id."""
+        """Adds messages to a chat.
+
+        Each follows the one before, as its chosen version. Returns the last one's id.
+        """
         with self._database:
             self._set(chat, updated=time.time(), deleted=None)
             self._change(chat, "parent", parent, chosen=False)

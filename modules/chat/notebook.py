@@ -46,5 +46,5 @@ class Notebooks:
             generation.stop()
 
     async def count(self, text: str) -> int | None:
-        """None with no model awake to count them."""
+        """How many tokens the text has; None with no model awake to count them."""
         return len(await self._engine.tokenize(text)) if self._engine.state == "ready" else None

@@ -25,7 +25,7 @@ def chat_prompt(
     *,
     continue_last: bool = False,
 ) -> tuple[Chat, int]:
-    """Also returns how many old messages were left out here; the engine may drop more."""
+    """The prompt for a chat, and how many old messages it leaves out. The engine may drop more."""
     speaker = speakers(character, preferences)
     instructions = (
         Character(speaker.name, preferences.custom_system_message).filled(speaker.user_name).context

@@ -60,7 +60,10 @@ class Reply:
             self._watchers -= 1
 
     def _details(self) -> dict[str, Any]:
-        """No `ending` on a message that nothing is writing means that the server died."""
+        """What is stored beside the reply.
+
+        No `ending` on a message that nothing is writing means that the server died.
+        """
         details = self.generation.details()
         return {
             "model": "",

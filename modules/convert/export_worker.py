@@ -39,13 +39,13 @@ class Region:
 def start_worker() -> None:
     """Has a worker ignore Ctrl-C, since its parent decides when to stop, and end with that parent."""
 
-    def outlive_nobody() -> None:
+    def exit_with_parent() -> None:
         if parent := multiprocessing.parent_process():
             parent.join()
             os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=outlive_nobody, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
 
 
 def write_piece(

@@ -75,7 +75,7 @@ def output_folder(out: Path, sources: Iterable[Path], force: bool = False) -> It
 
 
 def _flush(folder: Path) -> None:
-    """Without this, a power cut could leave the new name on files that were never written."""
+    """Syncs a folder's files, or a power cut could leave its new name on files that were never written."""
     for path in folder.rglob("*"):
         if path.is_file():
             with path.open("r+b") as file:

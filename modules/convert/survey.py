@@ -25,16 +25,16 @@ class LinearFacts:
 def survey(model: Checkpoint, replacements: Mapping[str, QuantizedWeight] | None = None) -> list[LinearFacts]:
     """The blocks' linears, and any other that is quantized. It reads no stored codes."""
     blocks, layers = set(model.block_linears()), []
-    for linear, stored in model.linears.items():
+    for linear, found in model.linears.items():
         if replacements is not None and (weight := replacements.get(linear.name)) is not None:
             assert weight.shape == (linear.out_features, linear.in_features)
             bits, zeros = weight.bits, weight.zeros
             group_size: int | None = -1 if len(zeros) == 1 else weight.group_size
             act_order = bool((weight.input_groups().diff() < 0).any())
-        elif stored.read_zeros:
-            bits, group_size, act_order = stored.bits, stored.group_size, stored.act_order
+        elif found.read_zeros:
+            bits, group_size, act_order = found.bits, found.group_size, found.act_order
             with model.store.naming_damage(linear.name):
-                zeros = stored.read_zeros()
+                zeros = found.read_zeros()
         else:
             layers += [LinearFacts(linear)] if linear in blocks else []
             continue

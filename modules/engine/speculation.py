@@ -89,7 +89,7 @@ class PromptLookup:
             self._copy = Match(match.length + hits, match.source + hits, match.position + hits)
 
     def _longest_match(self) -> Match:
-        """If there is none, its source is the sequence's end."""
+        """The latest longest match of the sequence's last tokens. If there is none, its source is the end."""
         tokens = self._sequence.tokens
         data, width = tokens.tobytes(), tokens.itemsize
         matched, end = 0, len(data)

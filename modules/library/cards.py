@@ -31,7 +31,7 @@ class Character:
         return replace(self, context=fill(self.context), greeting=fill(self.greeting), user_name=user)
 
     def document(self) -> Document:
-        """In text-generation-webui's words, so that it reads our files too."""
+        """The character's fields in text-generation-webui's words, so that it reads our files too."""
         fields = {"name": self.name, "greeting": self.greeting, "context": self.context}
         return {key: value for key, value in (fields | {"your_name": self.user_name}).items() if value}
 

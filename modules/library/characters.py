@@ -20,7 +20,7 @@ class Characters:
         return list(self._files.entries())
 
     def get(self, name: str) -> Character:
-        """By its name, or by its file's stem as text-generation-webui's clients give it."""
+        """A character by its name, or by its file's stem as text-generation-webui's clients give it."""
         return self._find(name)[1]
 
     def picture(self, name: str) -> Path | None:
@@ -59,7 +59,10 @@ class Characters:
         return name
 
     def _find(self, name: str) -> tuple[Path, Character]:
-        """It has the name that it is listed by, which has a number if another file holds the same one."""
+        """A character and its file.
+
+        It has the name that it is listed by, which has a number if another file holds the same one.
+        """
         entries = self._files.entries()
         by_stem = (listed for listed, (path, _) in entries.items() if path.stem == name)
         listed = name if name in entries else next(by_stem, None)

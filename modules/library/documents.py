@@ -63,7 +63,7 @@ def replace_lone_surrogates(text: str) -> str:
 
 
 def one_line(text: str) -> str:
-    """For a name or a title, which has to survive in a page's attributes and fields."""
+    """The text on one line, for a name or a title that has to survive in a page's fields."""
     return " ".join(re.sub(r"[\x00-\x1f\x7f]", " ", replace_lone_surrogates(text)).split())
 
 

@@ -51,7 +51,7 @@ class Preferences:
 
 
 def load_defaults(file: Path | None, user_data: Path) -> Preferences:
-    """From the named file, or else the one in the user-data folder. We never write to either."""
+    """The default settings, from `file` or the one in the user-data folder. Neither is ever written."""
     usual = (user_data / name for name in ("settings.yaml", "settings.json"))
     file = file or next((path for path in usual if path.is_file()), None)
     if file is None:

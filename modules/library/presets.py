@@ -60,7 +60,7 @@ class Presets:
         return dict(presets[name])
 
     def save(self, name: str, values: Document) -> None:
-        """It hides a built-in preset of the same name until it is deleted."""
+        """Saves a preset. It hides a built-in preset of the same name until it is deleted."""
         self._files.save(name, {"name": name, **sampler_values(values)})
 
     def is_saved(self, name: str) -> bool:

@@ -61,8 +61,8 @@ def checkpoint_footprint(
 ) -> Footprint:
     """The memory that a checkpoint takes once loaded. `rounding` applies to a float model's layers."""
     blocks, sizes = set(checkpoint.block_linears()), {}
-    for linear, stored in checkpoint.linears.items():
-        bits, group_size = stored.bits, stored.group_size
+    for linear, found in checkpoint.linears.items():
+        bits, group_size = found.bits, found.group_size
         if rounding and linear in blocks:
             bits, group_size = rounding.bits, rounding.group_size
         elif round_head and linear == checkpoint.head and group_size is None:

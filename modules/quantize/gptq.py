@@ -69,7 +69,10 @@ def _act_order(weight: Tensor, hessian: Tensor, static: bool, damping: float) ->
 
 @dataclass(frozen=True, slots=True)
 class _Solver:
-    """Its `values` are [inputs, outputs], with the inputs in the order of rounding."""
+    """Rounds a matrix with error feedback.
+
+    Its `values` are [inputs, outputs], with the inputs in the order of rounding.
+    """
 
     scheme: Scheme
     feedback: Feedback

@@ -39,7 +39,7 @@ class Jobs:
         return [job for job, _ in self._jobs.values()]
 
     def start(self, title: str, work: Callable[[Job], Awaitable[str]]) -> Job:
-        """`work` returns the outcome as a sentence. The jobs that have ended make way."""
+        """Starts a job. `work` returns the outcome as a sentence. The jobs that have ended make way."""
         self._jobs = {id: entry for id, entry in self._jobs.items() if not entry[1].done()}
         if any(job.title == title for job in self.listing()):
             raise ActionError(f"Already under way: {title}")
@@ -50,7 +50,7 @@ class Jobs:
         return job
 
     def cancel(self, id: int) -> None:
-        """Or dismisses it, if it has ended."""
+        """Cancels a job, or dismisses it if it has ended."""
         if id in self._jobs:
             job, task = self._jobs[id]
             if task.done():

@@ -19,7 +19,7 @@ class ModelJobs:
         self._models = models
 
     def load(self, name: str, choices: Document | None = None) -> Job:
-        """`choices` are remembered if the model loads with them."""
+        """Starts a load. `choices` are remembered if the model loads with them."""
         self._models.folder_of(name)
         parsed = choices and {key: _parse_choice(choices, key) for key in choices}
         return self.jobs.start(f"Load {name}", lambda job: self._load(name, parsed))

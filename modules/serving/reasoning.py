@@ -14,7 +14,10 @@ class ReasoningSplit:
 
 
 def split_reasoning(text: str) -> ReasoningSplit:
-    """Some templates write the opening tag themselves, so a closing tag on its own line counts too."""
+    """Splits a reply into its reasoning and its answer.
+
+    Some templates write the opening tag themselves, so a closing tag on its own line counts too.
+    """
     if opening := REASONING_START.match(text):
         reasoning, closing, answer = text[opening.end() :].partition(f"</{opening[1]}>")
         return ReasoningSplit(reasoning.strip(), answer.lstrip(), not closing)

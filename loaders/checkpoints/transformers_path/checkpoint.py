@@ -32,12 +32,10 @@ class TransformersCheckpoint(Checkpoint):
         super().__init__(source, quantize_config)
         store = self.store
         self.hf_config = hf_config
-        self._stored_paths = {name[: match.start()] for name in store for match in re.finditer(r"\.|$", name)}
+        self._file_names = {name[: match.start()] for name in store for match in re.finditer(r"\.|$", name)}
         model = build_meta_model(hf_config)
         self._base = f"{model.base_model_prefix}."
-        self._prefix = next(
-            (one for one in (*TEXT_PREFIXES, self._base) if one[:-1] in self._stored_paths), ""
-        )
+        self._prefix = next((one for one in (*TEXT_PREFIXES, self._base) if one[:-1] in self._file_names), "")
         self._separate_experts(model)
 
         names = {module: name for name, module in model.named_modules()}
@@ -48,11 +46,11 @@ class TransformersCheckpoint(Checkpoint):
         self.head_module = names[model.get_output_embeddings()]
         self.token_module = names[model.get_input_embeddings()]
         self.tied = bool(getattr(hf_config, "tie_word_embeddings", False))
-        self.token_table, head = self._stored(self.token_module), self._stored(self.head_module)
+        self.token_table, head = self._file_name(self.token_module), self._file_name(self.head_module)
         self._head_bias = f"{head}.bias"
         if self.tied and not any(name.startswith(f"{head}.") and name != self._head_bias for name in store):
             head = self.token_table
-        elif self.tied and self.token_table not in self._stored_paths:
+        elif self.tied and self.token_table not in self._file_names:
             self.token_table = head
 
         self.linear_modules: dict[str, LinearName] = {}
@@ -60,8 +58,8 @@ class TransformersCheckpoint(Checkpoint):
             if isinstance(module, nn.Linear | Conv1D):
                 transposed = isinstance(module, Conv1D)
                 outputs, inputs = module.weight.shape[:: -1 if transposed else 1]
-                stored = head if name == self.head_module else self._stored(name)
-                self.linear_modules[name] = LinearName(stored, outputs, inputs, transposed)
+                in_file = head if name == self.head_module else self._file_name(name)
+                self.linear_modules[name] = LinearName(in_file, outputs, inputs, transposed)
         self.head = self.linear_modules[self.head_module]
         self._find_linears(self.linear_modules.values())
         self.plain_tensors = self._check_plain_tensors(model)  # the file's names, by the meta model's
@@ -94,18 +92,18 @@ class TransformersCheckpoint(Checkpoint):
         sizes = {name: math.prod(self.store[name].shape) for name in self.plain_tensors.values()}
         return 4 * sum(sizes.values()) - 2 * sizes[f"{self.token_table}.weight"]
 
-    def _stored(self, name: str) -> str:
+    def _file_name(self, name: str) -> str:
         """The file's spelling of a meta model's name, or the usual one if the file has none."""
         if name.startswith(self._base):
             name = self._prefix + name.removeprefix(self._base)
         spellings = (name, name.replace(".mlp.", ".block_sparse_moe."), f"language_model.{name}")
-        return next((one for one in spellings if one in self._stored_paths), name)
+        return next((one for one in spellings if one in self._file_names), name)
 
     def _separate_experts(self, model: Any) -> None:
         for name, module in list(model.named_modules()):
             if name.endswith("experts") and is_plain_mixture(module):
                 for naming in NAMINGS:
-                    if self._stored(f"{name}.0.{naming[0]}") in self._stored_paths:
+                    if self._file_name(f"{name}.0.{naming[0]}") in self._file_names:
                         model.set_submodule(name, Experts(module, naming))
 
     def _check_plain_tensors(self, model: Any) -> dict[str, str]:
@@ -116,11 +114,13 @@ class TransformersCheckpoint(Checkpoint):
         found = {}
         for name, tensor in model.state_dict().items():
             module = name.rpartition(".")[0]
-            stored = (
-                f"{self.token_table}.weight" if name == f"{self.token_module}.weight" else self._stored(name)
+            in_file = (
+                f"{self.token_table}.weight"
+                if name == f"{self.token_module}.weight"
+                else self._file_name(name)
             )
-            if module not in self.linear_modules and (tensor.is_meta or stored in self.store):
-                dtypes = FLOAT_TYPES if tensor.is_meta else [self.store[stored].dtype]
-                self.store.expect(stored, *tensor.shape, dtypes=dtypes)
-                found[name] = stored
+            if module not in self.linear_modules and (tensor.is_meta or in_file in self.store):
+                dtypes = FLOAT_TYPES if tensor.is_meta else [self.store[in_file].dtype]
+                self.store.expect(in_file, *tensor.shape, dtypes=dtypes)
+                found[name] = in_file
         return found

@@ -37,7 +37,10 @@ def add_access_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def access_settings(args: argparse.Namespace, host: str | None, exposed: bool) -> Access:
-    """`host` is the address, if one was named. An `exposed` server is meant for other machines too."""
+    """Who may use the server, from the flags.
+
+    `host` is the address, if one was named. An `exposed` server is meant for other machines too.
+    """
     accounts = {} if args.gradio_auth is None else _accounts(args.gradio_auth, "--gradio-auth")
     if (path := args.gradio_auth_path) is not None:
         accounts |= _accounts(read_text(path), str(path))

@@ -52,7 +52,7 @@ class Heartbeat:
             self._report(f"{name} has {'stopped' if parted else 'failed (its log has the cause)'}", parted)
 
     def _count(self) -> None:
-        """In beats and not by the clock, so that a process that was itself suspended blames nobody."""
+        """Counts missed beats, and not seconds, so that a process that was itself suspended blames nobody."""
         while not self.ended.wait(BEAT_SECONDS):
             for rank in self._missed:
                 self._missed[rank] += 1

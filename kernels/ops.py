@@ -1,5 +1,6 @@
 """The fused operations that a model is written in. They are plain data; a backend gives them meaning."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -91,7 +92,7 @@ class Normalize:
 class Attention:
     """Norms and rotates queries and keys, appends keys and values to this op's own pages, and attends.
 
-    It may overwrite `qkv`.
+    It may overwrite `qkv`. Raises ValueError for a soft cap or sinks that make no sense.
     """
 
     qkv: Buffer  # heads queries, then kv_heads keys, then kv_heads values, each head_dim wide
@@ -104,6 +105,16 @@ class Attention:
     query_norm: Norm | None = None  # over one head, before the rotation
     key_norm: Norm | None = None
     window: int | None = None  # a token sees this many tokens, itself included
+    softcap: float | None = None  # a scaled score s becomes softcap * tanh(s / softcap)
+    sinks: Tensor | None = (
+        None  # [heads]: one more logit in each softmax, not scaled or capped, with no value
+    )
+
+    def __post_init__(self) -> None:
+        if self.softcap is not None and not 0 < self.softcap < math.inf:
+            raise ValueError(f"a soft cap on scores must be positive and finite, not {self.softcap}")
+        if self.sinks is not None and self.sinks.shape != (self.heads,):
+            raise ValueError(f"sinks of shape {list(self.sinks.shape)} do not suit {self.heads} heads")
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -135,6 +135,8 @@ class CpuProgram:
             rotary.interleaved,
             _norm(op.query_norm),
             _norm(op.key_norm),
+            op.softcap or 0.0,
+            None if op.sinks is None else _bytes(op.sinks.float()),
         )
 
     def _pair(self, buffer: Buffer) -> tuple[NDArray[Any], int]:

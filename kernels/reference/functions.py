@@ -78,5 +78,10 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, op: Attention) -> Tens
     distance = positions[-len(queries) :, None] - positions
     hidden = (distance < 0) | (distance >= (op.window or len(keys)))
     scores = torch.einsum("qhd,khd->hqk", queries, keys) * op.scale
-    weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+    if op.softcap is not None:
+        scores = op.softcap * torch.tanh(scores / op.softcap)
+    scores = scores.masked_fill(hidden, -torch.inf)
+    if op.sinks is not None:
+        scores = torch.cat([scores, op.sinks.float()[:, None, None].expand(-1, len(queries), 1)], -1)
+    weights = scores.softmax(-1)[..., : len(keys)]
     return torch.einsum("hqk,khd->qhd", weights, values).flatten(1)

@@ -47,6 +47,8 @@ def attend(program, op, sequences, chunk):
         {"rotary": rotary(16, magnitude=1.2), "window": 40},
         {"window": 1},
         {"rotary": rotary(16), "query_norm": random_norm("rms", 32), "key_norm": random_norm("rms", 32)},
+        {"softcap": 1.5, "window": 290},
+        {"sinks": torch.tensor([-torch.inf, -2, 0, 3, 6, 200]), "softcap": 50.0},
     ],
 )
 def test_attention_matches_the_reference(backend, options):
@@ -57,9 +59,9 @@ def test_attention_matches_the_reference(backend, options):
     assert relative_error(torch.cat(actual), torch.cat(expected)) < 2e-3
 
 
-@pytest.mark.parametrize("window", [None, 270])
-def test_a_row_is_bit_identical_in_any_chunk_batch_and_team(make_backend, window):
-    op = attention_op(rotary=rotary(16), window=window)
+@pytest.mark.parametrize("options", [{}, {"window": 270}, {"softcap": 4.0, "sinks": torch.arange(6.0)}])
+def test_a_row_is_bit_identical_in_any_chunk_batch_and_team(make_backend, options):
+    op = attention_op(rotary=rotary(16), **options)
     qkv, other = torch.randn(560, op.qkv.width) * 2, torch.randn(90, op.qkv.width)
     [whole] = attend(make_backend(threads=1).compile([op], LIMITS), op, [qkv], 600)
     for threads, chunk in [(2, 1), (3, 5), (1, 77)]:
@@ -67,8 +69,9 @@ def test_a_row_is_bit_identical_in_any_chunk_batch_and_team(make_backend, window
         assert torch.equal(attend(program, op, [other, qkv], chunk)[1], whole)
 
 
-def test_what_an_earlier_sequence_left_in_a_page_is_never_read(backend):
-    op = attention_op()
+@pytest.mark.parametrize("softcap", [None, 4.0])
+def test_what_an_earlier_sequence_left_in_a_page_is_never_read(backend, softcap):
+    op = attention_op(softcap=softcap)
     program, qkv = backend.compile([op], LIMITS), torch.randn(45, op.qkv.width)
     [fresh] = attend(program, op, [qkv], 7)
     attend(program, op, [torch.full((320, op.qkv.width), torch.nan)] * 4, 160)

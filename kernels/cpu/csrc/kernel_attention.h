@@ -65,6 +65,12 @@ struct Range {
     int first, end;
 };
 
+// cap * tanh(score / cap), over whole vectors. tanh u is 1 - 2 / (e^2u + 1).
+void cap_scores(float* scores, Range computed, float cap) {
+    for (int i = computed.first; i < computed.end; i += kLanes)
+        store(scores + i, cap - 2 * cap / (exponential(load<Floats>(scores + i) * (2 / cap)) + 1.f));
+}
+
 // Turns scores into softmax weights over `seen`, and into zeros over the rest of `computed`, which is whole
 // vectors. Writes the largest score and the sum of weights to `summary`.
 HALFBYTE_INLINE void weigh_scores(float* scores, Range computed, Range seen, float* summary) {
@@ -137,9 +143,12 @@ void attend_segment(const Attention& op, const QueryTile& tile, int segment, con
                         {scores[0] + page * kPageTokens, kSegmentTokens}, false,
                         order.ahead_of(page - first_page, 0));
     }
+    const Range computed{first_page * kPageTokens, end_page * kPageTokens};
+    if (op.softcap > 0)
+        for (int q = 0; q < count; ++q) cap_scores(scores[q], computed, op.softcap);
     for (int q = 0; q < count; ++q)
-        weigh_scores(scores[q], {first_page * kPageTokens, end_page * kPageTokens},
-                     seen_by(op, tile, first_query + q, base), parts + q * stride + padded);
+        weigh_scores(scores[q], computed, seen_by(op, tile, first_query + q, base),
+                     parts + q * stride + padded);
     // Only tokens that this sequence wrote are read: a stale infinity times a zero weight would be NaN.
     for (int page = first_page; page < end_page; ++page) {
         const int first = std::max(any.first, page * kPageTokens),
@@ -182,8 +191,11 @@ void finish_tile(const Attention& op, const QueryTile& tile, float* states, int 
         float* state = states + q * op.state_floats();
         for (size_t part = 1; part < size_t(parts); ++part)
             merge_state(op, state + part * count * op.state_floats(), state);
-        float* out = op.out.row(tile.first_row + q / heads) + (tile.kv_head * heads + q % heads) * dim;
-        const float inverse = 1 / state[op.padded_dim() + 1];
+        const int head = tile.kv_head * heads + q % heads;
+        float* out = op.out.row(tile.first_row + q / heads) + head * dim;
+        float total = state[op.padded_dim() + 1];
+        if (!op.sinks.empty()) total += exponential(splat(op.sinks[head] - state[op.padded_dim()]))[0];
+        const float inverse = 1 / total;
         for (int i = 0; i < dim; ++i) out[i] = state[i] * inverse;
     }
 }

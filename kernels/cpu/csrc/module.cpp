@@ -182,11 +182,11 @@ PyObject* add_normalize(PyObject* arguments) {
 }
 
 PyObject* add_attention(PyObject* arguments) {
-    PyObject *handle, *qkv, *out, *rotary, *query_norm, *key_norm;
+    PyObject *handle, *qkv, *out, *rotary, *query_norm, *key_norm, *sinks;
     int heads, kv_heads, dim, window, pairs, interleaved;
-    float scale;
-    parse(arguments, "OOOiiifiOipOO", &handle, &qkv, &out, &heads, &kv_heads, &dim, &scale, &window, &rotary,
-          &pairs, &interleaved, &query_norm, &key_norm);
+    float scale, softcap;
+    parse(arguments, "OOOiiifiOipOOfO", &handle, &qkv, &out, &heads, &kv_heads, &dim, &scale, &window,
+          &rotary, &pairs, &interleaved, &query_norm, &key_norm, &softcap, &sinks);
     require(kv_heads > 0 && heads >= kv_heads && heads % kv_heads == 0, "KV heads do not divide the heads");
     require(0 < dim && dim <= kMaxHeadDim, "the CPU kernels take heads of at most 512 dimensions");
     require(0 <= pairs && 2 * pairs <= dim && window > 0, "a rotation or a window is out of range");
@@ -203,7 +203,10 @@ PyObject* add_attention(PyObject* arguments) {
                  pairs,
                  bool(interleaved),
                  parse_norm(query_norm, dim),
-                 parse_norm(key_norm, dim)};
+                 parse_norm(key_norm, dim),
+                 softcap,
+                 copy_of<float>(sinks)};
+    require(op.sinks.empty() || op.sinks.size() == size_t(heads), "there is not one sink for each head");
     require(op.qkv.width == (heads + 2 * kv_heads) * dim && op.out.width == heads * dim,
             "attention's buffers have the wrong width");
     owner.program.ops.emplace_back(std::move(op));

@@ -110,7 +110,9 @@ struct Attention {
     int rotary_pairs;
     bool rotary_interleaved;
     Norm query_norm, key_norm;
-    half* cache = nullptr;  // this op's part of page 0
+    float softcap;             // 0 is none
+    std::vector<float> sinks;  // one for each head, or none
+    half* cache = nullptr;     // this op's part of page 0
     size_t page_stride = 0;
 
     int padded_dim() const { return int(round_up(head_dim, kPanel)); }

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 
+THREADS = 128  # in a block of a product or of attention
 TILE = 128  # outputs in a tile, and inputs in a stage (csrc/weights.cuh)
 SPAN_BYTES = 3 * TILE  # a tile's scales and zero-points
 BITS = (4, 8)
 MMA_ROWS = (8, 16, 32, 64)
 GEMV_ROWS = (1, 4)
-SHARED_HEADS = (1, 4)
+HEAD_WIDTHS = (64, 128, 256, 512)  # that attention for prompts is compiled for
 OLDEST_CAPABILITY = 75
 MMA_CAPABILITY = 80
 MOST_SHARED_BYTES = 99 * 1024  # for one block, on the smallest cards with mma (sm_86, sm_89, sm_120)
@@ -68,14 +69,49 @@ def dequantize_variant(bits: int) -> Variant:
     return Variant("dequantize.cu", (("BITS", bits),))
 
 
-def attend_variant(heads: int) -> Variant:
-    return Variant("attend.cu", (("HEADS", heads),))
+@dataclass(frozen=True, slots=True)
+class DecodeKernel:
+    """Attention for single rows."""
+
+    variant: Variant
+    heads: int  # in a block
+    lanes: int  # that share a token
+    shared_bytes: int
+
+
+def decode_kernel(width: int, grouped: bool) -> DecodeKernel:
+    heads, dimensions = (4, 16) if width > 256 else (4 if grouped else 1, 8)
+    lanes = max(4, 1 << ((width - 1) // dimensions).bit_length())
+    variant = Variant("attend.cu", (("HEADS", heads), ("DIMS", dimensions)))
+    return DecodeKernel(variant, heads, lanes, heads * (2 * width + THREADS // lanes * 4 * (width + 4)))
+
+
+@dataclass(frozen=True, slots=True)
+class PromptKernel:
+    """Attention for many rows of a sequence."""
+
+    variant: Variant
+    queries: int  # in a block
+    shared_bytes: int
+
+
+def prompt_kernel(width: int, capability: int) -> PromptKernel:
+    """The tiles are as large as registers allow, and on sm_75 as its 64 KB of shared memory does."""
+    width, plain = min(size for size in HEAD_WIDTHS if size >= width), capability < MMA_CAPABILITY
+    if plain:
+        tokens, slices = {64: (64, 1), 128: (32, 1), 256: (32, 2), 512: (16, 4)}[width]
+    else:
+        tokens, slices = {64: (64, 1), 128: (64, 1), 256: (32, 1), 512: (32, 2)}[width]
+    macros = (("WIDTH", width), ("TOKENS", tokens), ("SLICES", slices), ("PLAIN", int(plain)))
+    return PromptKernel(Variant("prompt.cu", macros), 64 // slices, 2 * width * (64 // slices + 2 * tokens))
 
 
 def variants_for(capability: int) -> list[Variant]:
     """All that a card of this compute capability (86 for sm_86) may launch."""
     fused = [fused_kernel(bits, rows).variant for bits in BITS for rows in fused_rows(capability)]
-    return [ROWS, APPEND, *map(attend_variant, SHARED_HEADS), *map(dequantize_variant, BITS), *fused]
+    decode = [decode_kernel(*shape).variant for shape in ((128, False), (128, True), (512, True))]
+    prompts = [prompt_kernel(width, capability).variant for width in HEAD_WIDTHS]
+    return [ROWS, APPEND, *decode, *prompts, *map(dequantize_variant, BITS), *fused]
 
 
 def _inlined(name: str, seen: set[str]) -> str:

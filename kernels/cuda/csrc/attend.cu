@@ -1,23 +1,27 @@
-// Paged attention for single rows, split along the sequence. Needs HEADS, the query heads that share one reading of
-// their keys and values. The layouts are those of append.cu, and width is at most 256.
+// Paged attention for single rows, split along the sequence. It converts its own queries, and appends the new keys
+// and values. Needs HEADS, the query heads that share one reading of their keys and values, and DIMS, the dimensions
+// that a lane takes: 8, or 16 for a width above 256.
 //
 // The grid is (splits, kv_heads * blocks of HEADS, jobs). It does not depend on any length, so a CUDA graph can hold
 // it: blocks that a short sequence does not need leave at once. In a block, each team of `lanes` lanes takes every
-// so-manyth token, 8 dimensions to a lane, and keeps a running softmax.
-#include "reduce.cuh"
+// so-manyth token, and keeps a running softmax.
+#include "heads.cuh"
+#include "softmax.cuh"
 
 constexpr int kThreads = 128;
-constexpr int kPageTokens = 32;
-constexpr int kLeastTokens = 64;  // fewer are not worth a block
-constexpr int kAtOnce = 4;        // tokens that a team has in flight
-constexpr float kLowest = -1e30f, kHidden = -3e38f;  // finite, so that their differences are too
+constexpr int kLeastTokens = 64;      // fewer are not worth a block
+constexpr int kChunks = DIMS / 8;     // of 16 bytes
+constexpr int kAtOnce = 4 / kChunks;  // tokens that a team has in flight
 
-DEVICE void to_floats(float (&values)[8], uint4 halves) {
-    const unsigned pairs[4] = {halves.x, halves.y, halves.z, halves.w};
+DEVICE void to_floats(float (&values)[DIMS], const uint4 (&chunks)[kChunks]) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        const float2 pair = pair_to_floats(pairs[i]);
-        values[2 * i] = pair.x, values[2 * i + 1] = pair.y;
+    for (int c = 0; c < kChunks; ++c) {
+        const unsigned pairs[4] = {chunks[c].x, chunks[c].y, chunks[c].z, chunks[c].w};
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            const float2 pair = pair_to_floats(pairs[i]);
+            values[8 * c + 2 * i] = pair.x, values[8 * c + 2 * i + 1] = pair.y;
+        }
     }
 }
 
@@ -35,19 +39,19 @@ struct Partial {
         peak = top;
     }
 
-    DEVICE void write_result(float* head, int d, int head_dim) const {
-        const float values[4] = {sums.x, sums.y, sums.z, sums.w}, inverse = 1 / total;
+    DEVICE void write_result(float* head, int d, int head_dim, float factor) const {
+        const float values[4] = {sums.x, sums.y, sums.z, sums.w};
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-            if (d + i < head_dim) store<float>(head + d + i, values[i] * inverse);
+            if (d + i < head_dim) store<float>(head + d + i, values[i] * factor);
     }
 };
 
-// A job is a row (-1 in padding), its position, where its pages start in `page_table`, and an unused word.
-extern "C" __global__ void __launch_bounds__(kThreads, HEADS == 1 ? 4 : 3)
-    attend(const int* jobs, const int* page_table, const unsigned short* queries, const unsigned short* cache,
-           float* out, int heads, int kv_heads, int head_dim, int width, int lanes, int window, float scale,
-           float* partials, int* tickets) {
+// A job is a row (-1 in padding), its position, where its pages start in `page_table`, and the position of its
+// sequence's first new token.
+extern "C" __global__ void __launch_bounds__(kThreads, HEADS == 1 ? 4 : DIMS == 8 ? 3 : 2)
+    attend(const int* jobs, const int* page_table, float* out, int lanes, float* partials, int* tickets,
+           SOFTMAX_PARAMETERS, HEAD_PARAMETERS) {
     const int4 job = load<int4>(jobs + 4 * blockIdx.z);
     if (job.x < 0) return;
     const int length = min(job.y + 1, window), splits = gridDim.x;
@@ -57,38 +61,59 @@ extern "C" __global__ void __launch_bounds__(kThreads, HEADS == 1 ? 4 : 3)
     const int begin = job.y + 1 - length + blockIdx.x * share, end = min(begin + share, job.y + 1);
 
     const int group = heads / kv_heads, kv_head = blockIdx.y % kv_heads, in_group = blockIdx.y / kv_heads * HEADS;
-    const int live_heads = min(HEADS, group - in_group);
-    const long long first_head = (long long)job.x * heads + kv_head * group + in_group;
-    const int teams = kThreads / lanes, team = threadIdx.x / lanes, d = threadIdx.x % lanes * 8;
+    const int live_heads = min(HEADS, group - in_group), first_head = kv_head * group + in_group;
+    const int teams = kThreads / lanes, team = threadIdx.x / lanes, d = threadIdx.x % lanes * DIMS;
+    const int* const pages = page_table + job.z;
 
-    float q[HEADS][8], sums[HEADS][8] = {}, peaks[HEADS], totals[HEADS] = {};
+    // A block appends every new token that it is to read, so it waits for no other. Blocks that read the same token
+    // all write the same bits.
+    unsigned short* const queries = reinterpret_cast<unsigned short*>(shared_memory());
+    const int first_new = max(begin, job.w);
+#pragma unroll 1
+    for (int item = threadIdx.x / 32; item < live_heads + 2 * max(0, end - first_new); item += kThreads / 32) {
+        int position = job.y, head = first_head + item;
+        unsigned short* to = queries + item * width;
+        if (item >= live_heads) {
+            const int in_slot = (item - live_heads) % 2 * kv_heads + kv_head;
+            position = first_new + (item - live_heads) / 2, head = heads + in_slot;
+            to = cache + (slot_of(pages, position) * 2 * kv_heads + in_slot) * width;
+        }
+        convert_head(to, job.x - (job.y - position), position, head, HEAD_ARGUMENTS);
+    }
+    __syncthreads();  // the queries, keys and values are in place
+
+    float q[HEADS][DIMS], sums[HEADS][DIMS] = {}, peaks[HEADS], totals[HEADS] = {};
 #pragma unroll
     for (int h = 0; h < HEADS; ++h) {
-        to_floats(q[h], h < live_heads && d < width ? load<uint4>(queries + (first_head + h) * width + d) : uint4{});
+        uint4 chunks[kChunks];
+#pragma unroll
+        for (int c = 0; c < kChunks; ++c)
+            chunks[c] = h < live_heads && d + 8 * c < width ? load<uint4>(queries + h * width + d + 8 * c) : uint4{};
+        to_floats(q[h], chunks);
         peaks[h] = kLowest;
     }
-    scale *= 1.44269504f;  // scores are in powers of two
 
 #pragma unroll 1
     for (int first = begin; first < end; first += kAtOnce * teams) {
-        uint4 keys[kAtOnce], values[kAtOnce];
+        uint4 keys[kAtOnce][kChunks], values[kAtOnce][kChunks];
 #pragma unroll
         for (int u = 0; u < kAtOnce; ++u) {
             // Past the end a team reads the last token again, with no weight: a stale slot might hold a NaN.
-            const unsigned token = min(first + u * teams + team, end - 1);
-            const long long page = load<int>(page_table + job.z + token / kPageTokens);
-            const long long slot = page * kPageTokens + token % kPageTokens;
-            const unsigned short* key = cache + (slot * 2 * kv_heads + kv_head) * width + min(d, width - 8);
-            keys[u] = load<uint4>(key), values[u] = load<uint4>(key + kv_heads * width);
+            const long long slot = slot_of(pages, min(first + u * teams + team, end - 1));
+#pragma unroll
+            for (int c = 0; c < kChunks; ++c) {
+                const unsigned short* key = cache + (slot * 2 * kv_heads + kv_head) * width + min(d + 8 * c, width - 8);
+                keys[u][c] = load<uint4>(key), values[u][c] = load<uint4>(key + kv_heads * width);
+            }
         }
-        float scores[kAtOnce][HEADS] = {}, floats[8];
+        float scores[kAtOnce][HEADS] = {}, floats[DIMS];
 #pragma unroll
         for (int u = 0; u < kAtOnce; ++u) {
             to_floats(floats, keys[u]);
 #pragma unroll
             for (int h = 0; h < HEADS; ++h)
 #pragma unroll
-                for (int i = 0; i < 8; ++i) scores[u][h] += q[h][i] * floats[i];
+                for (int i = 0; i < DIMS; ++i) scores[u][h] += q[h][i] * floats[i];
         }
 #pragma unroll 1
         for (int distance = lanes / 2; distance; distance /= 2)
@@ -96,18 +121,19 @@ extern "C" __global__ void __launch_bounds__(kThreads, HEADS == 1 ? 4 : 3)
             for (int u = 0; u < kAtOnce; ++u)
 #pragma unroll
                 for (int h = 0; h < HEADS; ++h) scores[u][h] += shuffle_xor(scores[u][h], distance);
+        to_logits(scores, scale, softcap);
 #pragma unroll
         for (int h = 0; h < HEADS; ++h) {
             float peak = peaks[h];
 #pragma unroll
             for (int u = 0; u < kAtOnce; ++u) {
-                scores[u][h] = first + u * teams + team < end ? scores[u][h] * scale : kHidden;
+                if (first + u * teams + team >= end) scores[u][h] = kHidden;
                 peak = fmaxf(peak, scores[u][h]);
             }
             const float fade = exp2f(peaks[h] - peak);
             peaks[h] = peak, totals[h] *= fade;
 #pragma unroll
-            for (int i = 0; i < 8; ++i) sums[h][i] *= fade;
+            for (int i = 0; i < DIMS; ++i) sums[h][i] *= fade;
         }
 #pragma unroll
         for (int u = 0; u < kAtOnce; ++u) {
@@ -117,25 +143,28 @@ extern "C" __global__ void __launch_bounds__(kThreads, HEADS == 1 ? 4 : 3)
                 const float weight = exp2f(scores[u][h] - peaks[h]);
                 totals[h] += weight;
 #pragma unroll
-                for (int i = 0; i < 8; ++i) sums[h][i] += weight * floats[i];
+                for (int i = 0; i < DIMS; ++i) sums[h][i] += weight * floats[i];
             }
         }
     }
 
     // The teams' partials meet in shared memory, [team][head], and then the splits' in `partials`, [split][head].
     const int stride = width + 4, quads = width / 4;
-    float* const shared = reinterpret_cast<float*>(shared_memory());
+    float* const shared = reinterpret_cast<float*>(queries + HEADS * width);
 #pragma unroll
     for (int h = 0; h < HEADS; ++h) {
         float* to = shared + (team * HEADS + h) * stride;
-        if (d < width) {
-            store<float4>(to + d, {sums[h][0], sums[h][1], sums[h][2], sums[h][3]});
-            store<float4>(to + d + 4, {sums[h][4], sums[h][5], sums[h][6], sums[h][7]});
-        }
+#pragma unroll
+        for (int i = 0; i < DIMS; i += 4)
+            if (d + i < width) store<float4>(to + d + i, {sums[h][i], sums[h][i + 1], sums[h][i + 2], sums[h][i + 3]});
         if (d == 0) store<float4>(to + width, {peaks[h], totals[h], 0, 0});
     }
     __syncthreads();
 
+    const auto write_result = [&](const Partial& partial, int head, int at) {
+        const float factor = normalizer(partial.peak, partial.total, sinks, head);
+        partial.write_result(out + ((long long)job.x * heads + head) * head_dim, at, head_dim, factor);
+    };
     const int ticket = blockIdx.z * gridDim.y + blockIdx.y;
     partials += (long long)ticket * splits * HEADS * stride;
     for (int item = threadIdx.x; item < live_heads * quads; item += kThreads) {
@@ -147,7 +176,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, HEADS == 1 ? 4 : 3)
             partial.merge(load<float4>(from + at), load<float4>(from + width));
         }
         if (active == 1) {
-            partial.write_result(out + (first_head + h) * head_dim, at, head_dim);
+            write_result(partial, first_head + h, at);
             continue;
         }
         float* to = partials + (blockIdx.x * HEADS + h) * stride;
@@ -171,6 +200,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, HEADS == 1 ? 4 : 3)
             for (int i = 0; i < 8; ++i)
                 if (first + i < active) partial.merge(parts[i], tails[i]);
         }
-        partial.write_result(out + (first_head + h) * head_dim, at, head_dim);
+        write_result(partial, first_head + h, at);
     }
 }

@@ -3,7 +3,8 @@
 
 #define NORM_PARAMETERS(name) \
     const float *name##_weight, const float *name##_bias, int name##_centered, float name##_eps
-#define NORM(name) Norm{name##_weight, name##_bias, name##_centered, name##_eps}
+#define NORM_ARGUMENTS(name) name##_weight, name##_bias, name##_centered, name##_eps
+#define NORM(name) Norm{NORM_ARGUMENTS(name)}
 
 struct Norm {
     const float* weight;

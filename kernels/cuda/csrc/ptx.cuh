@@ -81,9 +81,41 @@ DEVICE float2 pair_to_floats(unsigned pair) {
     return result;
 }
 
-#if __CUDA_ARCH__ >= 800
+DEVICE unsigned floats_to_pair(float low, float high) {
+    unsigned result;
+    asm("{ .reg .b16 low, high; cvt.rn.f16.f32 low, %1; cvt.rn.f16.f32 high, %2; mov.b32 %0, {low, high}; }"
+        : "=r"(result)
+        : "f"(low), "f"(high));
+    return result;
+}
 
 DEVICE unsigned shared_address(const void* pointer) { return unsigned(__cvta_generic_to_shared(pointer)); }
+
+// Four 8 x 8 float16 matrices. Lane l gives the address of row l % 8 of matrix l / 8, and from each matrix
+// receives pair l % 4 of row l / 4.
+DEVICE void load_matrices(unsigned (&pairs)[4], const void* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+// The same addresses, but from each matrix lane l receives column l / 4 of rows 2 (l % 4) and 2 (l % 4) + 1.
+DEVICE void load_matrices_transposed(unsigned (&pairs)[4], const void* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+// C[16, 8] += A[16, 8] B[8, 8] across a warp: the first half of `mma` below, and all that sm_75 has.
+DEVICE void mma_k8(float (&c)[4], unsigned a0, unsigned a1, unsigned b) {
+    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+                 : "r"(a0), "r"(a1), "r"(b));
+}
+
+#if __CUDA_ARCH__ >= 800
 
 // Starts copying 16 bytes from global to shared memory, past the registers and L1.
 DEVICE void copy_async(void* to, const void* from) {
@@ -97,15 +129,6 @@ DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 template <int PENDING>
 DEVICE void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
-}
-
-// Four 8 x 8 float16 matrices. Lane l gives the address of row l % 8 of matrix l / 8, and from each matrix
-// receives pair l % 4 of row l / 4.
-DEVICE void load_matrices(unsigned (&pairs)[4], const void* row) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-                 : "r"(shared_address(row))
-                 : "memory");
 }
 
 // C[16, 8] += A[16, 16] B[16, 8] across a warp. With g = lane / 4 and t = lane % 4, a lane holds

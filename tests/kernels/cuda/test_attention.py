@@ -8,6 +8,7 @@ from halfbyte.kernels.errors import BackendError
 from halfbyte.kernels.reference import ReferenceBackend
 from tests.kernels.cases import random_norm, relative_error
 from tests.kernels.test_cpu_attention import attention_op, rotary
+from tests.kernels.test_softcap_and_sinks import FAMILIES, error_against_transformers
 
 LIMITS = Limits(max_rows=700, max_positions=2200, pages=90)
 PAGES = [range(0, 70), range(89, 79, -1), range(70, 80)]
@@ -47,6 +48,9 @@ def largest_error(gpu, op, steps):
         {"rotary": rotary(16, magnitude=1.2), "window": 70},
         {"window": 1},
         {"rotary": rotary(16), "query_norm": random_norm("rms", 32), "key_norm": random_norm("layer", 32)},
+        {"heads": 2, "kv_heads": 1, "head_dim": 512, "rotary": rotary(64), "window": 100, "softcap": 3.0},
+        {"heads": 1, "kv_heads": 1, "head_dim": 259, "sinks": torch.tensor([2.0])},
+        {"softcap": 50.0, "sinks": torch.tensor([-torch.inf, -2, 0, 3, 6, 200])},
     ],
 )
 def test_attention_matches_the_reference(any_gpu, options):
@@ -58,13 +62,31 @@ def test_one_graph_serves_a_short_and_a_long_sequence(gpu):
     assert largest_error(gpu, op, [(1,), (700,), (1,), (700,), (700,), (1,)]) < 3e-3
 
 
-def test_keys_and_values_beyond_float16_saturate(gpu):
-    assert torch.cat(attend(CudaBackend(gpu), attention_op(), [(20,), (1,)], size=1e6)).isfinite().all()
+@pytest.mark.parametrize("window", [None, 33, 64])
+def test_prompts_of_awkward_lengths_share_one_launch(any_gpu, window):
+    op = attention_op(heads=3, kv_heads=1, head_dim=16, window=window)
+    assert largest_error(any_gpu, op, [(17, 33, 65), (65, 17, 33), (64, 63, 5), (33, 129, 17)]) < 3e-3
+
+
+def test_a_span_that_crosses_a_split_appends_each_of_its_tokens(any_gpu):
+    op = attention_op(heads=10, kv_heads=2, head_dim=16, rotary=rotary(8))
+    assert largest_error(any_gpu, op, [(57, 120), (16, 9), (1, 1), (20, 20)]) < 3e-3
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_soft_cap_and_sinks_match_transformers(any_gpu, family):
+    assert error_against_transformers(CudaBackend(any_gpu), family) < 3e-3
+
+
+@pytest.mark.parametrize("softcap", [None, 50.0])
+def test_keys_and_values_beyond_float16_saturate(gpu, softcap):
+    op = attention_op(softcap=softcap)
+    assert torch.cat(attend(CudaBackend(gpu), op, [(20,), (1,)], size=1e6)).isfinite().all()
 
 
 def test_a_head_that_is_too_wide_is_refused(gpu):
-    with pytest.raises(BackendError, match=r"up to 256 dimensions, not 512.*--cpu"):
-        CudaBackend(gpu).compile([attention_op(head_dim=512)], LIMITS)
+    with pytest.raises(BackendError, match=r"up to 512 dimensions, not 520.*--kernels reference"):
+        CudaBackend(gpu).compile([attention_op(head_dim=520)], LIMITS)
 
 
 @pytest.mark.parametrize(
@@ -83,3 +105,10 @@ def test_a_head_that_is_too_wide_is_refused(gpu):
 def test_a_batch_outside_the_limits_never_reaches_the_card(gpu, span, message):
     with pytest.raises(ValueError, match=message):
         CudaBackend(gpu).compile([attention_op()], LIMITS).run(Batch.of([span]))
+
+
+def test_positions_that_skip_are_refused(gpu):
+    batch = Batch.of([Span([0], 9, [1]), Span([0] * 3, 0, [0])])
+    batch.positions[-1] += 1
+    with pytest.raises(ValueError, match="not consecutive"):
+        CudaBackend(gpu).compile([attention_op()], LIMITS).run(batch)

@@ -50,6 +50,7 @@ def test_auto_takes_cuda_after_checking_every_kernel(compiler, install, card):
         "finish",
         "append",
         "attend",
+        "attend_prompts",
     }
     assert {launch.kernel for launch in gpu.launches} == kernels
     assert choice.choose_backend("auto", cpu_only=True).name != "cuda"

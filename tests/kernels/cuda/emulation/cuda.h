@@ -71,6 +71,7 @@ inline unsigned pick_bytes(unsigned low, unsigned high, unsigned selector) {
 inline float half_to_float(unsigned short half) { return __builtin_bit_cast(_Float16, half); }
 inline unsigned short float_to_half(float value) { return __builtin_bit_cast(unsigned short, _Float16(value)); }
 inline float2 pair_to_floats(unsigned pair) { return {half_to_float(pair), half_to_float(pair >> 16)}; }
+inline unsigned floats_to_pair(float low, float high) { return float_to_half(low) | unsigned(float_to_half(high)) << 16; }
 
 // A product of two float16 values is exact in float32.
 static unsigned pair_fma(unsigned a, unsigned b, unsigned c) {
@@ -89,11 +90,21 @@ void wait_for_copies() {
     machine::wait_for_copies(PENDING);
 }
 
-static void load_matrices(unsigned (&pairs)[4], const void* row) {
+__attribute__((noinline)) static void load_matrices(unsigned (&pairs)[4], const void* row,
+                                                    Collective kind = kLoadMatrices) {
     const uint4 mine = load<uint4>(row);
     unsigned words[10] = {mine.x, mine.y, mine.z, mine.w};
-    machine::collective(kLoadMatrices, words);
+    machine::collective(kind, words);
     __builtin_memcpy(pairs, words, 16);
+}
+
+inline void load_matrices_transposed(unsigned (&pairs)[4], const void* row) { load_matrices(pairs, row, kLoadTransposed); }
+
+__attribute__((noinline)) static void mma_k8(float (&c)[4], unsigned a0, unsigned a1, unsigned b) {
+    unsigned words[10] = {0, 0, 0, 0, a0, a1, 0, 0, b, 0};
+    __builtin_memcpy(words, c, 16);
+    machine::collective(kMmaK8, words);
+    __builtin_memcpy(c, words, 16);
 }
 
 __attribute__((noinline)) static void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {

@@ -106,7 +106,8 @@ __attribute__((noinline)) void resume(int thread) {
 float half_of(unsigned pair, int i) { return __builtin_bit_cast(_Float16, uint16_t(pair >> 16 * i)); }
 
 // "Matrix Fragments for mma.m16n8k16 with floating point type": element i of each operand, for each lane.
-void multiply(Fiber* lanes) {
+// Those for m16n8k8 are the first half of A's elements and of B's.
+void multiply(Fiber* lanes, int depth) {
     float a[16][16], b[16][8], d[16][8] = {};
     for (int lane = 0; lane < 32; ++lane) {
         const unsigned* words = lanes[lane].words;
@@ -118,7 +119,7 @@ void multiply(Fiber* lanes) {
         for (int i = 0; i < 4; ++i)
             b[in_group * 2 + (i & 1) + (i >= 2 ? 8 : 0)][group] = half_of(words[8 + i / 2], i % 2);
     }
-    for (int k = 0; k < 16; ++k)
+    for (int k = 0; k < depth; ++k)
         for (int row = 0; row < 16; ++row)
             for (int column = 0; column < 8; ++column) d[row][column] += a[row][k] * b[k][column];
     for (int lane = 0; lane < 32; ++lane)
@@ -135,9 +136,14 @@ void exchange(Fiber* lanes) {
         memcpy(given[lane], lanes[lane].words, 16);
         lanes[lane].state = kRunning;
     }
-    if (lanes[0].kind == kMma) return multiply(lanes);
+    if (lanes[0].kind == kMma || lanes[0].kind == kMmaK8) return multiply(lanes, lanes[0].kind == kMma ? 16 : 8);
     for (int lane = 0; lane < 32; ++lane) {
         if (lanes[0].kind == kShuffle) lanes[lane].words[0] = given[(lane ^ given[lane][1]) % 32][0];
+        else if (lanes[0].kind == kLoadTransposed)  // four neighbouring lanes share a column
+            for (int m = 0; m < 4; ++m) {
+                const auto element = [&](int row) { return given[8 * m + row][lane / 8] >> lane / 4 % 2 * 16 & 0xFFFF; };
+                lanes[lane].words[m] = element(lane % 4 * 2) | element(lane % 4 * 2 + 1) << 16;
+            }
         else  // lanes 8m to 8m + 7 addressed the rows of matrix m, and four neighbouring lanes share a row
             for (int m = 0; m < 4; ++m) lanes[lane].words[m] = given[8 * m + lane / 4][lane % 4];
     }

@@ -9,7 +9,7 @@ struct Place {
     Dim thread, block, block_size, grid_size;
 };
 
-enum Collective { kShuffle, kLoadMatrices, kMma };
+enum Collective { kShuffle, kLoadMatrices, kLoadTransposed, kMma, kMmaK8 };
 
 // A kernel's pointers are not host addresses: each is its region's number in the high bits and an offset, so that
 // every access is checked against the very tensor that its pointer came from, and a plain dereference crashes.

@@ -13,7 +13,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 CARD_TESTS = [f"tests/kernels/cuda/test_{name}.py" for name in ("linear", "attention", "layout", "models")]
-OWN_KERNELS = ("product", "attend", "prepare", "normalize")  # those that use shared memory
+OWN_KERNELS = ("product", "attend", "attend_prompts", "prepare", "normalize")  # those that use shared memory
 
 
 def main() -> int:

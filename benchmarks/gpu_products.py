@@ -58,15 +58,13 @@ def _timings(gpu: Gpu, inputs: int, outputs: int, row_counts: tuple[int, ...]) -
     program = CudaBackend(gpu).compile([op] * COPIES, Limits(row_counts[-1], 0, 0))
     halves = [weight.dequantize().half().contiguous() for _ in range(COPIES)]
     int4pack = [_torch_int4(weight) for _ in range(COPIES)]
-    record, graphs = gpu.recorder(), []  # a recorder's graphs must all outlive its last replay
 
     def microseconds(work: Callable[[int], object]) -> float:
         def several() -> None:
             for turn in range(2 * COPIES if gpu.device.type == "cuda" else 1):
                 work(turn % COPIES)
 
-        graphs.append(record(several))
-        return 1000 * gpu.milliseconds(graphs[-1], 9) / (2 * COPIES)
+        return 1000 * gpu.milliseconds(gpu.record(several), 9) / (2 * COPIES)
 
     def timing(rows: int) -> dict[str, Any]:
         x = program.buffer(op.x)[:rows].normal_().half()

@@ -42,7 +42,7 @@ def small(gpu: Gpu) -> dict[str, Any]:
         work()
         return work
 
-    gpu.recorder = lambda: run_now  # type: ignore[method-assign]
+    gpu.record = run_now  # type: ignore[method-assign]
     results = CudaBackend(gpu).check()
     gpu.card = replace(gpu.card, capability=OLDEST_CAPABILITY)
     failures = [asdict(result) for result in results + CudaBackend(gpu).check() if not result.passed]

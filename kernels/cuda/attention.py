@@ -5,10 +5,10 @@ from torch import Tensor
 
 from halfbyte.kernels.batch import PAGE_TOKENS
 from halfbyte.kernels.cuda.gpu import Argument, Launch
-from halfbyte.kernels.cuda.rows import norm_arguments
+from halfbyte.kernels.cuda.rows import CudaNorm, norm_arguments
 from halfbyte.kernels.cuda.step import Step
 from halfbyte.kernels.cuda.variants import APPEND, HEAD_WIDTHS, THREADS, decode_kernel, prompt_kernel
-from halfbyte.kernels.cuda.workspace import MOST_SPLIT_BLOCKS, Workspace
+from halfbyte.kernels.cuda.workspace import MOST_SPLIT_BLOCKS, Destination, Moments, Workspace, next_arguments
 from halfbyte.kernels.errors import BackendError
 from halfbyte.kernels.ops import Attention
 
@@ -45,7 +45,9 @@ class CudaAttention:
             if rotary
             else (None, 0, 0)
         )
-        self._turn_and_norms = (*turn, *norm_arguments(gpu, op.query_norm), *norm_arguments(gpu, op.key_norm))
+        query_norm, key_norm = (norm_arguments(CudaNorm.of(gpu, one)) for one in (op.query_norm, op.key_norm))
+        self._turn_and_norms = (*turn, *query_norm, *key_norm)
+        self.out, self.destination, self._moments = op.out, Destination(), Moments()
         self.cache_bytes = 4 * limits.pages * PAGE_TOKENS * op.kv_heads * self._width
         workspace.halves.reserve(limits.max_rows * op.heads * self._width)
         workspace.sums.reserve(self._most_blocks * self._decode.heads * (self._width + 4))
@@ -53,6 +55,12 @@ class CudaAttention:
     def allocate(self) -> None:
         slots = self._workspace.limits.pages * PAGE_TOKENS
         self._cache = self._gpu.empty(slots, 2, self._op.kv_heads, self._width, dtype=torch.float16)
+
+    def measure_output(self, centered: bool) -> Moments:
+        """Makes decode steps write the moments of their results, always about zero."""
+        if self._moments.values is None:
+            self._moments = self._workspace.moments(self._head_blocks * THREADS // 32)
+        return self._moments
 
     def run(self, step: Step, rows: int) -> None:
         if step.prompt_count:
@@ -68,7 +76,8 @@ class CudaAttention:
         kernel, workspace = self._decode, self._workspace
         splits = max(1, min(MOST_SPLITS, self._most_blocks // (self._head_blocks * step.job_count)))
         own = (step.jobs, step.page_table, self._out, kernel.lanes, workspace.sums.tensor, workspace.tickets)
-        arguments = (*own, *self._softmax, *self._head_arguments())
+        handed = (self._moments, self.destination) if step.hands_on else (Moments(), Destination())
+        arguments = (*own, *self._softmax, *self._head_arguments(), *next_arguments(*handed))
         grid = (splits, self._head_blocks, step.job_count)
         self._gpu.launch(Launch(kernel.variant, "attend", grid, THREADS, kernel.shared_bytes, arguments))
 

@@ -6,27 +6,38 @@ import torch
 
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.cuda.gpu import Gpu, open_gpu
-from halfbyte.kernels.cuda.program import CudaProgram
-from halfbyte.kernels.cuda.variants import MMA_CAPABILITY, fused_rows
+from halfbyte.kernels.cuda.program import CudaProgram, Paths
+from halfbyte.kernels.cuda.variants import MMA_CAPABILITY, fused_rows, variants_for
+from halfbyte.kernels.cuda.workspace import Scratch
 from halfbyte.kernels.gpu_memory import spare_gpu_bytes
 from halfbyte.kernels.ops import Op
 from halfbyte.kernels.self_check import CheckResult, self_check
 
-# Buffers (512 rows of logits are up to 0.5 GiB), cuBLAS's scratch, a prompt's keys and values, and graphs.
-HEADROOM_BYTES = 768 << 20
+# Scratch memory, rotary and page tables, cuBLAS's workspaces and graphs, up to 2,048 rows of a 70B shape.
+WORKSPACE_BYTES = 640 << 20
+# Buffers take 4 bytes times a step's rows times their widths. This is 2,048 rows of a 7B shape, or with the
+# workspace that they leave, 512 rows of the largest vocabularies. Whoever plans for more sets the rest aside.
+BUFFER_BYTES = 512 << 20
 
 
 class CudaBackend:
     """Raises BackendError without a suitable card or CuPy.
 
     Quantized linears of more than `most_fused_rows` rows go through cuBLAS; by default, where that is faster.
+    Without `graphs`, a decode step makes the same launches one by one.
     """
 
     name = "cuda"
 
-    def __init__(self, device: torch.device | str | Gpu = "cuda", most_fused_rows: int | None = None) -> None:
+    def __init__(
+        self,
+        device: torch.device | str | Gpu = "cuda",
+        most_fused_rows: int | None = None,
+        graphs: bool = True,
+    ) -> None:
         self.gpu = device if isinstance(device, Gpu) else open_gpu(device)
-        self._most_fused_rows = most_fused_rows
+        self._paths = Paths(most_fused_rows, graphs)
+        self._scratch = Scratch(self.gpu)
 
     @property
     def description(self) -> str:
@@ -35,12 +46,17 @@ class CudaBackend:
         return f"cuda ({card.name}, {self.gpu.device}, sm_{card.capability}, {path})"
 
     def free_bytes(self) -> int:
-        return spare_gpu_bytes(self.gpu.device, HEADROOM_BYTES)
+        return spare_gpu_bytes(self.gpu.device, WORKSPACE_BYTES + BUFFER_BYTES)
 
     def compile(self, ops: Iterable[Op], limits: Limits) -> CudaProgram:
-        return CudaProgram(self.gpu, ops, limits, self._most_fused_rows)
+        return CudaProgram(self.gpu, ops, limits, self._scratch, self._paths)
 
     def check(self) -> list[CheckResult]:
         """Compiles every kernel that this card may launch, and compares each with the reference."""
-        rows = fused_rows(self.gpu.card.capability)
-        return self_check(CudaBackend(self.gpu, rows[-1]), (*rows, rows[-1] + 1), tolerance=5e-3)
+        self.gpu.compile_ahead(variants_for(self.gpu.card.capability))
+        sizes = fused_rows(self.gpu.card.capability)
+        # Each size of block with a row to spare, then two blocks of rows, then cuBLAS.
+        most = sizes[-1] + 1
+        rows = (*(max(1, size - 1) for size in sizes), most, most + 1)
+        uncaptured = CudaBackend(self.gpu, most, graphs=False)
+        return self_check(CudaBackend(self.gpu, most), rows, tolerance=5e-3, uncaptured=uncaptured)

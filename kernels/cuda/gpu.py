@@ -1,6 +1,8 @@
 """One card: every call into CUDA, through torch or CuPy, is in this file."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -15,6 +17,7 @@ from torch import Tensor
 
 from halfbyte.kernels.cuda.variants import COMPILER_OPTIONS, OLDEST_CAPABILITY, Variant
 from halfbyte.kernels.errors import BackendError
+from halfbyte.kernels.host import default_threads
 
 Argument = Tensor | int | float | None  # a pointer, an int32, a float32, a null pointer
 Work = Callable[[], None]
@@ -90,6 +93,9 @@ class Gpu:
         self.card = card
         self._cupy = load_cupy()
         self._kernels: dict[tuple[Variant, str], Any] = {}
+        self._capture_stream: torch.cuda.Stream | None = None
+        # It keeps the pool alive: torch fails an assertion on a pool whose graphs have all gone.
+        self._first_graph: torch.cuda.CUDAGraph | None = None
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
@@ -112,6 +118,20 @@ class Gpu:
         ):
             yield
 
+    def compile_ahead(self, variants: Sequence[Variant]) -> None:
+        """Fills CuPy's cache on all cores. Whatever fails here is raised by the launch that needs it."""
+
+        def compile_one(variant: Variant) -> None:
+            # Not `with`: going back to a new thread's device 0 would take a context's memory on that card.
+            self._cupy.cuda.runtime.setDevice(self.device.index)
+            self._cupy.RawModule(code=variant.source(), options=COMPILER_OPTIONS).compile()
+
+        with ThreadPoolExecutor(default_threads()) as pool:
+            # The first goes alone: CuPy loads NVRTC with no lock.
+            if pool.submit(compile_one, variants[0]).exception() is None:
+                for variant in variants[1:]:
+                    pool.submit(compile_one, variant)
+
     def launch(self, launch: Launch) -> None:
         # CuPy would pass a Python int or float as 64 bits, whatever the kernel declares.
         self._start(launch, tuple(map(_scalar, launch.arguments)))
@@ -129,28 +149,30 @@ class Gpu:
         """out = x @ weights.T by cuBLAS, from float16 to float32."""
         torch.mm(x, weights.T, out_dtype=torch.float32, out=out)
 
-    def recorder(self) -> Callable[[Work], Work]:
-        """A function that does some work once, and gives a CUDA graph's replay of it.
+    def record(self, work: Work) -> Work:
+        """Does some work once, and gives a CUDA graph's replay of it.
 
-        Its graphs have a stream to themselves, because torch keeps a cuBLAS workspace for each stream and
-        may free it with any graph that was captured there.
+        Every graph is captured on one stream into one pool, and nothing else ever runs on that stream. So
+        the workspace that torch gives cuBLAS for it is allocated in a capture, from the pool. That matters
+        because torch frees it whenever a graph is destroyed: in the pool, it stays valid for the others.
         """
-        side = torch.cuda.Stream(self.device)
-
-        def record(work: Work) -> Work:
-            graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
-            side.wait_stream(main)
-            with torch.cuda.stream(side), self.active():
-                work()  # also compiles kernels and starts cuBLAS, which a capture does not allow
-                graph.capture_begin(capture_error_mode="thread_local")
-                try:
-                    work()
-                finally:
-                    graph.capture_end()
-            main.wait_stream(side)
-            return graph.replay
-
-        return record
+        with self.active():
+            work()  # also compiles kernels and starts cuBLAS, which a capture does not allow
+        if self._capture_stream is None:
+            self._capture_stream = torch.cuda.Stream(self.device)
+        side, main = self._capture_stream, torch.cuda.current_stream(self.device)
+        graph, pool = torch.cuda.CUDAGraph(), None if self._first_graph is None else self._first_graph.pool()
+        side.wait_stream(main)
+        with torch.cuda.stream(side), self.active(), _no_collection():
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        main.wait_stream(side)
+        if self._first_graph is None:
+            self._first_graph = graph
+        return graph.replay
 
     def is_faster(self, first: Work, second: Work) -> bool:
         return self.milliseconds(first) < self.milliseconds(second)
@@ -163,6 +185,18 @@ class Gpu:
             event.record(torch.cuda.current_stream(self.device))
         events[-1].synchronize()
         return median(start.elapsed_time(end) for start, end in pairwise(events))
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """The garbage collector might destroy an old graph, which spoils a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _scalar(argument: Argument) -> np.generic:

@@ -1,135 +1,146 @@
 """A Linear op: prepare its input, then a fused product for few rows or cuBLAS for many."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import partial
 
+from torch import Tensor
 from torch.nn import functional
 
-from halfbyte.kernels.cuda.gpu import Card, Launch
-from halfbyte.kernels.cuda.matrices import HalfMatrix, QuantizedMatrix, join_parts, repack
-from halfbyte.kernels.cuda.rows import ROW_SHARED_BYTES, norm_arguments, row_threads
+from halfbyte.kernels.cuda.gpu import Launch
+from halfbyte.kernels.cuda.matrices import HalfMatrix, QuantizedMatrix, dequantize, join_parts, repack
+from halfbyte.kernels.cuda.rows import ROW_SHARED_BYTES, CudaNorm, norm_arguments, row_threads
 from halfbyte.kernels.cuda.step import Step
-from halfbyte.kernels.cuda.variants import (
-    ROWS,
-    TILE,
-    FusedKernel,
-    dequantize_variant,
-    fused_kernel,
-    fused_rows,
-)
-from halfbyte.kernels.cuda.workspace import Workspace
-from halfbyte.kernels.fusing import ACTIVATIONS, Run, runs_of
+from halfbyte.kernels.cuda.stripes import Division, divide
+from halfbyte.kernels.cuda.variants import ROWS, THREADS, TILE, fused_rows
+from halfbyte.kernels.cuda.workspace import Destination, Moments, Workspace, next_arguments
+from halfbyte.kernels.fusing import ACTIVATIONS, Combine, Run, runs_of
 from halfbyte.kernels.ops import Linear
 
 GATE = 3  # csrc/output.cuh has this as a fourth way to combine
 
 DENSE_COLUMNS = 8192  # cuBLAS takes this many outputs at a time,
 DENSE_WEIGHTS = 1 << 27  # or as many as make this many weights
-LEAST_STAGES = 4  # in a split: fewer would not fill the pipeline
-MOST_SPLITS = 16
-MOST_SPLIT_ROWS = 256  # splits times rows: one block adds up that many partial rows
+
+
+@dataclass(slots=True)
+class Handoff:
+    """What a product takes from the launch before it and leaves for the next. handoff.py fills it in."""
+
+    gain: float
+    bias: Tensor | None
+    source: Tensor | None = None  # its input, ready in float16; if None, it launches `prepare`
+    input: Moments = field(default_factory=Moments)
+    mean_weights: Tensor | None = None
+    output: Moments = field(default_factory=Moments)
+    previous: Moments = field(default_factory=Moments)  # of the rows that the output is added to
+    centered: bool = False
+    bounds: Tensor | None = None
+    destination: Destination = field(default_factory=Destination)
 
 
 def products(op: Linear, workspace: Workspace) -> Iterator["Product"]:
     return (Product(op, workspace, run) for run in runs_of(op))
 
 
-def resident_blocks(card: Card, kernel: FusedKernel) -> int:
-    """How many blocks the card runs at once. The driver takes 1 KB of shared memory for each."""
-    return card.processors * min(kernel.blocks, card.processor_shared_bytes // (kernel.shared_bytes + 1024))
-
-
 class Product:
     def __init__(self, op: Linear, workspace: Workspace, run: Run) -> None:
-        gpu = workspace.gpu
+        gpu, max_rows = workspace.gpu, workspace.limits.max_rows
         self._gpu, self._workspace = gpu, workspace
+        self.x, self.out = op.x, op.out
+        self.combine, self.gated, self.activated = run.combine, run.gated, run.activation is not None
+        self.writes_all = run.outputs == op.out.width and run.combine != Combine.MULTIPLY
         self.matrix = repack(gpu, [part.weight for part in run.parts], run.gated)
         columns, inputs = self.matrix.shape
-        self._block_rows = fused_rows(gpu.card.capability)
-        self.most_fused_rows = self._block_rows[-1]
+        self.most_fused_rows = self._most_block_rows = fused_rows(gpu.card.capability)[-1]
 
-        bias = None
+        self.bias = None
         if biases := run.biases():
             bias = join_parts(biases, 0, run.gated)
-            bias = gpu.keep(functional.pad(bias, (0, columns - len(bias))))
+            self.bias = gpu.keep(functional.pad(bias, (0, columns - len(bias))))
         out = workspace.buffer(op.out)[:, run.first_column : run.first_column + run.outputs]
-        ending = (
-            self.matrix.gain,
-            ACTIVATIONS.index(run.activation),
-            GATE if run.gated else int(run.combine),
-        )
-        self._output = (out, op.out.width, run.outputs, bias, workspace.row_scales, *ending)
+        ending = (ACTIVATIONS.index(run.activation), GATE if run.gated else int(run.combine))
+        self._output = (out, op.out.width, run.outputs, *ending)
+        self.handoff, self._no_handoff = (Handoff(self.matrix.gain, self.bias) for _ in range(2))
 
+        self.norm = CudaNorm.of(gpu, op.norm)
         bias_peak = 0.0 if op.norm is None or op.norm.bias is None else float(op.norm.bias.abs().max())
-        norm = norm_arguments(gpu, op.norm)
+        norm = norm_arguments(self.norm)
         self._input = (workspace.buffer(op.x), op.x.width, *norm, bias_peak, self.matrix.order)
 
         pieces = -(-columns // max(TILE, min(DENSE_COLUMNS, DENSE_WEIGHTS // inputs)))
         self._dense_columns = min(columns, -(-columns // (pieces * TILE)) * TILE)
-        workspace.halves.reserve(workspace.limits.max_rows * inputs)
-        workspace.sums.reserve(workspace.limits.max_rows * self._dense_columns)
+        workspace.halves.reserve(max_rows * inputs)
+        workspace.sums.reserve(max_rows * self._dense_columns)
         if isinstance(self.matrix, QuantizedMatrix):
             workspace.weights.reserve(self._dense_columns * inputs)
-            for kernel in (fused_kernel(self.matrix.bits, rows) for rows in self._block_rows):
-                workspace.sums.reserve(resident_blocks(gpu.card, kernel) * kernel.rows * TILE)
+            for size in fused_rows(gpu.card.capability):
+                workspace.sums.reserve(self._division(self.matrix, min(size, max_rows)).partial_floats)
+            for rows in range(max_rows, 0, -self._most_block_rows):
+                workspace.sums.reserve(self._division(self.matrix, rows).partial_floats)
 
     def run(self, step: Step, rows: int) -> None:
-        self.prepare(rows)
-        self.multiply(rows)
+        handoff = self.handoff if step.hands_on else self._no_handoff
+        if handoff.source is None:
+            self.prepare(rows, handoff.input.values)
+        self.multiply(rows, handoff)
 
-    def prepare(self, rows: int) -> None:
+    def prepare(self, rows: int, moments: Tensor | None = None) -> None:
         inputs, workspace = self.matrix.shape[1], self._workspace
-        arguments = (*self._input, workspace.halves.tensor, inputs, workspace.row_scales)
+        arguments = (*self._input, workspace.halves.tensor, inputs, workspace.row_scales, moments)
         # Few rows are spread over the idle card; many take small blocks, whose phases then overlap.
         processors = self._gpu.card.processors
         threads = row_threads(inputs if rows <= processors else inputs // 4)
         shares = max(1, min(-(-inputs // (4 * threads)), processors // rows))
         self._gpu.launch(Launch(ROWS, "prepare", (rows, shares), threads, ROW_SHARED_BYTES, arguments))
 
-    def multiply(self, rows: int) -> None:
+    def multiply(self, rows: int, handoff: Handoff | None = None) -> None:
         if isinstance(self.matrix, QuantizedMatrix) and rows <= self.most_fused_rows:
-            self._fused(self.matrix, rows)
+            self._fused(self.matrix, rows, handoff or self._no_handoff)
         else:
             self._dense(rows)
 
     def measure_most_fused_rows(self) -> int:
         """Doubles the rows until dequantizing for cuBLAS is faster. It overwrites the output."""
         assert isinstance(self.matrix, QuantizedMatrix)
-        best, most = self._block_rows[-1], self._workspace.limits.max_rows
+        best, most = self._most_block_rows, self._workspace.limits.max_rows
         while best < most:
             rows = min(2 * best, most)
-            if not self._gpu.is_faster(partial(self._fused, self.matrix, rows), partial(self._dense, rows)):
+            fused = partial(self._fused, self.matrix, rows, self._no_handoff)
+            if not self._gpu.is_faster(fused, partial(self._dense, rows)):
                 break
             best = rows
         return best
 
-    def _fused(self, matrix: QuantizedMatrix, rows: int) -> None:
-        workspace = self._workspace
-        block_rows = next((size for size in self._block_rows if size >= rows), self._block_rows[-1])
-        kernel = fused_kernel(matrix.bits, block_rows)
-        tiles, stages, _ = matrix.codes.shape
-        row_blocks = -(-rows // block_rows)
-        # As many splits as still run at once, so that no second wave leaves most of the card idle.
-        room = resident_blocks(self._gpu.card, kernel) // (tiles * row_blocks)
-        splits = max(1, min(room, stages // LEAST_STAGES, MOST_SPLITS, MOST_SPLIT_ROWS // block_rows))
-        weights = (matrix.codes, matrix.groups, stages, matrix.stage_spans)
-        arguments = (
-            workspace.halves.tensor,
-            rows,
-            *weights,
-            workspace.sums.tensor,
-            workspace.tickets,
-            *self._output,
+    def _division(self, matrix: QuantizedMatrix, rows: int) -> Division:
+        return divide(self._gpu.card, matrix.bits, matrix.tiles, matrix.stages, rows)
+
+    def _fused(self, matrix: QuantizedMatrix, rows: int, handoff: Handoff) -> None:
+        workspace, norm, prepared = self._workspace, self.norm, handoff.source is None
+        x, row_scales = (
+            (workspace.halves.tensor, workspace.row_scales) if prepared else (handoff.source, None)
         )
-        grid = (row_blocks, splits, tiles)
-        self._gpu.launch(Launch(kernel.variant, "product", grid, 128, kernel.shared_bytes, arguments))
+        norm_kind = (0, 0.0) if norm is None else (1 + norm.centered, norm.eps)
+        arguments = (  # PRODUCT_PARAMETERS in csrc/tile.cuh
+            *(x, matrix.codes, matrix.groups, matrix.stage_spans),
+            *(rows, matrix.tiles, matrix.stages, workspace.sums.tensor, workspace.tickets),
+            *(row_scales, handoff.gain, handoff.input.values, handoff.input.parts, self.x.width, *norm_kind),
+            *(handoff.mean_weights, handoff.bias),
+            *self._output,
+            *next_arguments(handoff.output, handoff.destination),
+            *(handoff.bounds, handoff.previous.values, handoff.previous.parts),
+            *(handoff.centered, handoff.destination.weights),
+        )
+        division = self._division(matrix, rows)
+        kernel, grid = division.kernel, (division.row_blocks, division.stripes)
+        self._gpu.launch(Launch(kernel.variant, "product", grid, THREADS, kernel.shared_bytes, arguments))
 
     def _dense(self, rows: int) -> None:
         gpu, workspace, matrix = self._gpu, self._workspace, self.matrix
         all_columns, inputs = matrix.shape
         step = self._dense_columns
         if isinstance(matrix, HalfMatrix):  # it needs no scratch for weights, so few rows take it whole
-            step = max(step, workspace.sums.size // rows // TILE * TILE)
+            step = max(step, len(workspace.sums.tensor) // rows // TILE * TILE)
         x = workspace.halves.matrix(rows, inputs)
         for first in range(0, all_columns, step):
             columns = min(step, all_columns - first)
@@ -137,10 +148,9 @@ class Product:
                 weights = matrix.values[first : first + columns]
             else:
                 weights = workspace.weights.matrix(columns, inputs)
-                tiles = (matrix.codes, matrix.groups, matrix.stage_spans, first // TILE, weights)
-                grid = (inputs // TILE, columns // TILE)
-                gpu.launch(Launch(dequantize_variant(matrix.bits), "dequantize", grid, 256, 0, tiles))
+                dequantize(gpu, matrix, first, weights)
             sums = workspace.sums.matrix(rows, columns)
             gpu.multiply(x, weights, sums)
-            arguments = (sums, rows, columns, first, *self._output)
-            gpu.launch(Launch(ROWS, "finish", (-(-columns // 512), -(-rows // 4)), 128, 0, arguments))
+            arguments = (sums, rows, columns, first, workspace.row_scales, matrix.gain, self.bias)
+            grid = (-(-columns // 512), -(-rows // 4))
+            gpu.launch(Launch(ROWS, "finish", grid, THREADS, 0, (*arguments, *self._output)))

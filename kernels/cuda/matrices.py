@@ -1,15 +1,15 @@
 """Repacks a linear's weights on the card, into the layout that csrc/weights.cuh describes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from halfbyte.kernels.cuda.gpu import Gpu
-from halfbyte.kernels.cuda.variants import TILE
+from halfbyte.kernels.cuda.gpu import Gpu, Launch
+from halfbyte.kernels.cuda.variants import TILE, dequantize_variant
 from halfbyte.kernels.packing import unpack_bits
 from halfbyte.kernels.weight import QuantizedWeight, Weight
 
@@ -24,16 +24,26 @@ class QuantizedMatrix:
     groups: Tensor  # uint8 [tiles, spans, bytes]
     bits: int  # 4 or 8
     order: Tensor | None  # int32 [inputs]: which input lies at each place, or -1; None if they are in order
+    padding: bytes  # the places in `order` that hold -1, to compare on the host
     gain: float  # the scales were divided by it
+
+    @property
+    def tiles(self) -> int:
+        return self.codes.shape[0]
+
+    @property
+    def stages(self) -> int:
+        """In a tile."""
+        return self.codes.shape[1]
 
     @property
     def shape(self) -> tuple[int, int]:
         """Outputs and inputs, both padded."""
-        return self.codes.shape[0] * TILE, self.codes.shape[1] * TILE
+        return self.tiles * TILE, self.stages * TILE
 
     @property
     def stage_spans(self) -> int:
-        return self.groups.shape[1] // self.codes.shape[1]
+        return self.groups.shape[1] // self.stages
 
     @property
     def nbytes(self) -> int:
@@ -60,7 +70,7 @@ def repack(gpu: Gpu, weights: Sequence[Weight], gated: bool) -> QuantizedMatrix 
     if quantized := [weight for weight in weights if isinstance(weight, QuantizedWeight)]:
         return _repack_quantized(gpu, quantized, gated)
     values = join_parts([weight.detach() for weight in weights if isinstance(weight, Tensor)], 0, gated)
-    gain = 1.0 if values.dtype == torch.float16 else _gain(values, 15)
+    gain = 1.0 if values.dtype == torch.float16 else gain_of(values, 15)
     outputs, inputs = values.shape
     halves = gpu.empty(
         _round_up(outputs, ALIGNMENT), _round_up(inputs, ALIGNMENT), dtype=torch.float16
@@ -69,6 +79,23 @@ def repack(gpu: Gpu, weights: Sequence[Weight], gated: bool) -> QuantizedMatrix 
     for rows, to in zip(values.split(step), halves[:outputs, :inputs].split(step), strict=True):
         to.copy_(rows.to(gpu.device).float() / gain)
     return HalfMatrix(halves, gain)
+
+
+def dequantize(gpu: Gpu, matrix: QuantizedMatrix, first_output: int, to: Tensor) -> None:
+    """Fills float16 [whole tiles of outputs, padded inputs], still divided by the gain."""
+    arguments = (matrix.codes, matrix.groups, matrix.stage_spans, first_output // TILE, to)
+    grid = (matrix.stages, len(to) // TILE)
+    gpu.launch(Launch(dequantize_variant(matrix.bits), "dequantize", grid, 256, 0, arguments))
+
+
+def dequantized_pieces(gpu: Gpu, matrix: QuantizedMatrix) -> Iterator[Tensor]:
+    """The whole matrix, a few tiles at a time."""
+    outputs, inputs = matrix.shape
+    step = max(1, UNPACKED_BYTES // (2 * TILE * inputs)) * TILE
+    for first in range(0, outputs, step):
+        piece = gpu.empty(min(step, outputs - first), inputs, dtype=torch.float16)
+        dequantize(gpu, matrix, first, piece)
+        yield piece
 
 
 def join_parts(tensors: Sequence[Tensor], axis: int, gated: bool) -> Tensor:
@@ -116,7 +143,9 @@ def tile_codes(codes: Tensor, bits: int) -> Tensor:
 
 def _repack_quantized(gpu: Gpu, weights: Sequence[QuantizedWeight], gated: bool) -> QuantizedMatrix:
     def joined(tensors: list[Tensor]) -> Tensor:
-        columns = join_parts([tensor.detach().to(gpu.device) for tensor in tensors], 1, gated)
+        return join_parts([tensor.detach().to(gpu.device) for tensor in tensors], 1, gated)
+
+    def whole_tiles(columns: Tensor) -> Tensor:
         return functional.pad(columns, (0, -columns.shape[1] % TILE))
 
     first, bits = weights[0], max(weights[0].bits, 4)
@@ -127,19 +156,19 @@ def _repack_quantized(gpu: Gpu, weights: Sequence[QuantizedWeight], gated: bool)
     sources = order.clamp(min=0).to(gpu.device)  # padding meets zeros, so any code will do
     step = max(1, UNPACKED_BYTES // (TILE * len(order)))
     for columns, to in zip(words.split(step * TILE, 1), codes.split(step), strict=True):
-        to.copy_(tile_codes(unpack_bits(columns, first.bits, first.in_features)[sources], bits))
+        to.copy_(tile_codes(unpack_bits(whole_tiles(columns), first.bits, first.in_features)[sources], bits))
 
     # With scales up to 2^7, 255 steps of one still fit in float16.
-    scales = joined([weight.scales for weight in weights]).float()
-    gain, span_groups = _gain(scales, 7), span_groups.to(gpu.device)
-    zeros = joined([weight.zeros for weight in weights])
+    gain = gain_of(torch.cat([weight.scales.float() for weight in weights], 1), 7)
+    scales = whole_tiles(joined([weight.scales for weight in weights])).float()
+    zeros = whole_tiles(joined([weight.zeros for weight in weights]))
+    span_groups = span_groups.to(gpu.device)
     halves = _by_lane((scales / gain).half()[span_groups]).view(torch.uint8)
     groups = torch.cat([halves, _by_lane(zeros[span_groups])], -1).flatten(2)
 
     in_order = torch.equal(order[: first.in_features], torch.arange(first.in_features))
-    return QuantizedMatrix(
-        codes, gpu.keep(groups), bits, None if in_order else gpu.keep(order, torch.int32), gain
-    )
+    kept_order, padding = None if in_order else gpu.keep(order, torch.int32), (order < 0).nonzero()
+    return QuantizedMatrix(codes, gpu.keep(groups), bits, kept_order, padding.numpy().tobytes(), gain)
 
 
 def _by_lane(values: Tensor) -> Tensor:
@@ -147,7 +176,7 @@ def _by_lane(values: Tensor) -> Tensor:
     return values.unflatten(1, (-1, 2, 8, 8)).permute(1, 0, 2, 4, 3).contiguous().flatten(3)
 
 
-def _gain(values: Tensor, exponent: int) -> float:
+def gain_of(values: Tensor, exponent: int) -> float:
     """The power of two that, as a divisor, brings the largest magnitude to just under 2^exponent."""
     peak = max(-float(values.min()), float(values.max()))
     return 2.0 ** max(-100, math.frexp(peak)[1] - exponent)

@@ -1,6 +1,7 @@
 """Runs ops on one card, without waiting for it. Decode steps replay as CUDA graphs."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import assert_never
 
 import numpy as np
@@ -10,25 +11,39 @@ from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import Batch
 from halfbyte.kernels.cuda.attention import CudaAttention
 from halfbyte.kernels.cuda.gpu import Gpu, Work
+from halfbyte.kernels.cuda.handoff import CudaOp, link
 from halfbyte.kernels.cuda.linear import Product, products
 from halfbyte.kernels.cuda.matrices import QuantizedMatrix
 from halfbyte.kernels.cuda.rows import CudaKeepOutputRows, CudaLookup, CudaNormalize
 from halfbyte.kernels.cuda.step import Step
-from halfbyte.kernels.cuda.workspace import Workspace
+from halfbyte.kernels.cuda.variants import fused_rows
+from halfbyte.kernels.cuda.workspace import Scratch, Workspace
 from halfbyte.kernels.gpu_memory import explained_shortage
 from halfbyte.kernels.ops import Attention, Buffer, Callback, KeepOutputRows, Linear, Lookup, Normalize, Op
 
-CudaOp = CudaLookup | Product | CudaNormalize | CudaAttention | CudaKeepOutputRows
+
+@dataclass(frozen=True, slots=True)
+class Paths:
+    """How a backend's programs choose between ways to the same result."""
+
+    most_fused_rows: int | None  # None times each shape of matrix
+    graphs: bool
+    timed: dict[tuple[int, ...], int] = field(default_factory=dict)  # by a step's rows and a shape
 
 
 class CudaProgram:
     """A step may overwrite buffers' rows past those of its batch."""
 
-    def __init__(self, gpu: Gpu, ops: Iterable[Op], limits: Limits, most_fused_rows: int | None) -> None:
-        self._gpu = gpu
+    def __init__(self, gpu: Gpu, ops: Iterable[Op], limits: Limits, scratch: Scratch, paths: Paths) -> None:
+        self._gpu, self._scratch, self._paths = gpu, scratch, paths
+        block_rows = fused_rows(gpu.card.capability)[-1]
+        handoff_rows = min(block_rows, paths.most_fused_rows or block_rows)  # cuBLAS hands nothing on
         with explained_shortage(gpu.device, "the weights"):
-            self._workspace = Workspace(gpu, limits)
+            self._workspace = Workspace(gpu, limits, scratch, handoff_rows)
             self._stretches = list(self._split(ops))
+            with gpu.active():
+                for stretch, _ in self._stretches:
+                    link(stretch, self._workspace)
         self._ops = [op for stretch, _ in self._stretches for op in stretch]
         self._keeping = {
             index
@@ -41,15 +56,15 @@ class CudaProgram:
         self.weight_bytes = sum(product.matrix.nbytes for product in self.products)
 
         # These come last, when the temporaries of repacking are gone.
-        needed = self._workspace.scratch_bytes + sum(op.cache_bytes for op in attentions)
-        with explained_shortage(gpu.device, "the KV cache and workspace", needed), gpu.active():
-            self._workspace.allocate()
-            self._step = Step(gpu, limits, bool(attentions))
-            self._choose_paths(most_fused_rows)
+        needed = scratch.missing_bytes + sum(op.cache_bytes for op in attentions)
+        with explained_shortage(gpu.device, "the KV cache and workspace", needed), gpu.active(), scratch.turn:
+            scratch.allocate()
+            self._step = Step(gpu, limits, bool(attentions), handoff_rows)
+            self._choose_paths(limits.max_rows)
             for op in attentions:
                 op.allocate()
-        self._record = gpu.recorder()
         self._graphs: dict[tuple[int, int], Work] = {}  # by stretch and rows
+        self._graphs_moves = scratch.moves
 
     def buffer(self, buffer: Buffer) -> Tensor:
         return self._workspace.buffer(buffer)
@@ -67,7 +82,8 @@ class CudaProgram:
             rows, padded = len(batch.tokens), step.rows
             for index, (ops, callback) in enumerate(self._stretches):
                 if ops:
-                    self._run_stretch(index, padded)
+                    with self._scratch.turn:
+                        self._run_stretch(index, padded)
                 if index in self._keeping:
                     rows, padded = len(batch.output_rows), step.outputs
                 if callback is None or not rows:
@@ -75,13 +91,15 @@ class CudaProgram:
                 callback.function(self.buffer(callback.buffer)[:rows])
 
     def _run_stretch(self, index: int, rows: int) -> None:
-        if not self._step.replayable:
+        if self._graphs_moves != self._scratch.moves:  # a later program needed more
+            self._graphs, self._graphs_moves = {}, self._scratch.moves
+        if not (self._step.replayable and self._paths.graphs):
             with self._gpu.active():
                 self._launch(index, rows)
         elif graph := self._graphs.get((index, rows)):
             graph()
         else:
-            self._graphs[index, rows] = self._record(lambda: self._launch(index, rows))
+            self._graphs[index, rows] = self._gpu.record(lambda: self._launch(index, rows))
 
     def _launch(self, stretch: int, rows: int) -> None:
         for op in self._stretches[stretch][0]:
@@ -117,12 +135,12 @@ class CudaProgram:
             case _:
                 assert_never(op)
 
-    def _choose_paths(self, most_fused_rows: int | None) -> None:
+    def _choose_paths(self, max_rows: int) -> None:
         """Times one matrix of each shape, unless the limit is given."""
-        limits: dict[object, int] = {}
+        paths = self._paths
         for product in self.products:
             if isinstance(product.matrix, QuantizedMatrix):
-                shape = product.matrix.codes.shape
-                if shape not in limits:
-                    limits[shape] = most_fused_rows or product.measure_most_fused_rows()
-                product.most_fused_rows = limits[shape]
+                key = max_rows, *product.matrix.codes.shape
+                if key not in paths.timed:
+                    paths.timed[key] = paths.most_fused_rows or product.measure_most_fused_rows()
+                product.most_fused_rows = paths.timed[key]

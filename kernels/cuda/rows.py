@@ -1,8 +1,13 @@
 """The ops that only look up, normalize or move rows."""
 
+from dataclasses import dataclass
+from typing import Self
+
 import torch
+from torch import Tensor
 
 from halfbyte.kernels.cuda.gpu import Argument, Gpu, Launch
+from halfbyte.kernels.cuda.matrices import gain_of
 from halfbyte.kernels.cuda.step import Step
 from halfbyte.kernels.cuda.variants import ROWS
 from halfbyte.kernels.cuda.workspace import Workspace
@@ -13,12 +18,28 @@ ROW_SHARED_BYTES = 512
 COLUMN_THREADS = 256
 
 
-def norm_arguments(gpu: Gpu, norm: Norm | None) -> tuple[Argument, ...]:
+@dataclass(frozen=True, slots=True)
+class CudaNorm:
+    """A Norm on the card, in float32."""
+
+    weight: Tensor
+    bias: Tensor | None
+    centered: bool
+    eps: float
+    gain: float  # a power of two just above the weight's largest magnitude
+
+    @classmethod
+    def of(cls, gpu: Gpu, norm: Norm | None) -> Self | None:
+        if norm is None:
+            return None
+        weight = gpu.keep(norm.weight, torch.float32)
+        bias = None if norm.bias is None else gpu.keep(norm.bias, torch.float32)
+        return cls(weight, bias, norm.kind == "layer", float(norm.eps), gain_of(norm.weight.detach(), 0))
+
+
+def norm_arguments(norm: CudaNorm | None) -> tuple[Argument, ...]:
     """NORM_PARAMETERS in csrc/norm.cuh."""
-    if norm is None:
-        return None, None, 0, 0.0
-    bias = None if norm.bias is None else gpu.keep(norm.bias, torch.float32)
-    return gpu.keep(norm.weight, torch.float32), bias, norm.kind == "layer", float(norm.eps)
+    return (None, None, 0, 0.0) if norm is None else (norm.weight, norm.bias, norm.centered, norm.eps)
 
 
 def row_threads(width: int) -> int:
@@ -30,7 +51,7 @@ class CudaLookup:
     def __init__(self, op: Lookup, workspace: Workspace) -> None:
         self._gpu = workspace.gpu
         self._table = self._gpu.keep(op.table, None if op.table.dtype in TABLE_TYPES else torch.float32)
-        self._out = workspace.buffer(op.out)
+        self.out, self._out = op.out, workspace.buffer(op.out)
         self.by_position = op.by_position
         self.entries = len(op.table)
 
@@ -46,8 +67,9 @@ class CudaLookup:
 class CudaNormalize:
     def __init__(self, op: Normalize, workspace: Workspace) -> None:
         self._gpu = workspace.gpu
+        self.out = op.out
         self._threads = row_threads(op.x.width)
-        norm = norm_arguments(self._gpu, op.norm)
+        norm = norm_arguments(CudaNorm.of(self._gpu, op.norm))
         self._arguments = (workspace.buffer(op.x), workspace.buffer(op.out), op.x.width, *norm)
 
     def run(self, step: Step, rows: int) -> None:

@@ -17,10 +17,11 @@ SHORT_SPAN = 16  # up to this many new tokens of a sequence attend row by row
 class Step:
     """The tensors stay where they are; `load` changes their contents and the counts."""
 
-    def __init__(self, gpu: Gpu, limits: Limits, attends: bool) -> None:
+    def __init__(self, gpu: Gpu, limits: Limits, attends: bool, handoff_rows: int) -> None:
         self._gpu = gpu
         self._limits = limits
         self._attends = attends
+        self._handoff_rows = handoff_rows
         rows = limits.max_rows
         self._page_columns = pages_for(limits.max_positions) if attends else 0
         self._words = gpu.empty(rows * (8 + self._page_columns), dtype=torch.int32)
@@ -32,6 +33,7 @@ class Step:
 
         self.rows = self.outputs = self.job_count = 0  # each with its padding
         self.replayable = False  # if so, the launches depend on `rows` alone
+        self.hands_on = False  # each launch prepares the input of the next (handoff.py)
         self.prompt_count = self.longest_span = 0
 
     def load(self, batch: Batch) -> None:
@@ -58,6 +60,7 @@ class Step:
         self.replayable = outputs == rows <= GRAPH_ROWS and not self.prompt_count
         if self.replayable:
             self.rows = self.outputs = self.job_count = min(1 << (rows - 1).bit_length(), most_rows)
+        self.hands_on = self.replayable and self.rows <= self._handoff_rows
         self._gpu.upload(words, self._words[: len(words)])
 
     def _plan_attention(self, batch: Batch, table: Words, jobs: Words, slots: Words) -> None:

@@ -53,16 +53,16 @@ def fused_rows(capability: int) -> tuple[int, ...]:
 
 @cache
 def fused_kernel(bits: int, rows: int) -> FusedKernel:
-    sum_bytes = 2 * rows * (TILE + 4) * 4 + 16
+    header_bytes = -(-(16 * rows + 16) // 128) * 128
     blocks = {4: 3, 32: 3, 64: 2}.get(rows, 4)
     macros = (("BITS", bits), ("ROWS", rows), ("BLOCKS", blocks))
     if rows in GEMV_ROWS:
-        return FusedKernel(Variant("gemv.cu", macros), rows, sum_bytes, blocks)
+        return FusedKernel(Variant("gemv.cu", macros), rows, header_bytes + 2 * rows * TILE * 4, blocks)
     slot_bytes = TILE * TILE * bits // 8 + 4 * SPAN_BYTES + rows * (2 * TILE + 16)
     # A fourth slot only where two blocks still fit on any card.
     slots = 4 if 8 * slot_bytes < MOST_SHARED_BYTES else min(3, MOST_SHARED_BYTES // slot_bytes)
     variant = Variant("mma.cu", (*macros, ("SLOTS", slots)))
-    return FusedKernel(variant, rows, max(slots * slot_bytes, sum_bytes), blocks)
+    return FusedKernel(variant, rows, header_bytes + slots * slot_bytes, blocks)
 
 
 def dequantize_variant(bits: int) -> Variant:
@@ -111,7 +111,7 @@ def variants_for(capability: int) -> list[Variant]:
     fused = [fused_kernel(bits, rows).variant for bits in BITS for rows in fused_rows(capability)]
     decode = [decode_kernel(*shape).variant for shape in ((128, False), (128, True), (512, True))]
     prompts = [prompt_kernel(width, capability).variant for width in HEAD_WIDTHS]
-    return [ROWS, APPEND, *decode, *prompts, *map(dequantize_variant, BITS), *fused]
+    return [*map(dequantize_variant, BITS), *fused, *decode, *prompts, ROWS, APPEND]
 
 
 def _inlined(name: str, seen: set[str]) -> str:

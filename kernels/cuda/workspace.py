@@ -1,23 +1,24 @@
-"""The memory that a program's ops share."""
+"""The memory that a program's ops share, and the scratch memory that a backend's programs share."""
+
+from dataclasses import dataclass
+from threading import Lock
 
 import torch
 from torch import Tensor
 
 from halfbyte.kernels.backend import Limits
-from halfbyte.kernels.cuda.gpu import Gpu
+from halfbyte.kernels.cuda.gpu import Argument, Gpu
 from halfbyte.kernels.ops import Buffer, Rotary
 from halfbyte.kernels.rotary import rotary_table
 
 MOST_SPLIT_BLOCKS = 16  # for each multiprocessor, in a launch whose blocks add up their results
 
 
-class Scratch:
-    """Memory that any op may overwrite. Ops reserve what they need, and the most is allocated once."""
-
-    tensor: Tensor  # flat; its address never changes, since graphs hold it
+class Region:
+    """Memory that any op may overwrite. Ops reserve what they need, and only the most is allocated."""
 
     def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
+        self.tensor = torch.empty(0, dtype=dtype)  # flat, and on the card once it is allocated
         self.size = 0
 
     def reserve(self, size: int) -> None:
@@ -27,32 +28,83 @@ class Scratch:
         return self.tensor[: rows * columns].view(rows, columns)
 
 
-class Workspace:
-    def __init__(self, gpu: Gpu, limits: Limits) -> None:
-        self.gpu = gpu
-        self.limits = limits
-        self.halves = Scratch(torch.float16)  # a linear's prepared input, or attention's queries
-        self.weights = Scratch(torch.float16)  # dequantized for cuBLAS
-        self.sums = Scratch(torch.float32)  # from cuBLAS, or from the blocks of a split launch
-        self.row_scales = gpu.empty(limits.max_rows)
-        self.tickets = gpu.empty(MOST_SPLIT_BLOCKS * gpu.card.processors, dtype=torch.int32).zero_()
-        self._buffers: dict[Buffer, Tensor] = {}
-        self._rotary_tables: dict[Rotary, Tensor] = {}
+class Scratch:
+    """One for all programs of a backend, since a model may be a program for each of its linears.
+
+    They queue their launches on one stream, each while it holds `turn`.
+    """
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self.halves = Region(torch.float16)  # a linear's prepared input, or attention's queries
+        self.weights = Region(torch.float16)  # dequantized for cuBLAS
+        self.sums = Region(torch.float32)  # from cuBLAS, or from blocks that add up their results
+        self.moves = 0  # a graph holds addresses, so one from before the last move must not be replayed
+        self.turn = Lock()
 
     @property
-    def scratch_bytes(self) -> int:
-        return sum(
-            scratch.size * scratch.dtype.itemsize for scratch in (self.halves, self.weights, self.sums)
-        )
+    def missing_bytes(self) -> int:
+        return sum(region.size * region.tensor.itemsize for region in self._outgrown())
 
     def allocate(self) -> None:
-        for scratch in (self.halves, self.weights, self.sums):
-            scratch.tensor = self.gpu.empty(scratch.size, dtype=scratch.dtype)
+        for region in self._outgrown():
+            region.tensor = self._gpu.empty(region.size, dtype=region.tensor.dtype)
+            self.moves += 1
+
+    def _outgrown(self) -> list[Region]:
+        return [one for one in (self.halves, self.weights, self.sums) if one.size > len(one.tensor)]
+
+
+@dataclass(frozen=True, slots=True)
+class Moments:
+    """The sums and squares of each row's parts, as csrc/handoff.cuh lays them out."""
+
+    values: Tensor | None = None
+    parts: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Destination:
+    """Where and how a linear wants its input handed to it."""
+
+    halves: Tensor | None = None  # float16 [rows, padded inputs]
+    places: Tensor | None = None  # int32 [inputs], or None if they are in order
+    weights: Tensor | None = None  # its norm's, scaled to at most 1
+
+
+def next_arguments(moments: Moments, destination: Destination) -> tuple[Argument, ...]:
+    """NEXT_PARAMETERS in csrc/handoff.cuh."""
+    stride = 0 if destination.halves is None else destination.halves.shape[1]
+    return moments.values, moments.parts, destination.halves, stride, destination.places
+
+
+class Workspace:
+    def __init__(self, gpu: Gpu, limits: Limits, scratch: Scratch, handoff_rows: int) -> None:
+        self.gpu = gpu
+        self.limits = limits
+        self.halves, self.weights, self.sums = scratch.halves, scratch.weights, scratch.sums
+        self.row_scales = gpu.empty(limits.max_rows)
+        self.tickets = gpu.empty(MOST_SPLIT_BLOCKS * gpu.card.processors, dtype=torch.int32).zero_()
+        self._handoff_rows = min(handoff_rows, limits.max_rows)
+        self._buffers: dict[Buffer, Tensor] = {}
+        self._handed: dict[tuple[Buffer, int, bytes], Tensor] = {}
+        self._rotary_tables: dict[Rotary, Tensor] = {}
 
     def buffer(self, buffer: Buffer) -> Tensor:
         if buffer not in self._buffers:
             self._buffers[buffer] = self.gpu.empty(self.limits.max_rows, buffer.width)
         return self._buffers[buffer]
+
+    def handed(self, buffer: Buffer, places: int, padding: bytes) -> Tensor:
+        """A buffer's rows in float16. Linears with the same padding share them, so it stays zero."""
+        key = buffer, places, padding
+        if key not in self._handed:
+            self._handed[key] = self.gpu.empty(self._handoff_rows, places, dtype=torch.float16).zero_()
+        return self._handed[key]
+
+    def moments(self, parts: int) -> Moments:
+        parts += -parts % 4
+        return Moments(self.gpu.empty(self._handoff_rows, 4 + 2 * parts).zero_(), parts)
 
     def rotary(self, rotary: Rotary) -> Tensor:
         if rotary not in self._rotary_tables:

@@ -5,6 +5,7 @@
 // The grid is (splits, kv_heads * blocks of HEADS, jobs). It does not depend on any length, so a CUDA graph can hold
 // it: blocks that a short sequence does not need leave at once. In a block, each team of `lanes` lanes takes every
 // so-manyth token, and keeps a running softmax.
+#include "handoff.cuh"
 #include "heads.cuh"
 #include "softmax.cuh"
 
@@ -38,20 +39,13 @@ struct Partial {
         total = total * own + tail.y * theirs;
         peak = top;
     }
-
-    DEVICE void write_result(float* head, int d, int head_dim, float factor) const {
-        const float values[4] = {sums.x, sums.y, sums.z, sums.w};
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-            if (d + i < head_dim) store<float>(head + d + i, values[i] * factor);
-    }
 };
 
 // A job is a row (-1 in padding), its position, where its pages start in `page_table`, and the position of its
 // sequence's first new token.
 extern "C" __global__ void __launch_bounds__(kThreads, HEADS == 1 ? 4 : DIMS == 8 ? 3 : 2)
     attend(const int* jobs, const int* page_table, float* out, int lanes, float* partials, int* tickets,
-           SOFTMAX_PARAMETERS, HEAD_PARAMETERS) {
+           SOFTMAX_PARAMETERS, HEAD_PARAMETERS, NEXT_PARAMETERS) {
     const int4 job = load<int4>(jobs + 4 * blockIdx.z);
     if (job.x < 0) return;
     const int length = min(job.y + 1, window), splits = gridDim.x;
@@ -161,9 +155,26 @@ extern "C" __global__ void __launch_bounds__(kThreads, HEADS == 1 ? 4 : DIMS == 
     }
     __syncthreads();
 
+    // A result lies among the values, which are float16, so it is handed on in a unit of 1.
+    float squares = 0;
     const auto write_result = [&](const Partial& partial, int head, int at) {
         const float factor = normalizer(partial.peak, partial.total, sinks, head);
-        partial.write_result(out + ((long long)job.x * heads + head) * head_dim, at, head_dim, factor);
+        const float results[4] = {partial.sums.x, partial.sums.y, partial.sums.z, partial.sums.w};
+        int places[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            const int column = head * head_dim + min(at + i, head_dim - 1);
+            places[i] = next_places ? load<int>(next_places + column) : column;
+        }
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            if (at + i >= head_dim) break;
+            const float result = results[i] * factor;
+            squares += result * result;
+            store<float>(out + ((long long)job.x * heads + head) * head_dim + at + i, result);
+            if (next_halves)
+                store<unsigned short>(next_halves + job.x * next_stride + places[i], float_to_half(result));
+        }
     };
     const int ticket = blockIdx.z * gridDim.y + blockIdx.y;
     partials += (long long)ticket * splits * HEADS * stride;
@@ -183,9 +194,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, HEADS == 1 ? 4 : DIMS == 
         store<float4>(to + at, partial.sums);
         if (at == 0) store<float4>(to + width, {partial.peak, partial.total, 0, 0});
     }
-    if (active == 1 || !arrives_last(tickets + ticket, active, shared)) return;
+    if (active > 1 && !arrives_last(tickets + ticket, active, shared)) return;
 
-    for (int item = threadIdx.x; item < live_heads * quads; item += kThreads) {
+    for (int item = threadIdx.x; active > 1 && item < live_heads * quads; item += kThreads) {
         const int h = item / quads, at = item % quads * 4;
         Partial partial;
 #pragma unroll 1
@@ -201,5 +212,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, HEADS == 1 ? 4 : DIMS == 
                 if (first + i < active) partial.merge(parts[i], tails[i]);
         }
         write_result(partial, first_head + h, at);
+    }
+
+    if (next_moments) {  // each warp has a part
+        squares = warp_sum(squares);
+        if (threadIdx.x % 32 == 0)
+            store<float>(next_moments + squares_at(job.x, next_parts) + 4 * blockIdx.y + threadIdx.x / 32, squares);
+        if (threadIdx.x == 0 && blockIdx.y == 0) write_unit(next_moments, next_parts, job.x, 1, 0);
     }
 }

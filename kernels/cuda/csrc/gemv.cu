@@ -2,52 +2,46 @@
 // mma.cu, straight from global memory. Needs BITS, ROWS (1 or 4) and BLOCKS (to a multiprocessor).
 #include "tile.cuh"
 
-extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS) product(PRODUCT_PARAMETERS) {
-    const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
-    const int panel = threadIdx.x / 32 % 2, half = threadIdx.x / 64;
-    const unsigned short* inputs[ROWS];
+DEVICE void multiply_stage(float (&sums)[ROWS][8], const char* codes, const char* groups, int spans,
+                           const unsigned short* const (&inputs)[ROWS], int first_input) {
+    const int lane = threadIdx.x % 32, g = lane / 4, panel = threadIdx.x / 32 % 2, half = threadIdx.x / 64;
+    Codes steps[4];  // all four are in flight before the first is used
 #pragma unroll
-    for (int r = 0; r < ROWS; ++r)  // a row past the batch repeats the last, and is not written
-        inputs[r] = x + (long long)min(int(blockIdx.x) * ROWS + r, rows - 1) * stages * kStageInputs + 2 * t;
-
-    float sums[ROWS][8] = {};
-    const int end = first_stage(blockIdx.y + 1, stages);
-#pragma unroll 1
-    for (int stage = first_stage(blockIdx.y, stages); stage < end; ++stage) {
-        const long long place = (long long)blockIdx.z * stages + stage;
-        Codes steps[4];  // all four are in flight before the first is used
+    for (int step = 0; step < 4; ++step)
+        steps[step].read(codes + panel * kPanelBytes + (4 * half + step) * kStepBytes, lane);
+    Group group;
 #pragma unroll
-        for (int step = 0; step < 4; ++step)
-            steps[step].read(codes + place * kStageCodeBytes + panel * kPanelBytes + (4 * half + step) * kStepBytes,
-                             lane);
-        Group group;
+    for (int step = 0; step < 4; ++step) {
+        const int input = 64 * half + 16 * step;
+        if (step == 0 || (step == 2 && spans == 4))
+            group.read(groups + group_offset(input, spans, panel), g);
+        float2 values[ROWS][2];
 #pragma unroll
-        for (int step = 0; step < 4; ++step) {
-            const int input = 64 * half + 16 * step;
-            if (step == 0 || (step == 2 && spans == 4))
-                group.read(groups + place * spans * kSpanBytes + group_offset(input, spans, panel), g);
-            float2 values[ROWS][2];
+        for (int r = 0; r < ROWS; ++r)
 #pragma unroll
-            for (int r = 0; r < ROWS; ++r)
+            for (int i = 0; i < 2; ++i)
+                values[r][i] = pair_to_floats(load<unsigned>(inputs[r] + first_input + input + 8 * i));
 #pragma unroll
-                for (int i = 0; i < 2; ++i)
-                    values[r][i] = pair_to_floats(load<unsigned>(inputs[r] + stage * kStageInputs + input + 8 * i));
+        for (int fragment = 0; fragment < 4; ++fragment) {
+            unsigned a[4];
+            group.dequantize(a, steps[step], fragment);
 #pragma unroll
-            for (int fragment = 0; fragment < 4; ++fragment) {
-                unsigned a[4];
-                group.dequantize(a, steps[step], fragment);
+            for (int i = 0; i < 4; ++i) {
+                const float2 w = pair_to_floats(a[i]);
 #pragma unroll
-                for (int i = 0; i < 4; ++i) {
-                    const float2 w = pair_to_floats(a[i]);
-#pragma unroll
-                    for (int r = 0; r < ROWS; ++r) {
-                        float& sum = sums[r][2 * fragment + i % 2];
-                        sum = fmaf(w.y, values[r][i / 2].y, fmaf(w.x, values[r][i / 2].x, sum));
-                    }
+                for (int r = 0; r < ROWS; ++r) {
+                    float& sum = sums[r][2 * fragment + i % 2];
+                    sum = fmaf(w.y, values[r][i / 2].y, fmaf(w.x, values[r][i / 2].x, sum));
                 }
             }
         }
     }
+}
+
+// Adds the sums of four lanes and of the two halves, and stores them as [row][128].
+DEVICE void store_sums(float (&sums)[ROWS][8], float* to) {
+    float* const exchange = reinterpret_cast<float*>(shared_memory() + kHeaderBytes);
+    const int column = threadIdx.x / 32 % 2 * 64 + threadIdx.x % 32 / 4, half = threadIdx.x / 64;
 #pragma unroll
     for (int r = 0; r < ROWS; ++r)
 #pragma unroll
@@ -55,7 +49,33 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS) product(PRODUCT_P
             float sum = sums[r][i];
             sum += shuffle_xor(sum, 1);
             sum += shuffle_xor(sum, 2);
-            if (t == 0) store<float>(tile_sum(half, r, 64 * panel + 8 * i + g), sum);
+            if (threadIdx.x % 4 == 0) store<float>(exchange + (half * ROWS + r) * 128 + 8 * i + column, sum);
         }
-    finish_tile(rows, partials, tickets, OUTPUT_ARGUMENTS);
+    __syncthreads();
+#pragma unroll
+    for (int at = threadIdx.x; at < ROWS * 128; at += kThreads)
+        store<float>(to + at, load<float>(exchange + at) + load<float>(exchange + ROWS * 128 + at));
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS) product(PRODUCT_PARAMETERS) {
+    const Stripes stripes(tiles * stages);
+    const int first = stripes.start(blockIdx.y), end = stripes.start(blockIdx.y + 1);
+    find_factors(TILE_ARGUMENTS);
+#pragma unroll 1
+    for (int stage = first, tile = first / stages; stage < end; ++tile) {
+        const unsigned short* inputs[ROWS];
+#pragma unroll
+        for (int r = 0; r < ROWS; ++r) {  // a row past the batch repeats the last, and is not written
+            const long long row = min(int(blockIdx.x) * ROWS + r, rows - 1);
+            inputs[r] = x + row * stages * kStageInputs + threadIdx.x % 4 * 2;
+        }
+        float sums[ROWS][8] = {};
+#pragma unroll 1
+        for (const int stop = min(end, (tile + 1) * stages); stage < stop; ++stage)
+            multiply_stage(sums, codes + (long long)stage * kStageCodeBytes,
+                           groups + (long long)stage * spans * kSpanBytes, spans, inputs,
+                           (stage - tile * stages) * kStageInputs);
+        store_sums(sums, stripes.sums(partials, blockIdx.y, tile * stages));
+        finish_tile(stripes, tile, TILE_ARGUMENTS);
+    }
 }

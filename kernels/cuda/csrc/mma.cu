@@ -18,6 +18,7 @@ struct Feed {
     int group_bytes;  // in a stage
     int x_stride;
     int rows_left;  // from this thread's first
+    int input;      // where the next stage starts in a row
 
     DEVICE void copy_stage(char* slot) {
         const int offset = 16 * threadIdx.x;
@@ -27,8 +28,9 @@ struct Feed {
         char* to = slot + kRowsAt + threadIdx.x / 16 * kRowBytes + threadIdx.x % 16 * 16;
 #pragma unroll
         for (int row = 0; row < ROWS; row += 8)
-            if (row < rows_left) copy_async(to + row * kRowBytes, x + row * x_stride);
-        codes += kStageCodeBytes, groups += group_bytes, x += kStageInputs;
+            if (row < rows_left) copy_async(to + row * kRowBytes, x + row * x_stride + input);
+        codes += kStageCodeBytes, groups += group_bytes;
+        input = input + kStageInputs == x_stride ? 0 : input + kStageInputs;
     }
 };
 
@@ -59,46 +61,83 @@ DEVICE void multiply_stage(float (&sums)[4][ROWS / 8][4], const char* slot, int 
     }
 }
 
+// Adds the sums of the two halves, and stores them as [row][128]. Each half adds up two of the four fragments, and gets
+// the other's through `exchange`, which is 256 bytes for each row.
+DEVICE void store_sums(const float (&sums)[4][ROWS / 8][4], char* exchange, float* to, int rows) {
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, panel = threadIdx.x / 32 % 2, half = threadIdx.x / 64;
+    exchange += threadIdx.x % 64 * 16, to += 2 * t * 128 + 64 * panel + g;
+#pragma unroll
+    for (int adder = 0; adder < 2; ++adder) {
+        __syncthreads();  // every warp has left what the exchange overwrites
+        if (half != adder) {
+#pragma unroll
+            for (int i = 0; i < ROWS / 4; ++i) {
+                const float(&own)[4] = sums[2 * adder + i % 2][i / 2];
+                store<float4>(exchange + i * 1024, {own[0], own[1], own[2], own[3]});
+            }
+        }
+        __syncthreads();
+        if (half == adder) {
+#pragma unroll
+            for (int r = 0; r < ROWS / 8; ++r) {
+                float totals[2][4];
+#pragma unroll
+                for (int f = 0; f < 2; ++f) {
+                    const float4 other = load<float4>(exchange + (2 * r + f) * 1024);
+                    const float(&own)[4] = sums[2 * adder + f][r];
+                    totals[f][0] = own[0] + other.x, totals[f][1] = own[1] + other.y;
+                    totals[f][2] = own[2] + other.z, totals[f][3] = own[3] + other.w;
+                }
+#pragma unroll
+                for (int odd = 0; odd < 2; ++odd) {
+                    if (8 * r + 2 * t + odd >= rows) break;
+#pragma unroll
+                    for (int i = 0; i < 4; ++i)
+                        store<float>(to + (8 * r + odd) * 128 + 32 * adder + 8 * i, totals[i / 2][i % 2 * 2 + odd]);
+                }
+            }
+        }
+    }
+}
+
+// The copies run on across the end of a tile, so memory stays busy while that tile is finished.
 extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS) product(PRODUCT_PARAMETERS) {
-    char* const slots = shared_memory();
-    const int first = first_stage(blockIdx.y, stages), count = first_stage(blockIdx.y + 1, stages) - first;
-    const long long place = (long long)blockIdx.z * stages + first;
+    char* const slots = shared_memory() + kHeaderBytes;
+    const Stripes stripes(tiles * stages);
+    const int first = stripes.start(blockIdx.y), end = stripes.start(blockIdx.y + 1);
     const int row = blockIdx.x * ROWS + threadIdx.x / 16, x_stride = stages * kStageInputs;
-    Feed feed = {codes + place * kStageCodeBytes + 16 * threadIdx.x,
-                 groups + place * spans * kSpanBytes + 16 * threadIdx.x,
-                 x + (long long)row * x_stride + first * kStageInputs + threadIdx.x % 16 * 8,
+    Feed feed = {codes + (long long)first * kStageCodeBytes + 16 * threadIdx.x,
+                 groups + (long long)first * spans * kSpanBytes + 16 * threadIdx.x,
+                 x + (long long)row * x_stride + threadIdx.x % 16 * 8,
                  spans * kSpanBytes,
                  x_stride,
-                 rows - row};
+                 rows - row,
+                 first % stages * kStageInputs};
 
     // Each turn commits a group, even an empty one, so that a fixed count of pending groups names a stage.
 #pragma unroll
     for (int stage = 0; stage < SLOTS - 1; ++stage) {
-        if (stage < count) feed.copy_stage(slots + stage * kSlotBytes);
+        if (first + stage < end) feed.copy_stage(slots + stage * kSlotBytes);
         commit_copies();
     }
-    float sums[4][ROWS / 8][4] = {};
+    find_factors(TILE_ARGUMENTS);  // while the first weights are on their way
+
     int reading = 0, filling = (SLOTS - 1) * kSlotBytes;
 #pragma unroll 1
-    for (int stage = 0; stage < count; ++stage) {
-        wait_for_copies<SLOTS - 2>();
-        __syncthreads();  // this stage has landed for every thread, and all have left the slot that is refilled
-        if (stage + SLOTS - 1 < count) feed.copy_stage(slots + filling);
-        commit_copies();
-        multiply_stage(sums, slots + reading, spans);
-        filling = reading;
-        reading = reading == (SLOTS - 1) * kSlotBytes ? 0 : reading + kSlotBytes;
+    for (int stage = first, tile = first / stages; stage < end; ++tile) {
+        float sums[4][ROWS / 8][4] = {};
+#pragma unroll 1
+        for (const int stop = min(end, (tile + 1) * stages); stage < stop; ++stage) {
+            wait_for_copies<SLOTS - 2>();
+            __syncthreads();  // this stage has landed for every thread, and all have left the slot that is refilled
+            if (stage + SLOTS - 1 < end) feed.copy_stage(slots + filling);
+            commit_copies();
+            multiply_stage(sums, slots + reading, spans);
+            filling = reading;
+            reading = reading == (SLOTS - 1) * kSlotBytes ? 0 : reading + kSlotBytes;
+        }
+        // The slot that was read last is free until the next turn.
+        store_sums(sums, slots + filling, stripes.sums(partials, blockIdx.y, tile * stages), live_rows(rows));
+        finish_tile(stripes, tile, TILE_ARGUMENTS);
     }
-    __syncthreads();  // the sums take the place of the slots
-
-    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, panel = threadIdx.x / 32 % 2, half = threadIdx.x / 64;
-#pragma unroll
-    for (int fragment = 0; fragment < 4; ++fragment)
-#pragma unroll
-        for (int r = 0; r < ROWS / 8; ++r)
-#pragma unroll
-            for (int i = 0; i < 4; ++i)
-                store<float>(tile_sum(half, 8 * r + 2 * t + i % 2, 64 * panel + 16 * fragment + g + i / 2 * 8),
-                             sums[fragment][r][i]);
-    finish_tile(rows, partials, tickets, OUTPUT_ARGUMENTS);
 }

@@ -46,7 +46,8 @@ DEVICE void copy_tile(char* tile, const unsigned short* head, int slot_stride, c
     const int row = threadIdx.x / 8, chunk = threadIdx.x % 8;
     const unsigned short* rows[TOKENS / 16];
 #pragma unroll
-    for (int i = 0; i < TOKENS / 16; ++i) rows[i] = head + slot_of(pages, min(first + 16 * i + row, last)) * slot_stride;
+    for (int i = 0; i < TOKENS / 16; ++i)
+        rows[i] = head + slot_of(pages, min(first + 16 * i + row, last)) * slot_stride;
 #pragma unroll
     for (int i = 0; i < TOKENS / 16; ++i)
 #pragma unroll

@@ -1,7 +1,7 @@
 // The kernels that work on float32 rows between the products.
+#include "handoff.cuh"
 #include "norm.cuh"
 #include "output.cuh"
-#include "reduce.cuh"
 
 constexpr int kAtOnce = 4;  // loads that a thread has in flight
 
@@ -30,7 +30,7 @@ DEVICE float4 load_four(const float* row, int i, int width, float fill) {
 
 // With one row this is all latency, so a thread asks for 64 bytes before it uses any.
 template <bool ALIGNED>
-DEVICE float measure(Norm& norm, const float* x, int width) {
+DEVICE float2 measure(Norm& norm, const float* x, int width) {
     constexpr int kLoads = ALIGNED ? kAtOnce : 1;
     const int stride = 4 * blockDim.x;
     float4 values[kLoads], weights[kLoads];
@@ -63,11 +63,12 @@ DEVICE float measure(Norm& norm, const float* x, int width) {
     }
     const float2 total = block_sum_and_max({squares, peak}, shared_memory() + 256);
     if (norm.weight) norm.factor = rsqrtf(total.x / width + norm.eps);
-    return total.y * norm.factor;
+    return {total.x, total.y * norm.factor};
 }
 
-// Fills in the norm's mean and factor for a row. Gives the largest magnitude of its result, before the bias.
-DEVICE float measure_row(Norm& norm, const float* x, int width) {
+// Fills in the norm's mean and factor for a row. Gives the sum of its squares about that mean, and the largest
+// magnitude of its result before the bias.
+DEVICE float2 measure_row(Norm& norm, const float* x, int width) {
     return width % 4 ? measure<false>(norm, x, width) : measure<true>(norm, x, width);
 }
 
@@ -83,16 +84,25 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
 // A linear's input: normalized, in the weights' order (where -1 is padding), and in float16.
 // Each row is scaled by a power of two to just under 2^15, so float16 neither overflows nor loses a tiny row.
 // The grid is (rows, shares): every block measures its whole row, and converts one share of it.
+// `moments`, unless null, get a bound on the row's length, in one part of four (handoff.cuh).
 extern "C" __global__ void __launch_bounds__(1024, 1)
     prepare(const float* x, int width, NORM_PARAMETERS(row), float bias_peak, const int* order,
-            unsigned short* halves, int padded_width, float* row_scales) {
+            unsigned short* halves, int padded_width, float* row_scales, float* moments) {
     x += (long long)blockIdx.x * width, halves += (long long)blockIdx.x * padded_width;
     Norm norm = NORM(row);
-    const float peak = measure_row(norm, x, width) + bias_peak;
-    const int exponent = max(-100, min(100, (__float_as_int(peak) >> 23 & 0xFF) - 127 - 14));
-    const float scale = __int_as_float((127 - exponent) << 23);
-    if (threadIdx.x == 0 && blockIdx.y == 0)
-        store<float>(row_scales + blockIdx.x, __int_as_float((127 + exponent) << 23));
+    const float2 measured = measure_row(norm, x, width);
+    const int exponent = unit_exponent(measured.y + bias_peak);
+    const float scale = power_of_two(-exponent);
+    if (threadIdx.x == 0 && blockIdx.y == 0) {
+        store<float>(row_scales + blockIdx.x, power_of_two(exponent));
+        if (moments) {
+            // Squares of tiny values vanish, and those of huge ones are infinite.
+            const float length = sqrtf(measured.x) + 1e-16f;
+            const float bound = norm.weight ? length : fminf(length, measured.y * sqrtf(width));
+            write_unit(moments, 4, blockIdx.x, bound, norm.mean);
+            store<float>(moments + squares_at(blockIdx.x, 4), 1);
+        }
+    }
 
     const int share = kAtOnce * blockDim.x;
     for (int first = blockIdx.y * share + threadIdx.x; first < padded_width; first += gridDim.y * share) {
@@ -116,13 +126,18 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
 
 // The output of a product that cuBLAS made, [rows, columns]. A thread takes four columns of kAtOnce rows.
 extern "C" __global__ void __launch_bounds__(128)
-    finish(const float* products, int rows, int columns, int first_column, OUTPUT_PARAMETERS) {
+    finish(const float* products, int rows, int columns, int first_column, const float* row_scales, float gain,
+           const float* bias, OUTPUT_PARAMETERS) {
     const int column = 4 * (blockIdx.x * blockDim.x + threadIdx.x), row = kAtOnce * blockIdx.y;
     if (column >= columns) return;
+    const float4 b = bias ? load<float4>(bias + first_column + column) : float4{};
     float4 sums[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i)
-        sums[i] = row + i < rows ? load<float4>(products + (long long)(row + i) * columns + column) : float4{};
+    for (int i = 0; i < kAtOnce; ++i) {
+        const long long from = min(row + i, rows - 1);
+        const float4 raw = load<float4>(products + from * columns + column);
+        sums[i] = add(times(times(raw, gain), load<float>(row_scales + from)), b);
+    }
     write_outputs(sums, row, 1, rows, first_column + column, OUTPUT_ARGUMENTS);
 }
 

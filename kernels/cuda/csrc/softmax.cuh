@@ -24,8 +24,13 @@ DEVICE void to_logits(float (&scores)[ROWS][COLUMNS], float scale, float softcap
             score = outer - __fdividef(2 * outer, exp2f(score * inner) + 1);
         }
     } else {
+        // This product must not be fused into the subtraction of the peak: for a huge score, its rounding error alone
+        // would make the weight infinite.
 #pragma unroll
-        for (int i = 0; i < ROWS * COLUMNS; ++i) scores[i / COLUMNS][i % COLUMNS] *= kLog2E * scale;
+        for (int i = 0; i < ROWS * COLUMNS; ++i) {
+            float& score = scores[i / COLUMNS][i % COLUMNS];
+            score = __fmul_rn(score, kLog2E * scale);
+        }
     }
 }
 

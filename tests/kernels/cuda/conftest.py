@@ -5,8 +5,11 @@ from dataclasses import replace
 
 import pytest
 
+from halfbyte.kernels import gpu_memory
+from halfbyte.kernels.cuda import matrices
 from halfbyte.kernels.cuda.gpu import Gpu, open_gpu
 from halfbyte.kernels.cuda.variants import variants_for
+from tests.kernels.cuda.counting import CountingGpu
 from tests.kernels.cuda.emulator import H100, TURING, Compiler, EmulatedGpu
 
 DEVICE = os.environ.get("HALFBYTE_TEST_DEVICE")
@@ -36,3 +39,10 @@ def plain_gpu(request):
 @pytest.fixture(params=["gpu", "plain_gpu"])
 def any_gpu(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def counting_gpu(monkeypatch):
+    monkeypatch.setattr(gpu_memory, "free_gpu_bytes", lambda device: 80 << 30)
+    monkeypatch.setattr(matrices, "UNPACKED_BYTES", 1 << 32)  # fewer pieces are quicker, and none is kept
+    return CountingGpu()

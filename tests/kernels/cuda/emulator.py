@@ -82,6 +82,9 @@ class EmulatedGpu(Gpu):
     def active(self):
         return nullcontext()
 
+    def compile_ahead(self, variants):
+        pass
+
     def upload(self, values, to):
         assert self._graph is None, "a graph would replay this step's values for ever"
         assert values.dtype == np.int32
@@ -91,15 +94,12 @@ class EmulatedGpu(Gpu):
         assert (x.dtype, weights.dtype, out.dtype) == (torch.float16, torch.float16, torch.float32)
         self._queue(lambda: out.copy_(x.float() @ weights.float().T))
 
-    def recorder(self):
-        def record(work):
-            work()
-            self._graph = graph = []  # as on a card, a capture runs nothing and freezes every argument
-            work()
-            self._graph = None
-            return lambda: [node() for node in graph]
-
-        return record
+    def record(self, work):
+        work()
+        self._graph = graph = []  # as on a card, a capture runs nothing and freezes every argument
+        work()
+        self._graph = None
+        return lambda: [node() for node in graph]
 
     def is_faster(self, first, second):
         return self._fused_wins
@@ -107,9 +107,11 @@ class EmulatedGpu(Gpu):
     def milliseconds(self, work, repeats=1):
         return 1000 * timeit(work, number=1)
 
-    def _start(self, launch, scalars):
+    def launch(self, launch):
         self.launches.append(launch)
-        launch = self._edit_launch(launch)
+        super().launch(self._edit_launch(launch))
+
+    def _start(self, launch, scalars):
         if launch.variant not in self._kernels:
             self._kernels[launch.variant] = self._compiler.library(self._edit_source(launch.variant.source()))
         library = self._kernels[launch.variant]

@@ -5,7 +5,7 @@ import logging
 import pytest
 import torch
 
-from halfbyte.kernels import choice, gpu_memory
+from halfbyte.kernels import check_cases, choice, gpu_memory, self_check
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import Batch
 from halfbyte.kernels.cuda import CudaBackend, backend
@@ -56,7 +56,10 @@ def test_auto_takes_cuda_after_checking_every_kernel(compiler, install, card):
     assert choice.choose_backend("auto", cpu_only=True).name != "cuda"
 
 
-def test_a_mismatch_is_announced_or_refused(compiler, install, caplog):
+def test_a_mismatch_is_announced_or_refused(compiler, install, caplog, monkeypatch):
+    quick = [case for case in check_cases.cases([1]) if case.name in ("lookup and norm", "attention")]
+    monkeypatch.setattr(self_check, "cases", lambda rows: quick)
+
     def edit(source):
         return source.replace("second ? sine : -sine", "sine")
 

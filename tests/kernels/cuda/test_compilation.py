@@ -6,8 +6,16 @@ from functools import partial
 
 import pytest
 
-from halfbyte.kernels.cuda.gpu import load_cupy
-from halfbyte.kernels.cuda.variants import BITS, COMPILER_OPTIONS, fused_kernel, fused_rows, variants_for
+from halfbyte.kernels.cuda.gpu import DEFAULT_SHARED_BYTES, load_cupy
+from halfbyte.kernels.cuda.variants import (
+    BITS,
+    COMPILER_OPTIONS,
+    decode_kernel,
+    fused_kernel,
+    fused_rows,
+    prompt_kernel,
+    variants_for,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -42,6 +50,10 @@ def test_every_variant_compiles_with_no_warning_and_no_spill(capability):
 
 
 @pytest.mark.parametrize(("capability", "kilobytes"), BLOCK_SHARED_KB.items())
-def test_every_product_fits_the_cards_shared_memory(capability, kilobytes):
+def test_every_kernel_fits_the_cards_shared_memory(capability, kilobytes):
     kernels = [fused_kernel(bits, rows) for bits in BITS for rows in fused_rows(capability)]
+    for width in range(8, 513, 8):
+        kernels.append(prompt_kernel(width, capability))
+        # Its size varies between launches, and a kernel asks for more than the default only at its first.
+        assert decode_kernel(width, grouped=True).shared_bytes <= DEFAULT_SHARED_BYTES
     assert max(kernel.shared_bytes for kernel in kernels) <= kilobytes * 1024

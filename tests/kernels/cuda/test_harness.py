@@ -37,7 +37,7 @@ def test_without_a_fault_it_passes_in_either_order(compiler, reverse):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-@pytest.mark.parametrize("barrier", ["__syncthreads();  // this stage", "__syncthreads();  // the sums"])
+@pytest.mark.parametrize("barrier", ["__syncthreads();  // this stage", "__syncthreads();  // every warp"])
 def test_a_dropped_barrier(compiler, barrier, reverse):
     with pytest.raises(EmulationError, match="race on shared memory"):
         error_with(compiler, edit_source=in_the_product(barrier, "//"), reverse=reverse)
@@ -66,15 +66,18 @@ def test_what_only_hardware_would_punish(compiler, old, new, message):
 
 
 def test_a_grid_that_is_too_small(compiler):
-    assert (
-        error_with(compiler, edit_launch=of_the_product(lambda launch: {"grid": (*launch.grid[:2], 1)})) > 0.1
-    )
+    op, x = linear_op(random_weight(200, 128)), torch.randn(65, 128)
+    gpu = EmulatedGpu(compiler, edit_launch=of_the_product(lambda launch: {"grid": (1, launch.grid[1])}))
+    assert relative_error(run_rows(CudaBackend(gpu, 65), op, x), run_rows(ReferenceBackend(), op, x)) > 0.1
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda launch: {"grid": (*launch.grid[:2], 3)}, "out of bounds"),
+        (
+            lambda launch: {"arguments": (*launch.arguments[:5], 3, *launch.arguments[6:])},
+            "out of bounds",
+        ),  # tiles
         (lambda launch: {"grid": (0, 1, 1)}, "cannot be launched"),
         (lambda launch: {"shared_bytes": launch.shared_bytes // 2}, "out of bounds"),
         (

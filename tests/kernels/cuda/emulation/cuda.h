@@ -21,6 +21,8 @@
 #define fabsf __builtin_fabsf
 #define fmaf __builtin_fmaf
 #define fmaxf __builtin_fmaxf
+#define fminf __builtin_fminf
+#define sqrtf __builtin_sqrtf
 #define copysignf __builtin_copysignf
 
 struct float2 { float x, y; };
@@ -33,6 +35,7 @@ inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
 inline float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
 inline float __fdividef(float a, float b) { return a / b; }
+inline float __fmul_rn(float a, float b) { return a * b; }
 inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
 inline float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
 
@@ -71,7 +74,10 @@ inline unsigned pick_bytes(unsigned low, unsigned high, unsigned selector) {
 inline float half_to_float(unsigned short half) { return __builtin_bit_cast(_Float16, half); }
 inline unsigned short float_to_half(float value) { return __builtin_bit_cast(unsigned short, _Float16(value)); }
 inline float2 pair_to_floats(unsigned pair) { return {half_to_float(pair), half_to_float(pair >> 16)}; }
-inline unsigned floats_to_pair(float low, float high) { return float_to_half(low) | unsigned(float_to_half(high)) << 16; }
+
+inline unsigned floats_to_pair(float low, float high) {
+    return float_to_half(low) | unsigned(float_to_half(high)) << 16;
+}
 
 // A product of two float16 values is exact in float32.
 static unsigned pair_fma(unsigned a, unsigned b, unsigned c) {
@@ -98,7 +104,9 @@ __attribute__((noinline)) static void load_matrices(unsigned (&pairs)[4], const 
     __builtin_memcpy(pairs, words, 16);
 }
 
-inline void load_matrices_transposed(unsigned (&pairs)[4], const void* row) { load_matrices(pairs, row, kLoadTransposed); }
+inline void load_matrices_transposed(unsigned (&pairs)[4], const void* row) {
+    load_matrices(pairs, row, kLoadTransposed);
+}
 
 __attribute__((noinline)) static void mma_k8(float (&c)[4], unsigned a0, unsigned a1, unsigned b) {
     unsigned words[10] = {0, 0, 0, 0, a0, a1, 0, 0, b, 0};

@@ -141,8 +141,8 @@ void exchange(Fiber* lanes) {
         if (lanes[0].kind == kShuffle) lanes[lane].words[0] = given[(lane ^ given[lane][1]) % 32][0];
         else if (lanes[0].kind == kLoadTransposed)  // four neighbouring lanes share a column
             for (int m = 0; m < 4; ++m) {
-                const auto element = [&](int row) { return given[8 * m + row][lane / 8] >> lane / 4 % 2 * 16 & 0xFFFF; };
-                lanes[lane].words[m] = element(lane % 4 * 2) | element(lane % 4 * 2 + 1) << 16;
+                const auto at = [&](int row) { return given[8 * m + row][lane / 8] >> lane / 4 % 2 * 16 & 0xFFFF; };
+                lanes[lane].words[m] = at(lane % 4 * 2) | at(lane % 4 * 2 + 1) << 16;
             }
         else  // lanes 8m to 8m + 7 addressed the rows of matrix m, and four neighbouring lanes share a row
             for (int m = 0; m < 4; ++m) lanes[lane].words[m] = given[8 * m + lane / 4][lane % 4];

@@ -63,9 +63,7 @@ def decode(gpu: Gpu) -> dict[str, Any]:
 
 def _decode_rates(gpu: Gpu, shape: str, tokens: int) -> dict[str, float]:
     plan = plan_load(LoadOptions(model=shape, model_dir=Path()))
-    stopwatch = Stopwatch(
-        load_shape(plan, shape, CudaBackend(gpu), act_order=False, max_rows=512, sequences=2)
-    )
+    stopwatch = Stopwatch(load_shape(plan, shape, CudaBackend(gpu), act_order=False, sequences=2))
 
     def rate(measure: Callable[..., float], *arguments: int) -> float:
         return median([measure(*arguments) for _ in range(4)][1:])  # the first run records graphs

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from halfbyte.kernels.batch import Batch
 from halfbyte.kernels.ops import Buffer, Op
+from halfbyte.kernels.step_profile import StepProfile
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,9 @@ class Backend(Protocol):
     @property
     def description(self) -> str:
         """For the log, such as "cpu (avx2, 8 threads)"."""
+
+    @property
+    def profile(self) -> StepProfile: ...
 
     def free_bytes(self) -> int:
         """The memory that is left for weights and KV pages."""

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 PAGE_TOKENS = 32
 
@@ -32,6 +35,8 @@ class Batch:
     starts: NDArray[np.int32]  # [sequences + 1], offsets into the rows
     page_table: NDArray[np.int32]  # [sequences, most pages], padded with zeros
     output_rows: NDArray[np.int32]  # [outputs], ascending
+    # [rows], in place of `tokens`: ids that a GPU is still computing, if its StepProfile takes them.
+    device_tokens: "Tensor | None" = None
 
     @classmethod
     def of(cls, spans: Sequence[Span]) -> Self:

@@ -10,6 +10,7 @@ from halfbyte.kernels.cpu.program import CpuProgram
 from halfbyte.kernels.errors import BackendError
 from halfbyte.kernels.host import available_memory, default_threads
 from halfbyte.kernels.ops import Op
+from halfbyte.kernels.step_profile import CPU_STEPS
 
 MAX_THREADS = 1024
 
@@ -28,6 +29,7 @@ class CpuBackend:
     """Uses `instruction_set`, or else the one in HALFBYTE_CPU_ISA, or else the fastest that runs here."""
 
     name = "cpu"
+    profile = CPU_STEPS
 
     def __init__(
         self, threads: int | None = None, instruction_set: str | None = None, native: ModuleType | None = None

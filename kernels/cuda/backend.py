@@ -12,6 +12,7 @@ from halfbyte.kernels.cuda.workspace import Scratch
 from halfbyte.kernels.gpu_memory import spare_gpu_bytes
 from halfbyte.kernels.ops import Op
 from halfbyte.kernels.self_check import CheckResult, self_check
+from halfbyte.kernels.step_profile import StepProfile
 
 # Scratch memory, rotary and page tables, cuBLAS's workspaces and graphs, up to 2,048 rows of a 70B shape.
 WORKSPACE_BYTES = 640 << 20
@@ -44,6 +45,17 @@ class CudaBackend:
         card = self.gpu.card
         path = "tensor cores" if card.capability >= MMA_CAPABILITY else "plain kernels"
         return f"cuda ({card.name}, {self.gpu.device}, sm_{card.capability}, {path})"
+
+    @property
+    def profile(self) -> StepProfile:
+        """Reasoned, not measured: tensor cores take 8 rows for the price of one, and the GEMV takes 4."""
+        return StepProfile(
+            max_rows=2048,
+            prefill_rows_beside_decode=512,
+            row_cost=0.03 if self.gpu.card.capability >= MMA_CAPABILITY else 0.15,
+            logits_on_gpu=True,
+            takes_device_tokens=True,
+        )
 
     def free_bytes(self) -> int:
         return spare_gpu_bytes(self.gpu.device, WORKSPACE_BYTES + BUFFER_BYTES)

@@ -62,6 +62,8 @@ class Step:
             self.rows = self.outputs = self.job_count = min(1 << (rows - 1).bit_length(), most_rows)
         self.hands_on = self.replayable and self.rows <= self._handoff_rows
         self._gpu.upload(words, self._words[: len(words)])
+        if batch.device_tokens is not None:
+            self.tokens[:rows].copy_(batch.device_tokens)
 
     def _plan_attention(self, batch: Batch, table: Words, jobs: Words, slots: Words) -> None:
         """Fills in a job for each row of a short span and for each prompt, and the slots of prompts' rows."""

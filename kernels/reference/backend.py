@@ -14,12 +14,14 @@ from halfbyte.kernels.batch import PAGE_TOKENS, Batch
 from halfbyte.kernels.host import available_memory
 from halfbyte.kernels.ops import Attention, Buffer, Callback, KeepOutputRows, Linear, Lookup, Normalize, Op
 from halfbyte.kernels.reference import functions
+from halfbyte.kernels.step_profile import CPU_STEPS
 
 CPU = torch.device("cpu")
 
 
 class ReferenceBackend:
     name = "reference"
+    profile = CPU_STEPS
     description = "reference (plain torch, slow)"
 
     def free_bytes(self) -> int:

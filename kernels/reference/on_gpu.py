@@ -12,12 +12,14 @@ from halfbyte.kernels.batch import Batch
 from halfbyte.kernels.gpu_memory import explained_shortage, spare_gpu_bytes
 from halfbyte.kernels.ops import Op
 from halfbyte.kernels.reference.backend import ReferenceProgram
+from halfbyte.kernels.step_profile import CPU_STEPS
 
 HEADROOM_BYTES = 2 << 30  # the largest matrix in float32, and a prompt's attention scores
 
 
 class GpuReferenceBackend:
     name = "reference"
+    profile = CPU_STEPS
 
     def __init__(self, device: torch.device | str) -> None:
         self.device = torch.device(device)

@@ -16,8 +16,6 @@ from halfbyte.modules.model.plan import LoadPlan, plan_load
 if TYPE_CHECKING:
     from halfbyte.modules.model.runner import Runner
 
-MAX_ROWS = 512
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     subject = parser.add_mutually_exclusive_group(required=True)
@@ -81,12 +79,10 @@ def _load(args: argparse.Namespace, plan: LoadPlan) -> tuple[str, "Runner"]:
     from halfbyte.modules.model.load import first_backend, load_model, load_shape
 
     if not args.shape:
-        model = load_model(plan, max_rows=MAX_ROWS, sequences=args.streams)
+        model = load_model(plan, sequences=args.streams)
         return model.info.name, model.runner
     backend = first_backend(plan.backend)
-    return args.shape, load_shape(
-        plan, args.shape, backend, act_order=args.act_order, max_rows=MAX_ROWS, sequences=args.streams
-    )
+    return args.shape, load_shape(plan, args.shape, backend, act_order=args.act_order, sequences=args.streams)
 
 
 def _bytes_by_rank(runner: "Runner") -> list[int]:

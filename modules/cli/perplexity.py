@@ -13,6 +13,8 @@ from halfbyte.modules.model.plan import plan_load
 
 logger = logging.getLogger(__name__)
 
+STEP_ROWS = 512  # on any backend, since each may need a whole row of logits
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
@@ -46,9 +48,12 @@ def run(args: argparse.Namespace) -> None:
         measure_perplexity,
     )
 
-    model, against = load_model(plan_load(options)), None
+    model, against = load_model(plan_load(options), max_rows=STEP_ROWS), None
     if args.against is not None:
-        against = load_model(plan_load(replace(options.for_model(args.against), bits=None, group_size=None)))
+        against = load_model(
+            plan_load(replace(options.for_model(args.against), bits=None, group_size=None)),
+            max_rows=STEP_ROWS,
+        )
         if against.tokenizer.backend.get_vocab() != model.tokenizer.backend.get_vocab():
             raise UsageError(
                 f"{model.info.name} and {against.info.name} have different tokenizers, "

@@ -7,22 +7,21 @@ while engine.busy:
 """
 
 import logging
-import time
 from typing import TYPE_CHECKING
 
-from halfbyte.kernels.batch import PAGE_TOKENS, Batch, Span, pages_for
+from halfbyte.kernels.batch import PAGE_TOKENS, Span, pages_for
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.engine.draft import Drafter, DraftModel
 from halfbyte.modules.engine.errors import GenerationError, RequestError
 from halfbyte.modules.engine.events import Activity, Delta, Finished, Started, Timings
-from halfbyte.modules.engine.generation import Generation
+from halfbyte.modules.engine.generation import Generation, Row
 from halfbyte.modules.engine.pages import PagePool
 from halfbyte.modules.engine.prompt.prepare import Prompt, prepare, render
 from halfbyte.modules.engine.request import Request, require_token_ids
 from halfbyte.modules.engine.sampling.constraints import Grammars
-from halfbyte.modules.engine.sampling.penalties import Floats
 from halfbyte.modules.engine.scheduler import Scheduler, Sequence
 from halfbyte.modules.engine.speculation import Guesser, PromptLookup
+from halfbyte.modules.engine.steps import Step, Work, finish_step, start_step
 
 if TYPE_CHECKING:
     from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
@@ -69,11 +68,14 @@ class Engine:
         self._runner = runner
         self._tokenizer = tokenizer
         self._name = name
-        self._scheduler = Scheduler(self.pool, limits.max_rows, reuse_prefixes)
+        self._scheduler = Scheduler(
+            self.pool, limits.max_rows, runner.profile.prefill_rows_beside_decode, reuse_prefixes
+        )
         self._generations: dict[int, Generation] = {}
         self._speculate = speculate
         self._draft = None if draft is None else DraftModel(draft, runner)
         self._guessers: dict[int, Guesser] = {}
+        self._queued: Step | None = None  # started before the last one's tokens were known
 
     @property
     def busy(self) -> bool:
@@ -135,33 +137,57 @@ class Engine:
 
     def step(self) -> list[Outcome]:
         """Runs the model once. Finished or an error is a request's last event."""
-        began = time.perf_counter()
-        plan = self._scheduler.plan()
-        if not plan:
-            return []
-        if guesses := self._guess(plan):
-            return self._check_guesses(*plan[0], guesses)
-        logits = self._forward([span for _, span in plan])
-
+        step, self._queued = self._queued, None
+        if step is None or not any(map(step.is_valid, range(len(step.work)))):
+            plan = self._scheduler.plan()
+            if not plan:
+                return []
+            if guesses := self._guess(plan):
+                return self._check_guesses(*plan[0], guesses)
+            step = start_step(self._runner, [(self._generations[own.request_id], span) for own, span in plan])
+        valid = [step.is_valid(index) for index in range(len(step.work))]
+        rows, self._queued = finish_step(self._runner, step, all(valid) and self._can_run_ahead(step.work))
         events: list[Outcome] = []
-        row = 0
-        for sequence, span in plan:
-            self._generations[sequence.request_id].begin_step(began)
-            events += self._take(sequence, len(span.tokens), logits[row : row + span.outputs])
-            row += span.outputs
+        first = 0
+        for (generation, span), is_valid in zip(step.work, valid, strict=True):
+            if is_valid:
+                generation.begin_step(step.began)
+                events += self._take(
+                    generation.sequence, len(span.tokens), rows[first : first + span.outputs]
+                )
+            first += span.outputs
+        if queued := self._queued:
+            for index, (generation, _) in enumerate(queued.work):
+                generation.mispredictions += not queued.is_valid(index)
         return events
 
-    def _forward(self, spans: list[Span]) -> Floats:
-        return self._runner.forward(Batch.of(spans)).numpy(force=True)
+    def _can_run_ahead(self, work: Work) -> bool:
+        """Whether the next step will be one more token of the same sequences. It takes the pages for that."""
+        scheduler = self._scheduler
+        if (
+            not self._runner.profile.takes_device_tokens
+            or scheduler.waiting
+            or len(work) < len(scheduler.running)
+        ):
+            return False
+        if self._speculate and len(work) == 1:  # a guess needs the token before it
+            return False
+        return all(
+            generation.reply_tokens
+            and generation.sequence.pending_tokens == 1
+            and generation.tokens_left > 1
+            and generation.is_predictable
+            and scheduler.make_room(generation.sequence, 1)
+            for generation, _ in work
+        )
 
-    def _take(self, sequence: Sequence, computed_tokens: int, logits: Floats) -> list[Outcome]:
-        """`logits` are those of the last of the sequence's newly computed tokens."""
+    def _take(self, sequence: Sequence, computed_tokens: int, rows: list[Row]) -> list[Outcome]:
+        """Advances a sequence. `rows` are the logits of the last of its newly computed tokens."""
         generation = self._generations[sequence.request_id]
         self._scheduler.advance(sequence, computed_tokens)
         events: list[Outcome] = []
         made = generation.reply_tokens
         try:
-            rows = [logits[index] for index in range(len(logits))]
             for event in generation.take(rows, sequence.cached_tokens - len(rows)):
                 events.append((sequence.request_id, event))
                 if isinstance(event, Finished):
@@ -180,7 +206,9 @@ class Engine:
             return []
         if sequence.request_id not in self._guessers:
             self._guessers[sequence.request_id] = (
-                Drafter(self._draft, sequence, generation.pick) if self._draft else PromptLookup(sequence)
+                Drafter(self._draft, sequence, generation.pick)
+                if self._draft
+                else PromptLookup(sequence, self._runner.profile.row_cost)
             )
         guesses = self._guessers[sequence.request_id].guess(min(self._speculate, generation.tokens_left - 1))
         return guesses[: self._scheduler.make_room(sequence, len(guesses))]
@@ -188,7 +216,13 @@ class Engine:
     def _check_guesses(self, sequence: Sequence, span: Span, guesses: list[int]) -> list[Outcome]:
         """The keys and values of a wrong guess stay in the page, uncounted, until they are overwritten."""
         tokens = [*span.tokens, *guesses]
-        logits = self._forward([Span(tokens, span.cached_tokens, sequence.pages, len(tokens))])
+        work = [
+            (
+                self._generations[sequence.request_id],
+                Span(tokens, span.cached_tokens, sequence.pages, len(tokens)),
+            )
+        ]
+        logits, _ = finish_step(self._runner, start_step(self._runner, work), run_ahead=False)
         events: list[Outcome] = []
         for row, token in enumerate(tokens):
             if sequence.request_id not in self._generations or token != sequence.tokens[-1]:
@@ -210,6 +244,7 @@ class Engine:
 
     def _end(self, generation: Generation, timings: Timings, reason: str) -> None:
         self._activity.endings.append(reason)
+        generation.ended = True
         del self._generations[generation.sequence.request_id]
         self._guessers.pop(generation.sequence.request_id, None)
         self._scheduler.remove(generation.sequence)

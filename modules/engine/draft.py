@@ -9,7 +9,7 @@ from halfbyte.kernels.batch import Batch, Span, pages_for
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.engine.sampling.penalties import Floats
 from halfbyte.modules.engine.scheduler import Sequence
-from halfbyte.modules.engine.speculation import LEARNING_RATE, ROW_COST, Pick, outcomes, worthwhile_guesses
+from halfbyte.modules.engine.speculation import LEARNING_RATE, Pick, outcomes, worthwhile_guesses
 
 if TYPE_CHECKING:
     from halfbyte.modules.model.runner import Runner
@@ -22,7 +22,8 @@ class DraftModel:
     """The draft model, with the keys and values of the last text that it guessed from."""
 
     def __init__(self, runner: "Runner", target: "Runner") -> None:
-        self.cost = ROW_COST + runner.weight_bytes / target.weight_bytes  # of a guess, as a share of a step
+        # Of a guess, as a share of a step.
+        self.cost = target.profile.row_cost + runner.weight_bytes / target.weight_bytes
         self.context_size = runner.limits.max_positions
         self._target_vocab_size = target.spec.vocab_size
         self._vocab_size = min(runner.spec.vocab_size, target.spec.vocab_size)  # either may be padded

@@ -8,24 +8,39 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from halfbyte.modules.engine.detokenizer import Detokenizer, StopFilter
 from halfbyte.modules.engine.events import Delta, Finished, FinishReason, ScoredToken, Timings
 from halfbyte.modules.engine.prompt.prepare import Prompt
 from halfbyte.modules.engine.prompt.tools import CALL_CLOSES, CALL_OPENS
 from halfbyte.modules.engine.request import Chat, Request
 from halfbyte.modules.engine.sampling.constraints import Constraints, Grammars
-from halfbyte.modules.engine.sampling.penalties import Floats
+from halfbyte.modules.engine.sampling.penalties import Floats, has_penalties, penalize
 from halfbyte.modules.engine.sampling.sampler import (
     SamplerContext,
     log_softmax,
     sample,
     sampled_logprobs,
     top_ids,
+    uniform_at,
+)
+from halfbyte.modules.engine.sampling.shortlist import (
+    RowNeeds,
+    Shortlist,
+    needs_whole_row,
+    sample_shortlist,
+    shortlist_size,
 )
 from halfbyte.modules.engine.scheduler import Sequence
 
 if TYPE_CHECKING:
     from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
+
+Row = Floats | Shortlist  # of logits
+
+# A wrong prediction of a token costs a step. So many are borne, and one more for each so many tokens.
+FREE_MISPREDICTIONS, TOKENS_A_MISPREDICTION = 2, 50
 
 
 class Generation:
@@ -43,7 +58,13 @@ class Generation:
         self.seed = secrets.randbits(31) if request.sampling.seed is None else request.sampling.seed
         self._request = request
         self.prompt = prompt
+        self.ended = False  # the engine has let go of it
+        self.mispredictions = 0
         self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._needs_whole_rows = (
+            request.logprobs is not None or request.grammar is not None or needs_whole_row(request.sampling)
+        )
         room = context_size - len(prompt.tokens)
         self._max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
         eos_ids = frozenset() if tokenizer is None else tokenizer.eos_ids
@@ -73,6 +94,24 @@ class Generation:
     def tokens_left(self) -> int:
         return self._max_tokens - self.reply_tokens
 
+    @property
+    def is_predictable(self) -> bool:
+        """Whether a GPU, which knows nothing of penalties, has been predicting its tokens well enough."""
+        allowed = FREE_MISPREDICTIONS + self.reply_tokens // TOKENS_A_MISPREDICTION
+        return self._request.grammar is None and self.mispredictions <= allowed
+
+    def needs(self) -> RowNeeds:
+        """What it needs of its next row of logits."""
+        sampling = self._request.sampling
+        uniform = uniform_at(self.seed, len(self.sequence.tokens))
+        return RowNeeds(
+            shortlist_size(sampling, self._is_adjusted), self._needs_whole_rows, sampling, uniform
+        )
+
+    @property
+    def _is_adjusted(self) -> bool:
+        return self._constraints.is_active(self.reply_tokens) or has_penalties(self._request.sampling)
+
     def pick(self, logits: Floats, tokens: "array[int]") -> int:
         """What this request's sampler makes of another model's logits. It changes no state."""
         return sample(logits, self._request.sampling, tokens, self.seed, self._context)
@@ -81,7 +120,7 @@ class Generation:
         if self._first_step is None:
             self._first_step, self._reused_tokens = now, self.sequence.reused_tokens
 
-    def take(self, rows: Iterable[Floats], first_position: int) -> Iterator[Delta | Finished]:
+    def take(self, rows: Iterable[Row], first_position: int) -> Iterator[Delta | Finished]:
         """Turns logits into events.
 
         `rows` are the logits at consecutive positions; each predicts the token after its position.
@@ -89,6 +128,7 @@ class Generation:
         tokens = self.sequence.tokens
         for position, logits in enumerate(rows, first_position + 1):
             if position < len(tokens):
+                assert not isinstance(logits, Shortlist)
                 self._prompt_scores.append(self._score(tokens[position], log_softmax(logits)))
                 continue
             if self._prompt_done is None:
@@ -124,14 +164,37 @@ class Generation:
             first_token_ms=1000 * (prompt_done - self._submitted),
         )
 
-    def _next_token(self, logits: Floats) -> tuple[Delta, FinishReason | None]:
+    def _choose(self, row: Row) -> tuple[int, Floats | None]:
+        """The next token, and the log probabilities if the request asks for them."""
         request, tokens = self._request, self.sequence.tokens
-        logprobs = None if request.logprobs is None else log_softmax(logits)
-        self._constraints.apply(logits, self.reply_tokens)
+        if isinstance(row, Shortlist):
+            token = sample_shortlist(
+                row, self._adjusted(row), request.sampling, len(tokens), self.seed, self._context
+            )
+            if token is not None:
+                return token, None
+            row = row.whole_row()
+        logprobs = None if request.logprobs is None else log_softmax(row)
+        self._constraints.apply(row, self.reply_tokens)
         if logprobs is not None and request.score_after_sampling:
-            logprobs = sampled_logprobs(logits, request.sampling, tokens, self.seed, self._context)
-        token = sample(logits, request.sampling, tokens, self.seed, self._context)
-        tokens.append(token)
+            logprobs = sampled_logprobs(row, request.sampling, tokens, self.seed, self._context)
+        return sample(row, request.sampling, tokens, self.seed, self._context), logprobs
+
+    def _adjusted(self, shortlist: Shortlist) -> Floats | None:
+        """The shortlist's logits after bans and penalties, if any apply."""
+        if not self._is_adjusted:
+            return None
+        logits, context = np.full(self._vocab_size, -np.inf, np.float32), self._context
+        logits[shortlist.ids] = shortlist.logits
+        self._constraints.apply(logits, self.reply_tokens)
+        penalize(
+            logits, self._request.sampling, self.sequence.tokens, context.prompt_tokens, context.dry_breakers
+        )
+        return logits[shortlist.ids]
+
+    def _next_token(self, row: Row) -> tuple[Delta, FinishReason | None]:
+        token, logprobs = self._choose(row)
+        self.sequence.tokens.append(token)
         scores = () if logprobs is None else (self._score(token, logprobs, self._characters),)
 
         reason: FinishReason | None = None

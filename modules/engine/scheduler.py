@@ -8,7 +8,6 @@ from halfbyte.kernels.batch import PAGE_TOKENS, Span, pages_for
 from halfbyte.modules.engine.pages import PagePool, page_key
 
 MAX_RUNNING = 64
-PREFILL_ROWS_BESIDE_DECODE = 128  # bounds the pause that a long prompt causes in other streams
 SCORED_ROWS = 64  # each takes a whole row of logits, so a step scores only so many prompt tokens
 
 
@@ -46,12 +45,15 @@ class Sequence:
 class Scheduler:
     """Plans steps, first come, first served. The oldest sequence never loses its pages, so every one ends."""
 
-    def __init__(self, pool: PagePool, max_rows: int, reuse_prefixes: bool) -> None:
+    def __init__(
+        self, pool: PagePool, max_rows: int, prefill_rows_beside_decode: int, reuse_prefixes: bool
+    ) -> None:
         self.running: list[Sequence] = []  # oldest first
         self.waiting: deque[Sequence] = deque()  # oldest first, all younger than the running; no pages
         self.preemptions = 0
         self._pool = pool
         self._max_rows = max_rows
+        self._prefill_rows_beside_decode = prefill_rows_beside_decode
         self._max_running = min(MAX_RUNNING, max_rows)
         self._reuse_prefixes = reuse_prefixes
 
@@ -71,7 +73,7 @@ class Scheduler:
 
         rows_left = self._max_rows - len(plan)
         if plan:
-            rows_left = min(rows_left, PREFILL_ROWS_BESIDE_DECODE)
+            rows_left = min(rows_left, self._prefill_rows_beside_decode)
         scored_rows_left = SCORED_ROWS
         prefilling = (sequence for sequence in list(self.running) if sequence.pending_tokens > 1)
         while rows_left and scored_rows_left and (sequence := next(prefilling, None) or self._admit()):

@@ -11,7 +11,6 @@ from typing import NamedTuple, Protocol
 from halfbyte.modules.engine.sampling.penalties import Floats
 from halfbyte.modules.engine.scheduler import Sequence
 
-ROW_COST = 0.2  # what one more row adds to a step on a CPU, as a share of the step
 LEARNING_RATE = 0.12
 # Lengths of match, with how often the token after such a match repeats, until the text shows otherwise.
 FIRST_HIT_RATES = {1: 0.1, 2: 0.2, 3: 0.35, 5: 0.55, 8: 0.8}
@@ -63,8 +62,9 @@ class PromptLookup:
     It also scores the guesses that it holds back, so it learns at no cost when to start again.
     """
 
-    def __init__(self, sequence: Sequence) -> None:
+    def __init__(self, sequence: Sequence, row_cost: float) -> None:
         self._sequence = sequence
+        self._row_cost = row_cost
         self._hit_rates = dict(FIRST_HIT_RATES)
         self._previous: tuple[Match, list[int]] = (Match(0, 0, 0), [])  # and the guesses made from it
         self._copy: Match | None = None  # the latest, as far as it held
@@ -77,7 +77,7 @@ class PromptLookup:
         guesses = list(islice(cycle(self._sequence.tokens[match.source : match.source + most]), most))
         self._previous = (match, guesses)
         rates = (self._hit_rates[_tracked_length(match.length + index)] for index in range(len(guesses)))
-        return guesses[: worthwhile_guesses(rates, ROW_COST)]
+        return guesses[: worthwhile_guesses(rates, self._row_cost)]
 
     def _learn(self, match: Match, guesses: list[int]) -> None:
         hits = 0

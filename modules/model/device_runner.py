@@ -14,6 +14,7 @@ class DeviceRunner:
     def __init__(self, graph: DecoderGraph, weights: WeightReader, backend: Backend, limits: Limits) -> None:
         self.spec = graph.spec
         self.limits = limits
+        self.profile = backend.profile
         self.kernels = backend.description
         self._logits = graph.logits
         self._program = backend.compile(graph.ops(weights), limits)

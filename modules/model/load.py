@@ -40,11 +40,11 @@ def exit_on_loss(error: HalfbyteError) -> None:
 
 
 def load_model(
-    plan: LoadPlan, *, max_rows: int = 512, sequences: int = 1, on_loss: OnLoss = exit_on_loss
+    plan: LoadPlan, *, max_rows: int | None = None, sequences: int = 1, on_loss: OnLoss = exit_on_loss
 ) -> Model:
     """Loads the model that `plan` names.
 
-    Steps take up to `max_rows` tokens, with KV pages for `sequences` contexts if memory allows.
+    It has KV pages for `sequences` contexts if memory allows. `max_rows` overrides the backend's step size.
     """
     backend, request = first_backend(plan.backend), plan.model
     path = find_model(request.name, plan.model_dir, request.weights)
@@ -89,12 +89,10 @@ def load_model(
     return Model(runner, tokenizer, info)
 
 
-def load_shape(
-    plan: LoadPlan, shape: str, backend: Backend, *, act_order: bool, max_rows: int, sequences: int
-) -> Runner:
+def load_shape(plan: LoadPlan, shape: str, backend: Backend, *, act_order: bool, sequences: int) -> Runner:
     """A model of a named shape with random weights, in place of the one that `plan` names."""
     model = RandomModel(replace(plan.model, name=shape, random=True, act_order=act_order))
-    capacity = Capacity(choose_context(model.spec, plan.context_size), max_rows, sequences)
+    capacity = Capacity(choose_context(model.spec, plan.context_size), None, sequences)
     return build_runner(model, plan, backend, capacity)
 
 

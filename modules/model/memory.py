@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import PAGE_TOKENS, pages_for
+from halfbyte.kernels.step_profile import StepProfile
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint, Quantization
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.spec import ModelShape
@@ -33,7 +34,7 @@ class Capacity:
     """What a runner is to have room for."""
 
     context_size: int
-    max_rows: int  # tokens in one step
+    max_rows: int | None  # tokens in one step; None is as many as suit the backend
     sequences: int  # full contexts, if memory allows
 
 
@@ -80,7 +81,7 @@ def matrix_bytes(weights: int, bits: int, group_size: int | None) -> int:
     return weights // group_size * (padded * max(bits, 4) // 8 + GROUP_BYTES)
 
 
-def fit_limits(spec: ModelShape, capacity: Capacity, spare_bytes: int) -> Limits:
+def fit_limits(spec: ModelShape, capacity: Capacity, profile: StepProfile, spare_bytes: int) -> Limits:
     """Pages for all of `capacity`, or for what `spare_bytes` holds, but for one context at least."""
     context_size = capacity.context_size
     one_context = pages_for(context_size)
@@ -92,4 +93,4 @@ def fit_limits(spec: ModelShape, capacity: Capacity, spare_bytes: int) -> Limits
             context_size,
         )
     pages = max(one_context, min(one_context * capacity.sequences, affordable))
-    return Limits(capacity.max_rows, context_size, pages)
+    return Limits(capacity.max_rows or profile.max_rows, context_size, pages)

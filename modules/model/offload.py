@@ -13,6 +13,7 @@ from halfbyte.kernels.choice import choose_backend, device_of, gpu_backend
 from halfbyte.kernels.errors import BackendError
 from halfbyte.kernels.host import GIB
 from halfbyte.kernels.ops import Op
+from halfbyte.kernels.step_profile import CPU_STEPS, StepProfile, combine_profiles
 from halfbyte.loaders.errors import LoadError
 from halfbyte.modules.model.graph import DecoderGraph
 from halfbyte.modules.model.lazy_model import LazyModel
@@ -33,6 +34,7 @@ class OffloadRunner:
     def __init__(self, model: LazyModel, stages: Sequence[tuple[Backend, range]], limits: Limits) -> None:
         self.spec = model.decoder_spec("--gpu-layers")
         self.limits = limits
+        self.profile = _profile(stages)
         self.kernels = " + ".join(backend.description for backend, _ in stages)
         graph = DecoderGraph(self.spec)
         weights = model.with_head_for(stages[-1][0], model.weights())
@@ -91,11 +93,16 @@ def place_model(
         for stage in stages
     ]
     spare = min(spare for spare, stage in zip(spares, stages, strict=True) if stage.layers)
-    limits = fit_limits(spec, capacity, spare)
     placed = [(devices.backend(stage), stage.layers) for stage in stages]
+    limits = fit_limits(spec, capacity, _profile(placed) if model.divisible else CPU_STEPS, spare)
     if len(placed) == 1:
         return model.runner(placed[0][0], limits)
     return OffloadRunner(model, placed, limits)
+
+
+def _profile(stages: Sequence[tuple[Backend, range]]) -> StepProfile:
+    working = [backend.profile for backend, layers in stages if layers]
+    return combine_profiles(working, stages[-1][0].profile.logits_on_gpu)
 
 
 class _Devices:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import Batch
+from halfbyte.kernels.step_profile import StepProfile
 from halfbyte.loaders.spec import ModelShape
 
 
@@ -17,6 +18,9 @@ class Runner(Protocol):
 
     @property
     def limits(self) -> Limits: ...
+
+    @property
+    def profile(self) -> StepProfile: ...
 
     @property
     def kernels(self) -> str:

@@ -14,7 +14,7 @@ from halfbyte.modules.engine.events import Finished
 from halfbyte.modules.engine.pages import PagePool
 from halfbyte.modules.engine.request import Request, Sampling
 from halfbyte.modules.engine.sampling.sampler import log_softmax, sample
-from halfbyte.modules.engine.scheduler import PREFILL_ROWS_BESIDE_DECODE, SCORED_ROWS
+from halfbyte.modules.engine.scheduler import SCORED_ROWS
 from tests.engine.fakes import PagedRunner, drain, run, scores_of
 
 CONTEXT = 4 * PAGE_TOKENS
@@ -104,7 +104,7 @@ def test_a_long_prompt_does_not_stall_a_stream():
     engine.submit(1, Request((2,) * 1000, max_tokens=1))
     for _ in range(5):
         assert [request_id for request_id, _ in engine.step()] == [0]
-        assert len(decoder.batches[-1].tokens) == 1 + PREFILL_ROWS_BESIDE_DECODE
+        assert len(decoder.batches[-1].tokens) == 1 + 128
 
 
 def test_scoring_takes_few_rows_of_logits_at_a_time():

@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from halfbyte.kernels.step_profile import CPU_STEPS
 from halfbyte.modules.engine.core import Engine
 from halfbyte.modules.engine.events import Delta
 from halfbyte.modules.engine.request import Request, Sampling
@@ -89,14 +90,14 @@ def test_a_broken_draft_fails_no_request():
 
 def test_lookup_prefers_the_longest_match_and_matches_whole_tokens():
     tokens = [1, 2, 3, 4, 5, 6, 7, 9, 4, 5, 8, 1, 2, 3, 4, 5]
-    assert PromptLookup(Sequence(0, tokens)).guess(1) == [6]
+    assert PromptLookup(Sequence(0, tokens), CPU_STEPS.row_cost).guess(1) == [6]
     # As bytes, a run of 256s holds a run of 1s.
-    assert PromptLookup(Sequence(0, [*[256] * 12, 7, 1])).guess(2) == []
+    assert PromptLookup(Sequence(0, [*[256] * 12, 7, 1]), CPU_STEPS.row_cost).guess(2) == []
 
 
 def guess_after(prompt, reply):
     sequence = Sequence(0, [*prompt, reply[0]])
-    lookup = PromptLookup(sequence)
+    lookup = PromptLookup(sequence, CPU_STEPS.row_cost)
     for token in reply[1:]:
         lookup.guess(1)
         sequence.tokens.append(token)

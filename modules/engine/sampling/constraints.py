@@ -77,6 +77,10 @@ class Constraints:
         self._grammar = request.grammar
         self._matcher = grammars.compile(request.grammar) if request.grammar else None
 
+    def is_active(self, reply_tokens: int) -> bool:
+        """Whether `apply` may change anything."""
+        return bool(len(self._biased)) or reply_tokens < self._min_tokens or self._matcher is not None
+
     def apply(self, logits: Floats, reply_tokens: int) -> None:
         if len(self._biased):
             logits[self._biased] += self._biases

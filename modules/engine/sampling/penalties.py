@@ -14,6 +14,13 @@ DRY_LONGEST_MATCH = 50
 LARGEST_PENALTY = 1e30  # within float32, even after the lowest temperature
 
 
+def has_penalties(sampling: Sampling) -> bool:
+    """Whether `penalize` may change anything."""
+    counts = sampling.presence_penalty or sampling.frequency_penalty
+    repeats = sampling.no_repeat_ngram_size or sampling.dry_multiplier
+    return bool(sampling.repetition_penalty != 1 or counts or repeats)
+
+
 def penalize(
     logits: Floats,
     sampling: Sampling,

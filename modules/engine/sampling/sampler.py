@@ -45,8 +45,15 @@ def sample(
     penalize(logits, sampling, tokens, context.prompt_tokens, context.dry_breakers)
     if sampling.temperature < GREEDY_BELOW:
         return _best(logits)
-    ids, weights = _survivors(logits, sampling, len(tokens), seed, context)
-    index = _draw(weights, _uniform(seed, len(tokens)))
+    return draw_token(candidates(logits, sampling), sampling, len(tokens), seed, context)
+
+
+def draw_token(
+    kept: Candidates, sampling: Sampling, position: int, seed: int, context: SamplerContext
+) -> int:
+    """The token at `position`, from a result of `candidates`."""
+    ids, weights = _survivors(kept, sampling, position, seed, context)
+    index = _draw(weights, uniform_at(seed, position))
     return index if ids is None else int(ids[index])
 
 
@@ -59,7 +66,7 @@ def sampled_logprobs(
     if sampling.temperature < GREEDY_BELOW:
         logprobs[_best(logits)] = 0
         return logprobs
-    ids, weights = _survivors(logits, sampling, len(tokens), seed, context)
+    ids, weights = _survivors(candidates(logits, sampling), sampling, len(tokens), seed, context)
     with np.errstate(divide="ignore"):
         logprobs[slice(None) if ids is None else ids] = np.log(weights / weights.sum())
     return logprobs
@@ -72,15 +79,25 @@ def candidates(logits: Floats, sampling: Sampling) -> Candidates:
     if 0 < sampling.top_k < len(logits):
         ids = top_ids(logits, sampling.top_k)
         logits = logits[ids]
-    logits -= highest
-    if sampling.temperature != 1 and not sampling.temperature_last:
-        logits *= 1 / sampling.temperature
-    kept = Candidates(ids, np.exp(logits, out=logits))
+    kept = Candidates(ids, to_weights(logits, highest, sampling))
     if sampling.top_p < 1:
         kept = _nucleus(kept, sampling.top_p)
     if sampling.min_p:
         kept = kept.only((kept.weights >= sampling.min_p).nonzero()[0])  # the highest weight is 1
-    return _typical(kept, sampling.typical_p) if sampling.typical_p < 1 else kept
+    return keep_typical(kept, sampling.typical_p)
+
+
+def logit_scale(sampling: Sampling) -> float:
+    """What the logits are multiplied by before any token is cut."""
+    return 1.0 if sampling.temperature_last else 1 / sampling.temperature
+
+
+def to_weights(logits: Floats, highest: float, sampling: Sampling) -> Floats:
+    """Overwrites the logits with weights that are proportional to their probabilities, the highest 1."""
+    logits -= highest
+    if (scale := logit_scale(sampling)) != 1:
+        logits *= scale
+    return np.exp(logits, out=logits)
 
 
 def top_ids(logits: Floats, count: int) -> Ids:
@@ -105,11 +122,10 @@ def _best(logits: Floats) -> int:
 
 
 def _survivors(
-    logits: Floats, sampling: Sampling, position: int, seed: int, context: SamplerContext
+    kept: Candidates, sampling: Sampling, position: int, seed: int, context: SamplerContext
 ) -> Candidates:
-    kept = candidates(logits, sampling)
     # Positions are never negative, so this number is independent of every token's own.
-    if sampling.xtc_probability and _uniform(seed, -1 - position) < sampling.xtc_probability:
+    if sampling.xtc_probability and uniform_at(seed, -1 - position) < sampling.xtc_probability:
         kept = _exclude_top_choices(kept, sampling.xtc_threshold, context.xtc_spared)
     if sampling.temperature_last and sampling.temperature != 1:
         return Candidates(kept.ids, (kept.weights / kept.weights.max()) ** (1 / sampling.temperature))
@@ -126,8 +142,10 @@ def _exclude_top_choices(kept: Candidates, threshold: float, spared: tuple[int, 
     return kept
 
 
-def _typical(kept: Candidates, mass: float) -> Candidates:
+def keep_typical(kept: Candidates, mass: float) -> Candidates:
     """The tokens whose surprise is nearest to the entropy, until their probabilities add up to `mass`."""
+    if mass == 1:
+        return kept
     weights, total = kept.weights, float(kept.weights.sum())
     logs = np.log(np.maximum(weights, np.finfo(np.float32).tiny))
     distance = np.abs(logs - float((weights * logs).sum()) / total)
@@ -169,8 +187,8 @@ def _invert(weights: Floats, uniform: float) -> tuple[int, float]:
     return index, (target - (float(sums[index - 1]) if index else 0.0)) / float(weights[index])
 
 
-def _uniform(seed: int, position: int) -> float:
-    """In [0, 1). Having no state, it is the same whatever the batch, the cache or any draws thrown away."""
+def uniform_at(seed: int, position: int) -> float:
+    """A random number in [0, 1). It has no state, so no batch, cache or wasted draw can change it."""
     digest = hashlib.blake2b(b"%d %d" % (seed, position), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 

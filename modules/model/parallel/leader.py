@@ -16,6 +16,7 @@ from torch import Tensor, distributed
 from halfbyte.kernels.backend import Backend
 from halfbyte.kernels.batch import Batch
 from halfbyte.kernels.host import GIB
+from halfbyte.kernels.step_profile import CPU_STEPS, combine_profiles
 from halfbyte.loaders.errors import LoadError
 from halfbyte.modules.model.lazy_model import LazyModel
 from halfbyte.modules.model.memory import Capacity, fit_limits
@@ -119,7 +120,9 @@ class ParallelRunner:
                 raise LoadError(f"rank {index} has another {model.name} than rank 0; copy one to all")
         nccl = uses_nccl(reports)
         spare = spare_tokens(model.name, reports, NCCL_BYTES * nccl) * self.spec.kv_bytes_per_token
-        self.limits = limits = fit_limits(self.spec, capacity, spare)
+        # Without NCCL the ranks' sums and logits pass through the host, which then sets the pace.
+        self.profile = combine_profiles([backend.profile], logits_on_gpu=True) if nccl else CPU_STEPS
+        self.limits = limits = fit_limits(self.spec, capacity, self.profile, spare)
         self.rank_bytes: list[int] = group.ask(
             {"limits": asdict(limits), "nccl": nccl}, lambda: rank.load(limits, nccl)
         )

@@ -13,6 +13,7 @@ from halfbyte.kernels.backend import Backend, Limits
 from halfbyte.kernels.batch import Batch, Span
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.kernels.ops import Buffer, Linear, Projection
+from halfbyte.kernels.step_profile import CPU_STEPS
 from halfbyte.loaders.checkpoints.checkpoint import Quantization
 from halfbyte.loaders.checkpoints.transformers_path.checkpoint import TransformersCheckpoint
 from halfbyte.loaders.checkpoints.transformers_path.meta_model import failure
@@ -70,6 +71,7 @@ class TransformersRunner:
         rounds_head: bool,
     ) -> None:
         self.limits = limits
+        self.profile = CPU_STEPS
         self.kernels = backend.description
         config = _config_for(checkpoint, limits.max_positions)
         self._model = checkpoint.meta_model(config)

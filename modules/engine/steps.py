@@ -1,0 +1,60 @@
+"""Runs steps on the model and fetches their logits. On a GPU it keeps the next step queued.
+
+The next step's tokens are then the GPU's prediction of what the host will sample. Where one proves wrong,
+its row is dropped and computed again, so the text is the same as without it.
+"""
+
+import time
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from halfbyte.kernels.batch import Batch, Span
+from halfbyte.modules.engine.generation import Generation, Row
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from halfbyte.modules.model.runner import Runner
+
+Work = list[tuple[Generation, Span]]
+
+
+@dataclass(slots=True)
+class Step:
+    """A step that has been started, and may still be running."""
+
+    work: Work
+    logits: "Tensor"
+    began: float
+    predicted: list[int] | None = None  # the tokens that it was given, if it started before they were known
+
+    def is_valid(self, index: int) -> bool:
+        """Whether that part of its work is still wanted, and was done on the right token."""
+        generation, _ = self.work[index]
+        is_right = self.predicted is None or self.predicted[index] == generation.sequence.tokens[-1]
+        return is_right and not generation.ended
+
+
+def start_step(runner: "Runner", work: Work, device_tokens: "Tensor | None" = None) -> Step:
+    began, batch = time.perf_counter(), Batch.of([span for _, span in work])
+    if device_tokens is not None:
+        batch = replace(batch, device_tokens=device_tokens)
+    return Step(work, runner.forward(batch), began)
+
+
+def finish_step(runner: "Runner", step: Step, run_ahead: bool) -> tuple[list[Row], Step | None]:
+    """The step's rows of logits. With `run_ahead` it first starts the next token of each of its sequences."""
+    if not runner.profile.logits_on_gpu:
+        return list(step.logits.numpy(force=True)), None
+    from halfbyte.modules.engine.sampling.device_logits import DeviceLogits
+
+    needs = [generation.needs() for generation, span in step.work for _ in range(span.outputs)]
+    logits = DeviceLogits(step.logits, needs, predicts=run_ahead)
+    if not run_ahead:
+        return logits.rows(), None
+    sequences = [(generation, generation.sequence) for generation, _ in step.work]
+    work = [(generation, Span([0], len(own.tokens), own.pages)) for generation, own in sequences]
+    following = start_step(runner, work, logits.predicted)
+    rows = logits.rows()
+    following.predicted = logits.predicted_tokens()
+    return rows, following

@@ -23,7 +23,7 @@ Argument = Tensor | int | float | None  # a pointer, an int32, a float32, a null
 Work = Callable[[], None]
 
 DEFAULT_SHARED_BYTES = 48 * 1024  # a kernel must ask for more
-INSTALL_CUPY = "pip install 'halfbyte[cuda]'"
+INSTALL_CUPY = "./start.sh, or pip install '.[cuda12]' or '.[cuda13]' in the checkout, to match torch's CUDA"
 
 
 @dataclass(frozen=True, slots=True)

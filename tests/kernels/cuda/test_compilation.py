@@ -1,5 +1,6 @@
 """NVRTC needs no GPU, so every variant is compiled to machine code for every card."""
 
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -23,6 +24,14 @@ CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")  # which Raw
 BLOCK_SHARED_KB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # from the CUDA programming guide
 
 
+def require_compiler_for(capability):
+    """The NVRTC that comes with torch's build for CUDA 12.6 is older than sm_120."""
+    nvrtc = load_cupy().cuda.nvrtc
+    # This also loads the library, before two threads both try to.
+    if capability not in nvrtc.getSupportedArchs() and not os.environ.get("CI"):
+        pytest.skip(f"NVRTC {nvrtc.getVersion()} does not know sm_{capability}")
+
+
 def compile_variant(capability, variant):
     """The compiler's log and the machine code."""
     nvrtc = load_cupy().cuda.nvrtc
@@ -40,7 +49,7 @@ def compile_variant(capability, variant):
 @pytest.mark.parametrize("capability", BLOCK_SHARED_KB)
 def test_every_variant_compiles_with_no_warning_and_no_spill(capability):
     variants = variants_for(capability)
-    load_cupy().cuda.nvrtc.getVersion()  # loads the library, before two threads both try to
+    require_compiler_for(capability)
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(partial(compile_variant, capability), variants))
     for variant, (log, cubin) in zip(variants, results, strict=True):

@@ -163,7 +163,7 @@ def test_an_old_or_absent_card_is_refused(machine, device, message):
 
 def test_a_missing_cupy_says_how_to_get_it(machine, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(BackendError, match=r"CuPy cannot be imported.*halfbyte\[cuda\]"):
+    with pytest.raises(BackendError, match=r"CuPy cannot be imported.*\[cuda12\].*\[cuda13\]"):
         CudaBackend("cuda:1")
 
 

@@ -79,10 +79,13 @@ inline unsigned floats_to_pair(float low, float high) {
     return float_to_half(low) | unsigned(float_to_half(high)) << 16;
 }
 
-// A product of two float16 values is exact in float32.
+// It rounds once, as the instruction does: going through float32 would round the sum twice.
 static unsigned pair_fma(unsigned a, unsigned b, unsigned c) {
     const float2 x = pair_to_floats(a), y = pair_to_floats(b), z = pair_to_floats(c);
-    return float_to_half(x.x * y.x + z.x) | unsigned(float_to_half(x.y * y.y + z.y)) << 16;
+    const _Float16 halves[2] = {_Float16(double(x.x) * y.x + z.x), _Float16(double(x.y) * y.y + z.y)};
+    unsigned pair;
+    __builtin_memcpy(&pair, halves, sizeof pair);
+    return pair;
 }
 
 inline unsigned pair_subtract(unsigned a, unsigned b) { return pair_fma(b, 0xBC00BC00, a); }

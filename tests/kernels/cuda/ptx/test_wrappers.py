@@ -12,18 +12,15 @@ from halfbyte.kernels.cuda.variants import COMPILER_OPTIONS, Variant
 from tests.kernels.cuda.emulator import Compiler, EmulatedGpu
 from tests.kernels.cuda.ptx.interpreter import PtxError, run, statements
 from tests.kernels.cuda.ptx.probes import BLOCKS, PROBES, SHARED_BYTES, kernels
-from tests.kernels.cuda.test_compilation import BLOCK_SHARED_KB, CUPY_OPTIONS
+from tests.kernels.cuda.test_compilation import BLOCK_SHARED_KB, CUPY_OPTIONS, require_compiler_for
 
 VARIANT = Variant("ptx.cuh")
 HEADER = VARIANT.source()
 CAPABILITIES = tuple(BLOCK_SHARED_KB)
 INNER = {"shared_address"}  # called only by other wrappers, so the emulator has none
 
-ROUNDS_TWICE = pytest.mark.xfail(
-    raises=AssertionError, strict=True, reason="the emulator's pair_fma rounds to float32 first"
-)
 CASES = [
-    pytest.param(name, capability, marks=[ROUNDS_TWICE] if name == "pair_fma_rounds_once" else [])
+    (name, capability)
     for name, probe in PROBES.items()
     for capability in CAPABILITIES
     if capability >= probe.oldest
@@ -33,6 +30,7 @@ CASES = [
 @cache
 def compile_probes(header, capability, only=None):
     """The PTX of one probe, or of all that this card has. NVRTC also assembles it, so it is valid there."""
+    require_compiler_for(capability)
     names = [only] if only else [name for name, probe in PROBES.items() if capability >= probe.oldest]
     nvrtc = load_cupy().cuda.nvrtc
     program = nvrtc.createProgram(header + kernels(names), VARIANT.file, [], [])

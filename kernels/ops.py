@@ -106,9 +106,7 @@ class Attention:
     key_norm: Norm | None = None
     window: int | None = None  # a token sees this many tokens, itself included
     softcap: float | None = None  # a scaled score s becomes softcap * tanh(s / softcap)
-    sinks: Tensor | None = (
-        None  # [heads]: one more logit in each softmax, not scaled or capped, with no value
-    )
+    sinks: Tensor | None = None  # [heads]: one more logit in each softmax, unscaled and with no value
 
     def __post_init__(self) -> None:
         if self.softcap is not None and not 0 < self.softcap < math.inf:

@@ -84,7 +84,10 @@ def attend(qkv: Tensor, op: Attention) -> Tensor:
     windows, tokens, _ = qkv.shape
     positions = torch.arange(tokens, device=qkv.device)
     parts = functions.split_heads(qkv.flatten(0, 1), positions.repeat(windows), op)
-    queries, keys, values = (part.unflatten(0, (windows, tokens)).transpose(1, 2) for part in parts)
+    by_window = [part.unflatten(0, (windows, tokens)) for part in parts]
+    if op.softcap is not None or op.sinks is not None:  # torch's fused attention has neither
+        return torch.stack([functions.attend(q, k, v, op) for q, k, v in zip(*by_window, strict=True)])
+    queries, keys, values = (part.transpose(1, 2) for part in by_window)
     visible = None
     if op.window is not None and op.window < tokens:
         distance = positions[:, None] - positions

@@ -11,6 +11,7 @@ from transformers.models.gpt_oss import modeling_gpt_oss
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import Batch, Span
 from halfbyte.kernels.reference import ReferenceBackend
+from halfbyte.modules.quantize import interpreter
 from tests.kernels.cases import relative_error
 from tests.kernels.test_cpu_attention import attention_op
 
@@ -58,6 +59,14 @@ def test_the_reference_matches_transformers_only_with_the_setting(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_cpu_matches_transformers(backend, family):
     assert error_against_transformers(backend, family) < 2e-3
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_quantizer_matches_transformers(family):
+    modeling, op = FAMILIES[family]
+    windows = torch.randn(2, 50, op.qkv.width)
+    expected = torch.stack([in_transformers(modeling, op, qkv) for qkv in windows])
+    assert relative_error(interpreter.attend(windows, op), expected) < 1e-5
 
 
 @pytest.mark.parametrize(

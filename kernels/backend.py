@@ -16,6 +16,7 @@ class Limits:
     max_rows: int  # tokens in one step
     max_positions: int  # tokens in one sequence
     pages: int  # KV pages, shared by all sequences
+    max_outputs: int | None = None  # rows that get logits in one step, if that is fewer than `max_rows`
 
 
 class Program(Protocol):
@@ -26,7 +27,7 @@ class Program(Protocol):
         """The size of the linears' weights as held, which is what one step reads."""
 
     def buffer(self, buffer: Buffer) -> Tensor:
-        """A view, [max_rows, width], to fill before a run or to read until the next one."""
+        """A view, [rows, width], to fill before a run or to read until the next one."""
 
     def run(self, batch: Batch) -> None:
         """Runs every op in order."""

@@ -14,11 +14,9 @@ from halfbyte.kernels.ops import Op
 from halfbyte.kernels.self_check import CheckResult, self_check
 from halfbyte.kernels.step_profile import StepProfile
 
-# Scratch memory, rotary and page tables, cuBLAS's workspaces and graphs, up to 2,048 rows of a 70B shape.
-WORKSPACE_BYTES = 640 << 20
-# Buffers take 4 bytes times a step's rows times their widths. This is 2,048 rows of a 7B shape, or with the
-# workspace that they leave, 512 rows of the largest vocabularies. Whoever plans for more sets the rest aside.
-BUFFER_BYTES = 512 << 20
+# Buffers, scratch memory, rotary and page tables, cuBLAS's workspaces and graphs, up to steps of 2,048 rows
+# of a 70B shape with the largest vocabulary.
+HEADROOM_BYTES = 1152 << 20
 
 
 class CudaBackend:
@@ -58,7 +56,7 @@ class CudaBackend:
         )
 
     def free_bytes(self) -> int:
-        return spare_gpu_bytes(self.gpu.device, WORKSPACE_BYTES + BUFFER_BYTES)
+        return spare_gpu_bytes(self.gpu.device, HEADROOM_BYTES)
 
     def compile(self, ops: Iterable[Op], limits: Limits) -> CudaProgram:
         return CudaProgram(self.gpu, ops, limits, self._scratch, self._paths)

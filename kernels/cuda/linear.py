@@ -45,8 +45,8 @@ def products(op: Linear, workspace: Workspace) -> Iterator["Product"]:
 
 class Product:
     def __init__(self, op: Linear, workspace: Workspace, run: Run) -> None:
-        gpu, max_rows = workspace.gpu, workspace.limits.max_rows
-        self._gpu, self._workspace = gpu, workspace
+        gpu, max_rows = workspace.gpu, workspace.max_rows
+        self._gpu, self._workspace, self.max_rows = gpu, workspace, max_rows
         self.x, self.out = op.x, op.out
         self.combine, self.gated, self.activated = run.combine, run.gated, run.activation is not None
         self.writes_all = run.outputs == op.out.width and run.combine != Combine.MULTIPLY
@@ -103,7 +103,7 @@ class Product:
     def measure_most_fused_rows(self) -> int:
         """Doubles the rows until dequantizing for cuBLAS is faster. It overwrites the output."""
         assert isinstance(self.matrix, QuantizedMatrix)
-        best, most = self._most_block_rows, self._workspace.limits.max_rows
+        best, most = self._most_block_rows, self.max_rows
         while best < most:
             rows = min(2 * best, most)
             fused = partial(self._fused, self.matrix, rows, self._no_handoff)

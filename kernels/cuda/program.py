@@ -15,7 +15,7 @@ from halfbyte.kernels.cuda.handoff import CudaOp, link
 from halfbyte.kernels.cuda.linear import Product, products
 from halfbyte.kernels.cuda.matrices import QuantizedMatrix
 from halfbyte.kernels.cuda.rows import CudaKeepOutputRows, CudaLookup, CudaNormalize
-from halfbyte.kernels.cuda.step import Step
+from halfbyte.kernels.cuda.step import Step, most_outputs
 from halfbyte.kernels.cuda.variants import fused_rows
 from halfbyte.kernels.cuda.workspace import Scratch, Workspace
 from halfbyte.kernels.gpu_memory import explained_shortage
@@ -60,7 +60,7 @@ class CudaProgram:
         with explained_shortage(gpu.device, "the KV cache and workspace", needed), gpu.active(), scratch.turn:
             scratch.allocate()
             self._step = Step(gpu, limits, bool(attentions), handoff_rows)
-            self._choose_paths(limits.max_rows)
+            self._choose_paths()
             for op in attentions:
                 op.allocate()
         self._graphs: dict[tuple[int, int], Work] = {}  # by stretch and rows
@@ -132,15 +132,16 @@ class CudaProgram:
                 yield CudaAttention(op, self._workspace)
             case KeepOutputRows():
                 yield CudaKeepOutputRows(op, self._workspace)
+                self._workspace.max_rows = most_outputs(self._workspace.limits)
             case _:
                 assert_never(op)
 
-    def _choose_paths(self, max_rows: int) -> None:
+    def _choose_paths(self) -> None:
         """Times one matrix of each shape, unless the limit is given."""
         paths = self._paths
         for product in self.products:
             if isinstance(product.matrix, QuantizedMatrix):
-                key = max_rows, *product.matrix.codes.shape
+                key = product.max_rows, *product.matrix.codes.shape
                 if key not in paths.timed:
                     paths.timed[key] = paths.most_fused_rows or product.measure_most_fused_rows()
                 product.most_fused_rows = paths.timed[key]

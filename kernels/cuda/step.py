@@ -14,6 +14,11 @@ GRAPH_ROWS = 64  # up to here a step that keeps every row is padded to a power o
 SHORT_SPAN = 16  # up to this many new tokens of a sequence attend row by row
 
 
+def most_outputs(limits: Limits) -> int:
+    """The rows that the buffers after KeepOutputRows need, a replayed step's padding included."""
+    return min(limits.max_rows, max(limits.max_outputs or limits.max_rows, GRAPH_ROWS))
+
+
 class Step:
     """The tensors stay where they are; `load` changes their contents and the counts."""
 
@@ -84,6 +89,8 @@ class Step:
         rows, kept = len(batch.tokens), batch.output_rows
         if rows > self._limits.max_rows:
             raise ValueError("the batch has too many rows")
+        if len(kept) > most_outputs(self._limits):
+            raise ValueError("the batch has too many output rows")
         if counts.min() < 1 or batch.starts[0] or batch.starts[-1] != rows:
             raise ValueError("a sequence has no tokens, or the starts do not span the rows")
         if len(kept) and (kept[0] < 0 or kept[-1] >= rows or (kept[1:] <= kept[:-1]).any()):

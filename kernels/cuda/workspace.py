@@ -82,6 +82,7 @@ class Workspace:
     def __init__(self, gpu: Gpu, limits: Limits, scratch: Scratch, handoff_rows: int) -> None:
         self.gpu = gpu
         self.limits = limits
+        self.max_rows = limits.max_rows  # of the ops that are built next; KeepOutputRows lowers it
         self.halves, self.weights, self.sums = scratch.halves, scratch.weights, scratch.sums
         self.row_scales = gpu.empty(limits.max_rows)
         self.tickets = gpu.empty(MOST_SPLIT_BLOCKS * gpu.card.processors, dtype=torch.int32).zero_()
@@ -92,7 +93,7 @@ class Workspace:
 
     def buffer(self, buffer: Buffer) -> Tensor:
         if buffer not in self._buffers:
-            self._buffers[buffer] = self.gpu.empty(self.limits.max_rows, buffer.width)
+            self._buffers[buffer] = self.gpu.empty(self.max_rows, buffer.width)
         return self._buffers[buffer]
 
     def handed(self, buffer: Buffer, places: int, padding: bytes) -> Tensor:

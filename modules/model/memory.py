@@ -14,6 +14,7 @@ from halfbyte.modules.model.head import HEAD_BITS
 logger = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT_CAP = 8192
+ENGINE_OUTPUTS = 128  # the most rows of logits in a step of the engine: its streams, and scored prompt tokens
 BLOCK_INPUTS = 32
 GROUP_BYTES = 4  # a scale and a zero-point
 
@@ -34,7 +35,7 @@ class Capacity:
     """What a runner is to have room for."""
 
     context_size: int
-    max_rows: int | None  # tokens in one step; None is as many as suit the backend
+    max_rows: int | None  # tokens in a step, all with logits; None suits the engine and the backend
     sequences: int  # full contexts, if memory allows
 
 
@@ -93,4 +94,6 @@ def fit_limits(spec: ModelShape, capacity: Capacity, profile: StepProfile, spare
             context_size,
         )
     pages = max(one_context, min(one_context * capacity.sequences, affordable))
-    return Limits(capacity.max_rows or profile.max_rows, context_size, pages)
+    if capacity.max_rows:
+        return Limits(capacity.max_rows, context_size, pages)
+    return Limits(profile.max_rows, context_size, pages, ENGINE_OUTPUTS)

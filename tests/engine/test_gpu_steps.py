@@ -18,6 +18,8 @@ from halfbyte.modules.engine.request import Request, Sampling
 from halfbyte.modules.engine.sampling import sampler
 from halfbyte.modules.engine.sampling.device_logits import DeviceLogits
 from halfbyte.modules.engine.sampling.shortlist import RowNeeds, sample_shortlist, shortlist_size
+from halfbyte.modules.engine.scheduler import MAX_RUNNING, SCORED_ROWS
+from halfbyte.modules.model.memory import ENGINE_OUTPUTS
 from tests.engine.fakes import ByteTokenizer, PagedRunner, drain, run, text_of
 
 GPU_STEPS = StepProfile(
@@ -220,6 +222,18 @@ def test_steps_and_guesses_are_sized_by_the_backend():
         return sum(len(batch.output_rows) for batch in model.batches) - 40
 
     assert guesses(GPU_STEPS) > guesses(CPU_STEPS)
+
+
+def test_the_fullest_step_has_room_for_its_logits():
+    model = Model(GPU_STEPS, max_rows=2048, pages=400)
+    engine = Engine(model)
+    for stream in range(63):
+        engine.submit(stream, Request((stream,), 9))
+    engine.step()
+    engine.submit(63, Request((1,) * 200, 1, echo=True, logprobs=0))
+    drain(engine)
+    assert max(len(batch.output_rows) for batch in model.batches) == ENGINE_OUTPUTS - 1
+    assert MAX_RUNNING + SCORED_ROWS <= ENGINE_OUTPUTS
 
 
 def test_a_model_that_is_partly_on_the_cpu_steps_as_the_cpu_does():

@@ -10,17 +10,19 @@ from halfbyte.kernels import gpu_memory
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import PAGE_TOKENS, Batch, Span
 from halfbyte.kernels.cuda import CudaBackend
-from halfbyte.kernels.cuda.backend import BUFFER_BYTES, WORKSPACE_BYTES
-from halfbyte.kernels.ops import Projection
+from halfbyte.kernels.cuda.backend import HEADROOM_BYTES
+from halfbyte.kernels.ops import KeepOutputRows, Projection
 from halfbyte.kernels.reference import ReferenceBackend
 from halfbyte.loaders.random_weights import shape_spec
 from halfbyte.modules.model.lazy_model import RandomModel
-from halfbyte.modules.model.memory import Capacity, fit_limits
+from halfbyte.modules.model.memory import ENGINE_OUTPUTS, Capacity, fit_limits
 from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.model.plan import plan_load
 from halfbyte.modules.model.transformers_path.runner import KernelLinear
 from tests.kernels.cases import linear_op, random_weight, relative_error, run_rows
 from tests.kernels.cuda.counting import held_bytes, hollow_runner, hollow_weight
+
+pytestmark = pytest.mark.slow
 
 GIB = 1 << 30
 CUBLAS_BYTES = 64 << 20  # torch's workspaces on an H100: one for steps and one for graphs
@@ -38,19 +40,23 @@ def test_a_7b_model_fits_the_card_that_it_was_planned_for(counting_gpu, monkeypa
     backend, before = CudaBackend(counting_gpu), held_bytes()
     model = RandomModel(plan_load(LoadOptions(model="llama-7b", model_dir=Path())).model)
     footprint = model.footprint(backend)
-    limits = fit_limits(model.spec, Capacity(2048, 2048, 64), backend.free_bytes() - footprint.total)
+    limits = fit_limits(
+        model.spec, Capacity(2048, None, 64), backend.profile, backend.free_bytes() - footprint.total
+    )
     runner = hollow_runner(counting_gpu, model.spec, limits)
-    for spans in ([Span([0] * 2048, 0, range(64), 2048)], [Span([0], 0, [page]) for page in range(32)]):
+    for spans in (
+        [Span([0] * 2048, 0, range(64), ENGINE_OUTPUTS)],
+        [Span([0], 0, [page]) for page in range(32)],
+    ):
         runner.forward(Batch.of(spans))
 
     assert 0 < other_bytes(runner, before) < GIB
     assert 1 <= (footprint.total - footprint.inputs) / runner.weight_bytes < 1.02
-    assert 7 * GIB < held_bytes() - before + CUBLAS_BYTES < 8 * GIB
+    assert backend.free_bytes() < held_bytes() - before < 8 * GIB - CUBLAS_BYTES
 
 
-@pytest.mark.parametrize("rows", [512, 2048])
-def test_the_headroom_covers_a_70b_shape_with_the_largest_vocabulary(counting_gpu, rows):
-    """Past 512 rows, only together with what its buffers take beyond their allowance."""
+@pytest.mark.parametrize(("rows", "outputs"), [(512, None), (2048, ENGINE_OUTPUTS)])
+def test_the_headroom_covers_a_70b_shape_with_the_largest_vocabulary(counting_gpu, rows, outputs):
     spec = shape_spec("llama-7b")
     attention, mlp = spec.layers[0]
     layer = type(spec.layers[0])(
@@ -58,9 +64,20 @@ def test_the_headroom_covers_a_70b_shape_with_the_largest_vocabulary(counting_gp
         replace(mlp, intermediate_size=28672),
     )
     spec, before = replace(spec, vocab_size=262144, hidden_size=8192, layers=(layer,) * 2), held_bytes()
-    runner = hollow_runner(counting_gpu, spec, Limits(rows, 131072, 64))
-    buffers = BUFFER_BYTES if rows == 512 else 4 * rows * (8192 + 10240 + 8192 + 28672 + 262144)
-    assert other_bytes(runner, before) + CUBLAS_BYTES < WORKSPACE_BYTES + buffers
+    runner = hollow_runner(counting_gpu, spec, Limits(rows, 131072, 64, outputs))
+    assert other_bytes(runner, before) + CUBLAS_BYTES < HEADROOM_BYTES
+
+
+def test_logits_take_room_for_the_output_rows_alone(any_gpu):
+    op = linear_op(random_weight(200, 128))
+    x, ops = torch.randn(300, 128), [KeepOutputRows((op.x,)), op]
+    program = CudaBackend(any_gpu).compile(ops, Limits(300, 0, 0, 70))
+    assert [len(program.buffer(buffer)) for buffer in (op.x, op.out)] == [300, 70]
+    program.buffer(op.x).copy_(x)
+    program.run(Batch.of([Span([0] * 300, 0, [], 70)]))
+    assert relative_error(program.buffer(op.out).cpu(), run_rows(ReferenceBackend(), op, x[-70:])) < 2e-3
+    with pytest.raises(ValueError, match="too many output rows"):
+        program.run(Batch.of([Span([0] * 300, 0, [], 71)]))
 
 
 def test_a_program_for_each_linear_of_a_7b_model_shares_one_workspace(counting_gpu):

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -12,7 +13,10 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
-CARD_TESTS = [f"tests/kernels/cuda/test_{name}.py" for name in ("linear", "attention", "layout", "models")]
+CARD_TESTS = [
+    f"tests/kernels/cuda/test_{name}.py" for name in ("linear", "attention", "handoff", "layout", "models")
+]
+EMULATOR_ONLY = "tests/kernels/cuda/test_handoff.py::test_every_size_of_block_in_either_order"
 OWN_KERNELS = ("product", "attend", "attend_prompts", "prepare", "normalize")  # those that use shared memory
 
 
@@ -46,7 +50,8 @@ def main() -> int:
 def _parts(device: str) -> list[tuple[str, int, list[str]]]:
     """Names, limits in seconds (465 in all) and commands."""
     work = [sys.executable, "-m", "benchmarks.gpu_work", "--device", device]
-    tests = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", *CARD_TESTS]
+    tests = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "-ra", *CARD_TESTS]
+    tests += ["--deselect", EMULATOR_ONLY]
     if device == "emulator":
         tests.append("--collect-only")  # ./test.sh runs them in the emulator
     program = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
@@ -93,6 +98,8 @@ def _run(command: list[str], seconds: int, device: str) -> dict[str, Any]:
             raise
     part: dict[str, Any] = {"status": status, "seconds": round(time.monotonic() - started, 1)}
     lines = output.splitlines()
+    if status == "passed" and any(re.search(r"\b\d+ (skipped|xfailed)\b", line) for line in lines[-1:]):
+        part["status"] = "skipped tests"  # which prove nothing of the card
     if results := [line for line in lines if line.startswith('{"')]:
         part["result"] = json.loads(results[-1])
     return {**part, "output": [line for line in lines if line not in results][-60:]}

@@ -41,7 +41,7 @@ def time_products(gpu: Gpu) -> dict[str, Any]:
 
     few, most = range(1, 17), range(row_counts[-1], row_counts[-1] + 1)
     targets = [
-        target(gpu, "1-16 rows, over cuBLAS", worst("cublas_us", few), 3.2),
+        target(gpu, "1-16 rows, over cuBLAS", worst("cublas_us", few), 3.5),
         target(gpu, "1-16 rows, over _weight_int4pack_mm", worst("int4pack_us", few), 1.2),
         target(gpu, f"{most[0]} rows, over cuBLAS", worst("cublas_us", most), 0.85),
     ]

@@ -17,10 +17,13 @@ from halfbyte.kernels.cuda import CudaBackend
 from halfbyte.kernels.cuda.gpu import Gpu, Work, load_cupy, open_gpu
 from halfbyte.kernels.cuda.variants import OLDEST_CAPABILITY
 from halfbyte.kernels.errors import HalfbyteError
+from halfbyte.modules.engine.request import Sampling
 from halfbyte.modules.engine.speed import Stopwatch
 from halfbyte.modules.model.load import load_shape
 from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.model.plan import plan_load
+
+SAMPLING = Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05, seed=0)  # llama.cpp's defaults
 
 
 def check(gpu: Gpu) -> dict[str, Any]:
@@ -55,7 +58,8 @@ def decode(gpu: Gpu) -> dict[str, Any]:
     shapes, tokens = (("llama-7b", "opt-6.7b"), 128) if real else (("llama-tiny", "opt-tiny"), 2)
     llama, opt = rates = [_decode_rates(gpu, shape, tokens) for shape in shapes]
     targets = [
-        target(gpu, f"{shapes[0]} decode, tokens/s", llama["decode"], 300),
+        target(gpu, f"{shapes[0]} decode, tokens/s", llama["decode"], 450),
+        target(gpu, f"{shapes[0]} decode of 32 streams, tokens/s", llama["decode of 32 streams"], 4000),
         target(gpu, f"{shapes[1]} decode over {shapes[0]}'s", opt["decode"] / llama["decode"], 0.85),
     ]
     return {"passed": True, "tokens_per_second": dict(zip(shapes, rates, strict=True)), "targets": targets}
@@ -63,7 +67,8 @@ def decode(gpu: Gpu) -> dict[str, Any]:
 
 def _decode_rates(gpu: Gpu, shape: str, tokens: int) -> dict[str, float]:
     plan = plan_load(LoadOptions(model=shape, model_dir=Path()))
-    stopwatch = Stopwatch(load_shape(plan, shape, CudaBackend(gpu), act_order=False, sequences=2))
+    runner = load_shape(plan, shape, CudaBackend(gpu), act_order=False, sequences=4)
+    stopwatch, greedy = Stopwatch(runner, SAMPLING), Stopwatch(runner)
 
     def rate(measure: Callable[..., float], *arguments: int) -> float:
         return median([measure(*arguments) for _ in range(4)][1:])  # the first run records graphs
@@ -71,7 +76,8 @@ def _decode_rates(gpu: Gpu, shape: str, tokens: int) -> dict[str, float]:
     return {
         "decode": rate(stopwatch.decode_rate, tokens, 0, 1),
         f"decode after {14 * tokens} tokens": rate(stopwatch.decode_rate, tokens, 14 * tokens, 1),
-        "decode of 16 streams": rate(stopwatch.decode_rate, tokens // 2, 0, 16),
+        "greedy decode": rate(greedy.decode_rate, tokens, 0, 1),
+        "decode of 32 streams": rate(stopwatch.decode_rate, tokens // 2, 0, 32),
         f"prefill of {4 * tokens} tokens": rate(stopwatch.prefill_rate, 4 * tokens),
     }
 

@@ -10,9 +10,12 @@ from halfbyte.modules.engine.events import Finished
 from halfbyte.modules.engine.request import Request, Sampling
 from halfbyte.modules.model.runner import Runner
 
+GREEDY = Sampling(temperature=0)
+
 
 class Stopwatch:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, sampling: Sampling = GREEDY) -> None:
+        self._sampling = sampling
         self._runner = runner
         self._engine = Engine(runner, reuse_prefixes=False)
         self._random = random.Random(0)
@@ -44,7 +47,7 @@ class Stopwatch:
 
     def _submit(self, stream: int, prompt_tokens: int, max_tokens: int) -> None:
         prompt = tuple(self._random.choices(range(self._runner.spec.vocab_size), k=prompt_tokens))
-        self._engine.submit(stream, Request(prompt, max_tokens, Sampling(temperature=0)))
+        self._engine.submit(stream, Request(prompt, max_tokens, self._sampling))
 
     def _step(self) -> bool:
         """Says whether a request has ended."""

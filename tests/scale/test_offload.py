@@ -73,6 +73,7 @@ def test_stages_change_no_bit(tmp_path, kind, config):
         ([], {"gpu_layers": (3,)}, "cpu", "There is no GPU"),
     ],
 )
+@pytest.mark.slow
 def test_a_placed_model_gives_the_references_logits(place, llama, caplog, free, options, devices, line):
     runner = place(llama, free, **QUANTIZED, **options)
     assert " ".join(part.split()[0] for part in runner.kernels.split(" + ")) == devices

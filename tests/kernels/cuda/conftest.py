@@ -9,8 +9,10 @@ from halfbyte.kernels import gpu_memory
 from halfbyte.kernels.cuda import matrices
 from halfbyte.kernels.cuda.gpu import Gpu, open_gpu
 from halfbyte.kernels.cuda.variants import variants_for
+from halfbyte.modules.model import load as load_module
 from tests.kernels.cuda.counting import CountingGpu
 from tests.kernels.cuda.emulator import H100, TURING, Compiler, EmulatedGpu
+from tests.tiny_models import load
 
 DEVICE = os.environ.get("HALFBYTE_TEST_DEVICE")
 
@@ -46,3 +48,12 @@ def counting_gpu(monkeypatch):
     monkeypatch.setattr(gpu_memory, "free_gpu_bytes", lambda device: 80 << 30)
     monkeypatch.setattr(matrices, "UNPACKED_BYTES", 1 << 32)  # fewer pieces are quicker, and none is kept
     return CountingGpu()
+
+
+@pytest.fixture
+def load_on(monkeypatch):
+    def load_with(backend, folder, **options):
+        monkeypatch.setattr(load_module, "choose_backend", lambda *choice: backend)
+        return load(folder, **options)
+
+    return load_with

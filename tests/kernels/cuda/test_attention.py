@@ -53,6 +53,7 @@ def largest_error(gpu, op, steps):
         {"softcap": 50.0, "sinks": torch.tensor([-torch.inf, -2, 0, 3, 6, 200])},
     ],
 )
+@pytest.mark.slow
 def test_attention_matches_the_reference(any_gpu, options):
     assert largest_error(any_gpu, attention_op(**options), STEPS) < 3e-3
 

@@ -23,7 +23,7 @@ esac
 """
 
 
-@pytest.mark.parametrize(("part", "targets"), [("time_products", 3), ("decode", 2), ("small", 0)])
+@pytest.mark.parametrize(("part", "targets"), [("time_products", 3), ("decode", 3), ("small", 0)])
 def test_each_part_runs_in_the_emulator_and_claims_no_target(compiler, part, targets):
     result = json.loads(json.dumps(getattr(gpu_work, part)(EmulatedGpu(compiler))))
     assert result["passed"]
@@ -48,6 +48,24 @@ def test_failures_timeouts_and_results_all_reach_the_report(tmp_path, monkeypatc
     assert statuses == ["passed", "passed", "passed", "timed out", "passed", "failed"]
     assert report["parts"]["tests"]["output"] == ["on cuda:1"]
     assert "MISSED    speed: 3.00, target 3.2" in capsys.readouterr().out
+
+
+def test_a_skipped_test_fails_the_check(tmp_path):
+    (test := tmp_path / "test_one.py").write_text(
+        "import pytest\ndef test_a(): pass\ndef test_b(): pytest.skip()"
+    )
+    command = [sys.executable, "-m", "pytest", "-q", "-ra", "-p", "no:cacheprovider", str(test)]
+    assert gpu_check._run(command, 120, "emulator")["status"] == "skipped tests"
+    assert gpu_check._run([*command, "-k", "not test_b"], 120, "emulator")["status"] == "passed"
+
+
+def test_the_cards_tests_use_no_data_from_outside_the_repository():
+    code = "import importlib, sys; list(map(importlib.import_module, sys.argv[1:])); print(*sys.modules)"
+    names = [path.removesuffix(".py").replace("/", ".") for path in gpu_check.CARD_TESTS]
+    loaded = subprocess.check_output(
+        [sys.executable, "-c", code, *names], cwd=gpu_check.ROOT, text=True
+    ).split()
+    assert set(names) <= set(loaded) and "tests.shared" not in loaded
 
 
 def test_the_script_starts_from_any_folder(tmp_path):

@@ -16,6 +16,8 @@ from tests.kernels.cases import linear_op, random_weight
 from tests.kernels.cuda.emulator import H100, TURING, EmulatedGpu
 from tests.kernels.test_cpu_attention import attention_op
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def install(monkeypatch):

@@ -31,6 +31,7 @@ HIDDEN, EXPANDED, OUT = Buffer("hidden", 203), Buffer("expanded", 150), Buffer("
         ("gptj-6b", False, {"look_up": 1, "prepare": 1 + 28}),  # both branches of a layer read the same rows
     ],
 )
+@pytest.mark.slow
 def test_a_layer_takes_five_launches_or_with_parallel_branches_six(counting_gpu, shape, act_order, others):
     spec = shape_spec(shape)
     runner, layers = hollow_runner(counting_gpu, spec, Limits(64, 64, 32), act_order), len(spec.layers)

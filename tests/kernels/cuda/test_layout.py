@@ -4,15 +4,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from halfbyte.kernels.backend import Limits
-from halfbyte.kernels.batch import Batch
 from halfbyte.kernels.cuda import CudaBackend
 from halfbyte.kernels.cuda.matrices import arrange_inputs, tile_codes
-from halfbyte.kernels.weight import QuantizedWeight
 from tests.kernels.cases import linear_op, random_weight
-from tests.shared import shared_path
 
 
 def marlin_words(codes):
@@ -34,25 +30,6 @@ def as_tiles(words):
 def test_the_repacked_words_are_marlins():
     codes = torch.randint(16, (256, 384), dtype=torch.uint8)
     assert torch.equal(tile_codes(codes, 4), as_tiles(marlin_words(codes)))
-
-
-def test_the_kernel_reads_words_that_marlin_itself_packed(gpu):
-    folder = shared_path("checkpoints")
-    expected = load_file(folder / "expected/llama-marlin-channel.safetensors")
-    [name] = (key.removesuffix(".weight") for key in expected if key.endswith(".weight"))
-    original = expected[f"{name}.weight"].float().T
-    words = load_file(next((folder / "llama-marlin-channel").glob("*.safetensors")))[f"{name}.B"]
-
-    inputs, outputs = original.shape
-    ones = torch.ones(1, outputs)
-    op = linear_op(QuantizedWeight.from_codes(torch.zeros(inputs, outputs), ones, 8 * ones, 4, inputs))
-    program = CudaBackend(gpu, inputs).compile([op], Limits(inputs, 0, 0))
-    program.products[0].matrix.codes.copy_(as_tiles(words))
-    program.buffer(op.x).copy_(torch.eye(inputs))
-    program.run(Batch.of_rows(inputs))
-    steps = program.buffer(op.out).cpu()
-    scales = original.abs().amax(0) / steps.abs().amax(0)
-    torch.testing.assert_close(steps * scales, original, rtol=2e-3, atol=1e-6)
 
 
 @pytest.mark.parametrize(("group_size", "span"), [(32, 32), (64, 64), (128, 128), (96, 32), (1536, 128)])

@@ -28,6 +28,7 @@ def test_fused_products_match_the_reference(any_gpu, rows, bits):
 
 
 @pytest.mark.parametrize("rows", [1, 16, 64])
+@pytest.mark.slow
 def test_a_long_input_is_split_many_ways_and_repeats_exactly(any_gpu, rows):
     op, x = linear_op(random_weight(40, 8704, group_size=128)), torch.randn(rows, 8704)
     first, second = (run_rows(CudaBackend(any_gpu, FUSED), op, x) for _ in range(2))

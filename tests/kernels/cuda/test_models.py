@@ -1,20 +1,23 @@
 """Whole tiny models, through loading, the decoder and the engine."""
 
+from pathlib import Path
+
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import Batch, Span
 from halfbyte.kernels.cuda import CudaBackend
 from halfbyte.kernels.ops import Buffer, KeepOutputRows, Lookup
 from halfbyte.kernels.reference import ReferenceBackend
+from halfbyte.kernels.step_profile import CPU_STEPS
 from halfbyte.modules.engine.core import Engine
 from halfbyte.modules.engine.events import Delta
 from halfbyte.modules.engine.request import Request, Sampling
-from halfbyte.modules.model import load as load_module
-from tests.shared import shared_path
-from tests.tiny_models import build_model, edit_tensors, load, logit_error, logits_of
+from tests.engine.fakes import run, text_of
+from tests.tiny_models import build_model, edit_tensors, logit_error
+
+pytestmark = pytest.mark.slow
 
 TOKENS = torch.randint(384, (90,), generator=torch.Generator().manual_seed(0)).tolist()
 MODELS = {
@@ -27,21 +30,13 @@ MODELS = {
     "gptj": ("gptj", {}),
     "gpt2": ("gpt2", {"dtype": torch.float32}),
 }
+RELEASED = Path(__file__).parents[2] / "released/data/checkpoints"
 STEPS = [
     [Span(TOKENS[:65], 0, [2, 0, 1], 65)],
     [Span(TOKENS[65:66], 65, [2, 0, 1]), Span(TOKENS[:20], 0, [3], 0), Span(TOKENS[5:8], 0, [4], 2)],
     [Span(TOKENS[20:22], 20, [3], 0)],
     *([Span([7], 66 + i, [2, 0, 1]), Span([8 + i], 22 + i, [3]), Span([9], 3 + i, [4])] for i in range(2)),
 ]
-
-
-@pytest.fixture
-def load_on(monkeypatch):
-    def load_with(backend, folder, **options):
-        monkeypatch.setattr(load_module, "choose_backend", lambda *choice: backend)
-        return load(folder, **options)
-
-    return load_with
 
 
 def logits_of_steps(model):
@@ -68,14 +63,9 @@ def test_other_widths_on_the_plain_path(load_on, plain_gpu, tmp_path, bits):
     assert error_of(load_on, plain_gpu, build_model(tmp_path / "tiny"), bits=bits, exact_head=True) < 4e-3
 
 
-@pytest.mark.parametrize("case", ["llama-actorder", "llama-dynamic", "llama-autogptq-b2", "opt-legacy"])
-def test_the_original_quantizers_files_match_transformers(load_on, gpu, case):
-    folder = shared_path("checkpoints")
-    expected = load_file(folder / "expected" / f"{case}.safetensors")
-    model = load_on(CudaBackend(gpu), folder / case, exact_head=True)
-    assert (
-        logit_error(logits_of(model, expected["input_ids"][0].tolist()).cpu(), expected["logits"][0]) < 4e-3
-    )
+@pytest.mark.parametrize("name", ["gptq", "marlin"])
+def test_quantized_files_give_the_references_logits(load_on, gpu, name):
+    assert error_of(load_on, gpu, RELEASED / name, exact_head=True) < 4e-3
 
 
 def test_a_rounded_head_with_a_large_mean(load_on, gpu, tmp_path):
@@ -112,6 +102,23 @@ def test_the_engine_generates_what_it_does_on_the_reference(load_on, gpu, tmp_pa
     texts = generate(CudaBackend(gpu))
     assert all(texts)
     assert texts == generate(ReferenceBackend())
+
+
+@pytest.mark.parametrize(
+    "fields", [{"temperature": 0}, {}, {"top_p": 0.5}, {"top_k": 20, "min_p": 0.1, "repetition_penalty": 1.3}]
+)
+def test_shortlists_and_queued_steps_change_no_token(load_on, gpu, tmp_path, fields):
+    def generate(profile):
+        model.runner.profile = profile
+        engine = Engine(model.runner, model.tokenizer, reuse_prefixes=False)
+        return text_of(run(engine, Request((5, 6, 7), 12, Sampling(seed=0, **fields), ignore_eos=True)))
+
+    model, queued = load_on(CudaBackend(gpu), build_model(tmp_path / "tiny"), bits=4), []
+    forward = model.runner.forward
+    model.runner.forward = lambda batch: queued.append(batch.device_tokens is not None) or forward(batch)
+    text = generate(model.runner.profile)
+    assert sum(queued) > 2
+    assert text == generate(CPU_STEPS)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])

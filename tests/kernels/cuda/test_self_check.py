@@ -9,6 +9,8 @@ from halfbyte.kernels import self_check
 from halfbyte.kernels.cuda import CudaBackend
 from tests.kernels.cuda.emulator import H100, TURING, EmulatedGpu
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def finding(monkeypatch):

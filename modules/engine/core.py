@@ -138,7 +138,13 @@ class Engine:
     def step(self) -> list[Outcome]:
         """Runs the model once. Finished or an error is a request's last event."""
         step, self._queued = self._queued, None
-        if step is None or not any(map(step.is_valid, range(len(step.work)))):
+        would_guess = False
+        if step is not None and any(map(step.is_valid, range(len(step.work)))):
+            # A guess needs the token before it, so a text that has begun to repeat lets the queue run dry.
+            would_guess = step.is_valid(0) and bool(
+                self._guess([(own.sequence, span) for own, span in step.work])
+            )
+        else:
             plan = self._scheduler.plan()
             if not plan:
                 return []
@@ -146,7 +152,8 @@ class Engine:
                 return self._check_guesses(*plan[0], guesses)
             step = start_step(self._runner, [(self._generations[own.request_id], span) for own, span in plan])
         valid = [step.is_valid(index) for index in range(len(step.work))]
-        rows, self._queued = finish_step(self._runner, step, all(valid) and self._can_run_ahead(step.work))
+        run_ahead = all(valid) and not would_guess and self._can_run_ahead(step.work)
+        rows, self._queued = finish_step(self._runner, step, run_ahead)
         events: list[Outcome] = []
         first = 0
         for (generation, span), is_valid in zip(step.work, valid, strict=True):
@@ -170,7 +177,7 @@ class Engine:
             or len(work) < len(scheduler.running)
         ):
             return False
-        if self._speculate and len(work) == 1:  # a guess needs the token before it
+        if self._draft and len(work) == 1:  # asking it whether it would guess costs as much as the guess
             return False
         return all(
             generation.reply_tokens

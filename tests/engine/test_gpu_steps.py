@@ -157,6 +157,21 @@ def test_nearly_every_decode_step_is_queued_before_the_last_is_sampled(fields):
     assert model.steps_ahead >= 95 and len(model.batches) <= 102
 
 
+def test_a_lone_request_runs_ahead_while_nothing_is_guessed_and_guesses_once_it_repeats():
+    class Counting(Model):
+        """Counts to 100, and starts again."""
+
+        def logits(self, context):
+            logits = np.zeros(VOCABULARY, np.float32)
+            logits[(context[-1] + 1) % 100] = 1
+            return logits
+
+    model = Counting(GPU_STEPS)
+    events = run(Engine(model, Spelling(), speculate=7), Request((0,), 199, Sampling(temperature=0)))
+    assert text_of(events).split() == [str(number % 100) for number in range(1, 200)]
+    assert model.steps_ahead >= 95 and len(model.batches) < 125
+
+
 def test_a_request_that_the_gpu_keeps_mispredicting_stops_wasting_steps():
     model = Model(GPU_STEPS)
     run(Engine(model), Request((1,), 200, Sampling(temperature=0, no_repeat_ngram_size=1)))
@@ -221,7 +236,7 @@ def test_steps_and_guesses_are_sized_by_the_backend():
         )
         return sum(len(batch.output_rows) for batch in model.batches) - 40
 
-    assert guesses(GPU_STEPS) > guesses(CPU_STEPS)
+    assert guesses(replace(CPU_STEPS, row_cost=GPU_STEPS.row_cost)) > guesses(CPU_STEPS)
 
 
 def test_the_fullest_step_has_room_for_its_logits():

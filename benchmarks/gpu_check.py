@@ -50,7 +50,18 @@ def main() -> int:
 def _parts(device: str) -> list[tuple[str, int, list[str]]]:
     """Names, limits in seconds (465 in all) and commands."""
     work = [sys.executable, "-m", "benchmarks.gpu_work", "--device", device]
-    tests = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "-ra", *CARD_TESTS]
+    tests = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "--tb=short",
+        "-ra",
+        "--color=no",
+        *CARD_TESTS,
+    ]
     tests += ["--deselect", EMULATOR_ONLY]
     if device == "emulator":
         tests.append("--collect-only")  # ./test.sh runs them in the emulator
@@ -98,7 +109,7 @@ def _run(command: list[str], seconds: int, device: str) -> dict[str, Any]:
             raise
     part: dict[str, Any] = {"status": status, "seconds": round(time.monotonic() - started, 1)}
     lines = output.splitlines()
-    if status == "passed" and any(re.search(r"\b\d+ (skipped|xfailed)\b", line) for line in lines[-1:]):
+    if status == "passed" and any(re.search(r"\d+ (skipped|xfailed)\b", line) for line in lines):
         part["status"] = "skipped tests"  # which prove nothing of the card
     if results := [line for line in lines if line.startswith('{"')]:
         part["result"] = json.loads(results[-1])

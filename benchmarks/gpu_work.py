@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from benchmarks.gpu_products import target, time_products
+from halfbyte.kernels.batch import Batch, Span
 from halfbyte.kernels.cuda import CudaBackend
 from halfbyte.kernels.cuda.gpu import Gpu, Work, load_cupy, open_gpu
 from halfbyte.kernels.cuda.variants import OLDEST_CAPABILITY
@@ -22,7 +23,9 @@ from halfbyte.modules.engine.speed import Stopwatch
 from halfbyte.modules.model.load import load_shape
 from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.model.plan import plan_load
+from halfbyte.modules.model.runner import Runner
 
+MOST_DECODE_ERROR = 0.05  # far above float16's rounding over 32 layers, and far below any wrong sum
 SAMPLING = Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05, seed=0)  # llama.cpp's defaults
 
 
@@ -42,8 +45,12 @@ def small(gpu: Gpu) -> dict[str, Any]:
     """Every kernel on small inputs, the plain ones too. No graphs, so that each launch is checked alone."""
 
     def run_now(work: Work) -> Work:
-        work()
-        return work
+        def on_the_card() -> None:
+            with gpu.active():
+                work()
+
+        on_the_card()
+        return on_the_card
 
     gpu.record = run_now  # type: ignore[method-assign]
     results = CudaBackend(gpu).check()
@@ -56,18 +63,38 @@ def decode(gpu: Gpu) -> dict[str, Any]:
     """Whole engine steps, sampling included, in tokens a second."""
     real = gpu.device.type == "cuda"
     shapes, tokens = (("llama-7b", "opt-6.7b"), 128) if real else (("llama-tiny", "opt-tiny"), 2)
-    llama, opt = rates = [_decode_rates(gpu, shape, tokens) for shape in shapes]
+    rates, errors = {}, {}
+    for shape in shapes:
+        plan = plan_load(LoadOptions(model=shape, model_dir=Path()))
+        runner = load_shape(plan, shape, CudaBackend(gpu), act_order=False, sequences=4)
+        errors[shape] = max(_decode_error(runner, streams) for streams in (1, 32 if real else 3))
+        rates[shape] = _decode_rates(runner, tokens)
+        del runner
+    llama, opt = rates.values()
     targets = [
         target(gpu, f"{shapes[0]} decode, tokens/s", llama["decode"], 450),
         target(gpu, f"{shapes[0]} decode of 32 streams, tokens/s", llama["decode of 32 streams"], 4000),
         target(gpu, f"{shapes[1]} decode over {shapes[0]}'s", opt["decode"] / llama["decode"], 0.85),
     ]
-    return {"passed": True, "tokens_per_second": dict(zip(shapes, rates, strict=True)), "targets": targets}
+    passed = all(error < MOST_DECODE_ERROR for error in errors.values())
+    return {"passed": passed, "errors": errors, "tokens_per_second": rates, "targets": targets}
 
 
-def _decode_rates(gpu: Gpu, shape: str, tokens: int) -> dict[str, float]:
-    plan = plan_load(LoadOptions(model=shape, model_dir=Path()))
-    runner = load_shape(plan, shape, CudaBackend(gpu), act_order=False, sequences=4)
+def _decode_error(runner: Runner, streams: int) -> float:
+    """How far a fused decode step is from the same tokens as prompts; 1 if its replays differ."""
+
+    def logits(start: int, end: int) -> torch.Tensor:
+        spans = [Span(range(own + start, own + end), start, [own]) for own in range(streams)]
+        return runner.forward(Batch.of(spans)).clone()
+
+    expected = logits(0, 20)
+    first, *replays = (logits(19, 20) for _ in range(4))
+    if not (expected.isfinite().all() and all(torch.equal(first, one) for one in replays)):
+        return 1.0
+    return float((first - expected).abs().max() / expected.abs().max())
+
+
+def _decode_rates(runner: Runner, tokens: int) -> dict[str, float]:
     stopwatch, greedy = Stopwatch(runner, SAMPLING), Stopwatch(runner)
 
     def rate(measure: Callable[..., float], *arguments: int) -> float:

@@ -152,7 +152,7 @@ class Gpu:
     def record(self, work: Work) -> Work:
         """Does some work once, and gives a CUDA graph's replay of it.
 
-        Every graph is captured on one stream into one pool, and nothing else ever runs on that stream. So
+        Every graph is captured on one stream into one pool, and no other cuBLAS call runs there. So
         the workspace that torch gives cuBLAS for it is allocated in a capture, from the pool. That matters
         because torch frees it whenever a graph is destroyed: in the pool, it stays valid for the others.
         """

@@ -4,10 +4,12 @@ import json
 import os
 import subprocess
 import sys
+from collections import defaultdict
 
 import pytest
 
 from benchmarks import gpu_check, gpu_work
+from halfbyte.kernels.cuda import handoff
 from tests.kernels.cuda.emulator import EmulatedGpu
 
 pytestmark = pytest.mark.slow
@@ -28,6 +30,18 @@ def test_each_part_runs_in_the_emulator_and_claims_no_target(compiler, part, tar
     result = json.loads(json.dumps(getattr(gpu_work, part)(EmulatedGpu(compiler))))
     assert result["passed"]
     assert [target["met"] for target in result.get("targets", [])] == [None] * targets
+
+
+def test_a_wrong_fused_decode_step_fails_the_check(compiler, monkeypatch):
+    monkeypatch.setattr(gpu_work, "_decode_rates", lambda *_: defaultdict(lambda: 1.0))
+    receive = handoff._Linear.receive
+
+    def with_another_gain(linear, measure):
+        linear.product.handoff.gain *= 1.5
+        return receive(linear, measure)
+
+    monkeypatch.setattr(handoff._Linear, "receive", with_another_gain)
+    assert not gpu_work.decode(EmulatedGpu(compiler))["passed"]
 
 
 def test_failures_timeouts_and_results_all_reach_the_report(tmp_path, monkeypatch, capsys):

@@ -64,6 +64,5 @@ def runs_of(op: Linear) -> Iterator[Run]:
 
 def _same_layout(first: Weight, second: Weight) -> bool:
     if isinstance(first, QuantizedWeight) and isinstance(second, QuantizedWeight):
-        same_shapes = first.bits == second.bits and len(first.scales) == len(second.scales)
-        return same_shapes and torch.equal(first.input_groups(), second.input_groups())
+        return first.layout == second.layout and torch.equal(first.input_groups(), second.input_groups())
     return isinstance(first, Tensor) and isinstance(second, Tensor)

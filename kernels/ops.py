@@ -57,8 +57,9 @@ class Lookup:
     """out = table[token], or with `by_position` out += table[position]."""
 
     out: Buffer
-    table: Tensor  # float [entries, out.width]
+    table: Weight  # [entries, out.width]
     by_position: bool = False
+    tied: bool = False  # a later Linear may have this very object as its one weight; it is then held once
 
 
 @dataclass(frozen=True, slots=True, eq=False)

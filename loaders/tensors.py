@@ -21,6 +21,7 @@ from torch import Tensor
 
 from halfbyte.loaders.config import read_file
 from halfbyte.loaders.errors import LoadError
+from halfbyte.loaders.ggml_types import GgmlType
 
 SAFETENSORS_TYPES = {
     "F64": torch.float64,
@@ -44,6 +45,8 @@ class LazyTensor:
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
     location: tuple[Path, int] | None = None  # its file and offset, if it lies there whole and row-major
+    # For a GGUF's quantized matrix. `shape` then counts weights, and `read` gives uint8 [rows, row bytes].
+    ggml_type: GgmlType | None = None
 
 
 class TensorStore:

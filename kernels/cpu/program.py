@@ -58,6 +58,7 @@ class CpuProgram:
     def _record(self, op: Op) -> None:
         match op:
             case Lookup():
+                assert isinstance(op.table, Tensor)
                 kind, table = TABLE_TYPES.index(op.table.dtype), _bytes(op.table.clone())
                 out = self._pair(op.out)
                 self._native.add_lookup(self._handle, out, table, len(op.table), kind, op.by_position)
@@ -112,7 +113,7 @@ class CpuProgram:
             parts[0].bits,
             _bytes(join_outputs([part.codes for part in parts], 1, gated)),
             _bytes(scales),
-            _bytes(join_outputs([part.zeros for part in parts], 1, gated)),
+            _bytes(join_outputs([part.zero_points for part in parts], 1, gated)),
             _bytes(group_blocks),
             None if order is None else _bytes(order),
         )

@@ -161,7 +161,7 @@ def _repack_quantized(gpu: Gpu, weights: Sequence[QuantizedWeight], gated: bool)
     # With scales up to 2^7, 255 steps of one still fit in float16.
     gain = gain_of(torch.cat([weight.scales.float() for weight in weights], 1), 7)
     scales = whole_tiles(joined([weight.scales for weight in weights])).float()
-    zeros = whole_tiles(joined([weight.zeros for weight in weights]))
+    zeros = whole_tiles(joined([weight.zero_points for weight in weights]))
     span_groups = span_groups.to(gpu.device)
     halves = _by_lane((scales / gain).half()[span_groups]).view(torch.uint8)
     groups = torch.cat([halves, _by_lane(zeros[span_groups])], -1).flatten(2)

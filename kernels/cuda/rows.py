@@ -49,6 +49,7 @@ def row_threads(width: int) -> int:
 
 class CudaLookup:
     def __init__(self, op: Lookup, workspace: Workspace) -> None:
+        assert isinstance(op.table, Tensor)
         self._gpu = workspace.gpu
         self._table = self._gpu.keep(op.table, None if op.table.dtype in TABLE_TYPES else torch.float32)
         self.out, self._out = op.out, workspace.buffer(op.out)

@@ -82,9 +82,9 @@ class ReferenceProgram:
         previous = self.buffer(op.out)[:rows]
         match op:
             case Lookup() if op.by_position:
-                return previous + op.table[self._tensor(batch.positions)]
+                return previous + functions.rows_of(op.table, self._tensor(batch.positions))
             case Lookup():
-                return op.table[self._tensor(batch.tokens)]
+                return functions.rows_of(op.table, self._tensor(batch.tokens))
             case Linear():
                 result = functions.linear(self.buffer(op.x)[:rows], op)
                 return previous + result if op.accumulate else result

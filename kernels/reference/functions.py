@@ -6,7 +6,13 @@ from torch.nn import functional
 
 from halfbyte.kernels.ops import Activation, Attention, Linear, Norm, Projection, Rotary
 from halfbyte.kernels.rotary import rotary_table
-from halfbyte.kernels.weight import QuantizedWeight
+from halfbyte.kernels.weight import QuantizedWeight, Weight
+
+
+def rows_of(table: Weight, indices: Tensor) -> Tensor:
+    return (
+        table.select_outputs(indices).dequantize() if isinstance(table, QuantizedWeight) else table[indices]
+    )
 
 
 def normalize(x: Tensor, norm: Norm | None) -> Tensor:

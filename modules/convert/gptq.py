@@ -38,7 +38,7 @@ def settings(layers: list[LinearFacts], full_name: Callable[[str], str]) -> dict
 
 
 def tensors(weight: QuantizedWeight, checkpoint_format: str) -> dict[str, Tensor]:
-    fields = weight.zeros if checkpoint_format == "gptq_v2" else weight.zeros - 1
+    fields = weight.zero_points if checkpoint_format == "gptq_v2" else weight.zero_points - 1
     return {
         "qweight": weight.codes,
         "qzeros": pack_bits(fields.T, weight.bits).T,

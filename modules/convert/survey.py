@@ -28,7 +28,7 @@ def survey(model: Checkpoint, replacements: Mapping[str, QuantizedWeight] | None
     for linear, found in model.linears.items():
         if replacements is not None and (weight := replacements.get(linear.name)) is not None:
             assert weight.shape == (linear.out_features, linear.in_features)
-            bits, zeros = weight.bits, weight.zeros
+            bits, zeros = weight.bits, weight.zero_points
             group_size: int | None = -1 if len(zeros) == 1 else weight.group_size
             act_order = bool((weight.input_groups().diff() < 0).any())
         elif found.read_zeros:

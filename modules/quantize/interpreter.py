@@ -36,9 +36,9 @@ def embed_tokens(ops: Iterable[Op], tokens: Tensor) -> Activations:
             for layer_op in window_ops([op]):
                 run_op(layer_op, state)
         elif op.by_position:
-            state[op.out] = state[op.out] + op.table[: tokens.shape[1]]
+            state[op.out] = state[op.out] + functions.rows_of(op.table, torch.arange(tokens.shape[1]))
         else:
-            state[op.out] = op.table[tokens].float()
+            state[op.out] = functions.rows_of(op.table, tokens.flatten()).unflatten(0, tokens.shape).float()
     return state
 
 

@@ -55,7 +55,12 @@ class SavedWork(Mapping[str, QuantizedWeight]):
     ) -> None:
         for name, weight in weights.items():
             sizes = torch.tensor([weight.bits, weight.in_features, weight.group_size])
-            tensors = {"codes": weight.codes, "scales": weight.scales, "zeros": weight.zeros, "sizes": sizes}
+            tensors = {
+                "codes": weight.codes,
+                "scales": weight.scales,
+                "zeros": weight.zero_points,
+                "sizes": sizes,
+            }
             self._save(name, tensors | ({} if weight.group_index is None else {"groups": weight.group_index}))
         self._save("state", {"blocks": torch.tensor(index + 1), "exact": exact, "rounded": rounded})
 

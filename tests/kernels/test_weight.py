@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from halfbyte.kernels.packing import pack_bits, unpack_bits
 from tests.kernels.cases import random_weight
+from tests.kernels.table_weights import FORMS, random_table_weight
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
@@ -48,3 +49,39 @@ def test_selected_outputs_are_rows_of_the_matrix():
 def test_tensors_that_do_not_fit_are_refused(change, message):
     with pytest.raises(ValueError, match=message):
         replace(random_weight(8, 64), **change)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_weight_with_a_table_is_scale_times_table_plus_offset(form):
+    weight = random_table_weight(form, 3, 288)
+    codes, values = weight.unpack(), weight.dequantize()
+
+    def level(floats, integers, group, n):
+        small = 1 if integers is None else int(integers[group, n])
+        return 0 if floats is None else float(floats[group // weight.block_groups, n]) * small
+
+    for n, k in [(0, 0), (1, 17), (2, 255), (2, 256), (1, 287)]:
+        group = k // weight.group_size
+        scale = level(weight.scales, weight.subscales, group, n)
+        offset = level(weight.offsets, weight.suboffsets, group, n)
+        expected = weight.gain * (scale * weight.table[codes[k, n]] + offset)
+        assert float(values[n, k]) == pytest.approx(expected, rel=1e-6)
+    assert torch.equal(weight.select_outputs(torch.tensor([2, 0])).dequantize(), values[[2, 0]])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"table": (0, 1)}, "32 values"),
+        ({"table": tuple(range(0, 64, 2))}, "count up"),
+        ({"group_size": 64}, "groups of 16 or 32"),
+        ({"block_groups": 3}, "does not divide"),
+        ({"block_groups": 4}, "the scales are"),
+        ({"subscales": torch.zeros(8, 3, dtype=torch.uint8)}, "the subscales are"),
+        ({"offsets": torch.full((1, 3), torch.nan).half()}, "offsets are not all finite"),
+        ({"offsets": None}, "need offsets"),
+    ],
+)
+def test_levels_that_do_not_fit_are_refused(change, message):
+    with pytest.raises(ValueError, match=message):
+        replace(random_table_weight("Q5_K", 3, 256), **change)

@@ -115,7 +115,7 @@ def select_inputs(weight: QuantizedWeight, inputs: Tensor) -> QuantizedWeight:
     groups, index = weight.input_groups()[inputs].unique(return_inverse=True)
     size = min(weight.group_size, count)
     order = None if torch.equal(index, torch.arange(count) // size) else index
-    return QuantizedWeight(codes, weight.scales[groups], weight.zeros[groups], bits, count, size, order)
+    return QuantizedWeight(codes, weight.scales[groups], weight.zero_points[groups], bits, count, size, order)
 
 
 def _group_order(weights: BlockWeights, shard: BlockShard) -> Tensor | None:

@@ -51,3 +51,78 @@ GGML_TYPES = MappingProxyType(
         42: GgmlType("Q2_0", 64, 18),
     }
 )
+
+# Types that ggml has or had, and that no model of ours can be read from.
+UNREAD_TYPES = MappingProxyType(
+    {
+        4: "Q4_2",
+        5: "Q4_3",
+        9: "Q8_1",
+        15: "Q8_K",
+        24: "I8",
+        25: "I16",
+        26: "I32",
+        27: "I64",
+        28: "F64",
+        31: "Q4_0_4_4",
+        32: "Q4_0_4_8",
+        33: "Q4_0_8_8",
+        36: "I2_S or IQ4_NL_4_4",
+        37: "IQ4_NL_4_8",
+        38: "IQ4_NL_8_8",
+        43: "FP8",
+    }
+)
+IK_LLAMA_TYPE_IDS = range(97, 400)
+
+# The values of general.file_type: the names of llama-quantize's mixes.
+FILE_TYPES = MappingProxyType(
+    {
+        0: "F32",
+        1: "F16",
+        2: "Q4_0",
+        3: "Q4_1",
+        7: "Q8_0",
+        8: "Q5_0",
+        9: "Q5_1",
+        10: "Q2_K",
+        11: "Q3_K_S",
+        12: "Q3_K_M",
+        13: "Q3_K_L",
+        14: "Q4_K_S",
+        15: "Q4_K_M",
+        16: "Q5_K_S",
+        17: "Q5_K_M",
+        18: "Q6_K",
+        19: "IQ2_XXS",
+        20: "IQ2_XS",
+        21: "Q2_K_S",
+        22: "IQ3_XS",
+        23: "IQ3_XXS",
+        24: "IQ1_S",
+        25: "IQ4_NL",
+        26: "IQ3_S",
+        27: "IQ3_M",
+        28: "IQ2_S",
+        29: "IQ2_M",
+        30: "IQ4_XS",
+        31: "IQ1_M",
+        32: "BF16",
+        36: "TQ1_0",
+        37: "TQ2_0",
+        38: "MXFP4_MOE",
+        39: "NVFP4",
+        40: "Q1_0",
+        41: "Q2_0",
+        42: "F8_E4M3",
+    }
+)
+
+
+def describe_unread_type(type_id: int) -> str:
+    """Words for a type that is not among GGML_TYPES."""
+    if type_id in UNREAD_TYPES:
+        return f"the type {UNREAD_TYPES[type_id]}"
+    if type_id in IK_LLAMA_TYPE_IDS:
+        return f"type {type_id}, one of ik_llama.cpp's own"
+    return f"the unknown type {type_id}"

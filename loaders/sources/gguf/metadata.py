@@ -1,0 +1,114 @@
+"""A GGUF's keys and values. Arrays stay in the file until asked for, since vocabularies are large."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from halfbyte.loaders.sources.gguf.cursor import Cursor, damaged, open_cursor, shown
+
+MAX_NAME_BYTES = 1024
+MAX_ARRAY_ITEMS = 4_000_000  # in all; Gemma's tokens, scores, types and merges come to 1.3 million
+
+# Value types by their ids: the numbers' `struct` letters and sizes, and the two others.
+NUMBERS = {
+    0: ("B", 1),
+    1: ("b", 1),
+    2: ("H", 2),
+    3: ("h", 2),
+    4: ("I", 4),
+    5: ("i", 4),
+    6: ("f", 4),
+    7: ("?", 1),
+    10: ("Q", 8),
+    11: ("q", 8),
+    12: ("d", 8),
+}
+STRING, ARRAY = 8, 9
+
+
+@dataclass(frozen=True, slots=True)
+class StoredArray:
+    item_type: int
+    count: int
+    offset: int
+
+
+class Metadata(Mapping[str, Any]):
+    """Numbers, booleans, strings and lists of them. A list is read from the file anew on each access."""
+
+    def __init__(self, path: Path, values: Mapping[str, Any]) -> None:
+        self._path, self._values = path, values
+
+    def __getitem__(self, key: str) -> Any:
+        value = self._values[key]
+        if not isinstance(value, StoredArray):
+            return value
+        with open_cursor(self._path, value.offset) as cursor:
+            if value.item_type == STRING:
+                return cursor.strings(value.count, shown(key))
+            return list(cursor.numbers(f"{value.count}{NUMBERS[value.item_type][0]}", shown(key)))
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def array_length(self, key: str) -> int | None:
+        """How many items an array has, without reading it. None if the key is absent or no array."""
+        value = self._values.get(key)
+        return value.count if isinstance(value, StoredArray) else None
+
+    def text(self, key: str) -> str | None:
+        """The value, if it is a string."""
+        value = self._values.get(key)
+        return value if isinstance(value, str) else None
+
+    def integer(self, key: str) -> int | None:
+        """The value, if it is an integer."""
+        value = self._values.get(key)
+        return value if type(value) is int else None
+
+
+def read_metadata(cursor: Cursor, count: int) -> Metadata:
+    values: dict[str, Any] = {}
+    items = 0
+    for index in range(count):
+        key = cursor.string(f"the name of key {index + 1}", MAX_NAME_BYTES)
+        if key in values:
+            raise damaged(cursor.path, f"it has the key {shown(key)} twice")
+        values[key] = value = _read_value(cursor, shown(key), MAX_ARRAY_ITEMS - items)
+        items += value.count if isinstance(value, StoredArray) else 0
+    return Metadata(cursor.path, values)
+
+
+def _read_value(cursor: Cursor, key: str, items_left: int) -> Any:
+    value_type = _read_type(cursor, key)
+    if value_type == STRING:
+        return cursor.string(key)
+    if value_type != ARRAY:
+        return cursor.numbers(NUMBERS[value_type][0], key)[0]
+    if (item_type := _read_type(cursor, key)) == ARRAY:
+        raise damaged(cursor.path, f"{key} is an array of arrays")
+    (count,) = cursor.numbers("Q", key)
+    array, what = StoredArray(item_type, count, cursor.position), f"the {count:,} items of {key}"
+    least_bytes = count * (8 if item_type == STRING else NUMBERS[item_type][1])
+    cursor.require(least_bytes, what)
+    if count > items_left:
+        raise damaged(cursor.path, f"with {what}, its arrays pass {MAX_ARRAY_ITEMS:,} items")
+    if item_type == STRING:
+        cursor.skip_strings(count, what)
+    else:
+        cursor.skip(least_bytes, what)
+    return array
+
+
+def _read_type(cursor: Cursor, key: str) -> int:
+    value_type: int = cursor.numbers("I", key)[0]
+    if value_type not in (*NUMBERS, STRING, ARRAY):
+        raise damaged(cursor.path, f"{key} has the unknown value type {value_type}")
+    return value_type

@@ -46,8 +46,8 @@ class Contents:
         path = Path(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         per_shard = math.ceil(len(self.tensors) / shards) if shards > 1 else 0
-        writer = gguf.GGUFWriter(path, "", split_max_tensors=per_shard)
-        del writer.kv_data[0]["general.architecture"]
+        writer = gguf.GGUFWriter(path, "llama", split_max_tensors=per_shard)
+        writer.kv_data[0].clear()
         for key, value in self.metadata.items():
             value = value if isinstance(value, gguf.GGUFValue) else _typed(value)
             writer.add_key_value(key, value.value, value.type, value.sub_type)
@@ -71,7 +71,10 @@ def _typed(value):
 
 
 def encode(values, type_name):
-    """`values` in a type. One that the package cannot encode, as the K and IQ types, gets random blocks."""
+    """`values` in a type. One that the package cannot encode, as the K and IQ types, gets random blocks.
+
+    The package has no Q1_0 or Q2_0.
+    """
     ggml_type = GGMLQuantizationType[type_name]
     try:
         return Stored(gguf.quantize(values.astype(np.float32), ggml_type), ggml_type)

@@ -1,6 +1,7 @@
 // The Python module. It checks every size that it is given, so that no kernel has to.
 #include "python_values.h"
 // Python.h comes before any standard header.
+#include "bit_moves.h"
 #include "pack.h"
 #include "program.h"
 
@@ -252,6 +253,43 @@ PyObject* run(PyObject* arguments) {
     return PyLong_FromLong(rows);
 }
 
+// Each output is (array, bytes of a value, values of a record).
+PyObject* move_bits(PyObject* arguments) {
+    PyObject *steps, *moves, *tables, *stored, *arrays;
+    int record_bytes, rows, records, first_column, columns;
+    parse(arguments, "iOOOOiiO!ii", &record_bytes, &steps, &moves, &tables, &stored, &rows, &records,
+          &PyList_Type, &arrays, &first_column, &columns);
+    constexpr int kLargest = 1 << 12;  // of a record's bytes and values, so that no size below overflows
+    require(0 < record_bytes && record_bytes <= kLargest && 0 < records && records <= kLargest * kLargest,
+            "wrong size of the records");
+    require(rows > 0 && first_column >= 0 && int64_t(first_column) + rows <= columns &&
+                columns <= kLargest * kLargest,
+            "the rows do not fit the outputs");
+    const BitMoves list{record_bytes, copy_of<BitStep>(steps), copy_of<BitMove>(moves),
+                        copy_of<uint32_t>(tables)};
+    std::deque<View> views;
+    const RecordRows source{
+        views.emplace_back(stored).exactly<uint8_t>(size_t(rows) * records * record_bytes, "the rows"),
+        size_t(rows), size_t(records), size_t(first_column), size_t(columns)};
+    std::vector<BitOutput> outputs;
+    for (Py_ssize_t index = 0; index < PyList_Size(arrays); ++index) {
+        PyObject* array;
+        int size, values;
+        parse(PyList_GetItem(arrays, index), "Oii", &array, &size, &values);
+        require((size == 1 || size == 2 || size == 4) && 0 < values && values <= kLargest,
+                "wrong size of an output's values");
+        const View& view = views.emplace_back(array, PyBUF_WRITABLE);
+        outputs.push_back(
+            {view.exactly<uint8_t>(size_t(records) * values * columns * size, "an output"), size, values});
+    }
+    check_bit_moves(list, outputs);
+    {
+        const WithoutGil released;
+        run_bit_moves(list, source, outputs);
+    }
+    Py_RETURN_NONE;
+}
+
 #define FUNCTION(name) \
     { #name, guarded < name>, METH_VARARGS, nullptr }
 PyMethodDef functions[] = {
@@ -267,6 +305,7 @@ PyMethodDef functions[] = {
     FUNCTION(run),
     FUNCTION(add_keep_output_rows),
     FUNCTION(add_pause),
+    FUNCTION(move_bits),
     {},
 };
 

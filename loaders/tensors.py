@@ -76,6 +76,10 @@ class TensorStore:
             )
         return self._tensors[name]
 
+    def name_in_file(self, name: str) -> str:
+        """What the files call a tensor or a module, for a message."""
+        return name
+
     def expect(self, name: str, *shape: int, dtypes: Sequence[torch.dtype]) -> LazyTensor:
         """The tensor, if it has this shape and one of these types."""
         tensor = self[name]
@@ -91,7 +95,8 @@ class TensorStore:
         try:
             yield
         except ValueError as error:
-            raise LoadError(f"{self.path}: {module} is damaged: {error}; download it again") from error
+            name = self.name_in_file(module)
+            raise LoadError(f"{self.path}: {name} is damaged: {error}; download it again") from error
 
     def mismatch(self, name: str, expected: str) -> LoadError:
         return LoadError(

@@ -53,17 +53,17 @@ def _sources(path: Path, choice: WeightChoice, ranks: int) -> list[Source]:
 
 
 def _native_opener(source: Source, family: str | None) -> Opener:
-    return partial(NativeCheckpoint, describe_model(source.config, source.folder.name, family))
+    return partial(NativeCheckpoint, describe_model(source.config, source.name, family))
 
 
 def _opener(source: Source, family: str | None) -> Opener:
-    if not has_no_family(source.config, source.folder.name, family):
+    if not has_no_family(source.config, source.name, family):
         return _native_opener(source, family)
     # transformers takes seconds to import.
     from halfbyte.loaders.checkpoints.transformers_path.checkpoint import TransformersCheckpoint
     from halfbyte.loaders.checkpoints.transformers_path.meta_model import read_config
 
-    return partial(TransformersCheckpoint, read_config(source.config, source.folder.name))
+    return partial(TransformersCheckpoint, read_config(source.config, source.name))
 
 
 def _select(sources: list[Source], opener: Opener, choice: WeightChoice, rounds: bool) -> Checkpoint:
@@ -123,7 +123,7 @@ def _to_round(opened: list[Checkpoint], choice: WeightChoice, rounds: bool) -> C
     advice = "drop the flag, since the files say what they hold"
     if bits is None and floats and rounds:
         advice = "add --gptq-bits 4 to quantize while loading"
-    raise LoadError(f"{flags} does not match {opened[0].source.folder.name} ({files}); {advice}")
+    raise LoadError(f"{flags} does not match {opened[0].source.name} ({files}); {advice}")
 
 
 def _report_disagreement(checkpoint: Checkpoint) -> None:

@@ -58,6 +58,9 @@ def read_rotary(
             turns = _blend(turns, factor, _yarn_ramp(rope, dimensions, base, trained_positions))
             magnitude = _yarn_magnitude(rope, factor)
             positions = max(positions, int(trained_positions * factor))
+        case "longrope" if rope.get("long_factor") and rope.get("long_factor") == rope.get("short_factor"):
+            turns = turns / _divisors(rope, len(turns))
+            magnitude = _longrope_magnitude(rope, positions, trained_positions)
         case _:
             raise rope.wrong(type_key, "a scaling that halfbyte supports (linear, dynamic, llama3, yarn)")
     return Rotary(tuple(turns.tolist()), magnitude=magnitude), positions
@@ -66,6 +69,19 @@ def read_rotary(
 def _blend(turns: Tensor, factor: float, slowed: Tensor) -> Tensor:
     """Each frequency as it is where `slowed` is 0 or less, and divided by `factor` where it is 1 or more."""
     return torch.lerp(turns, turns / factor, slowed.clamp(0, 1))
+
+
+def _divisors(rope: Config, count: int) -> Tensor:
+    """LongRoPE's table, where it has the same one for short and long texts."""
+    items = rope.items("long_factor")
+    if len(items) != count:
+        raise rope.wrong("long_factor", f"a list of {count} numbers")
+    return torch.tensor([Config(rope.source, {"long_factor": item}).number("long_factor") for item in items])
+
+
+def _longrope_magnitude(rope: Config, positions: int, trained_positions: int) -> float:
+    factor = max(rope.number("factor", positions / trained_positions), 1)
+    return rope.number("attention_factor", math.sqrt(1 + math.log(factor, max(trained_positions, 2))))
 
 
 def _yarn_ramp(rope: Config, dimensions: int, base: float, trained_positions: int) -> Tensor:

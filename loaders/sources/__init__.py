@@ -1,1 +1,1 @@
-"""Where a model lies: a folder, a FasterTransformer export, or the Hub."""
+"""Where a model lies: a folder, a GGUF, a FasterTransformer export, or the Hub."""

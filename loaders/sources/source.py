@@ -23,7 +23,7 @@ class Source(ABC):
         self.folder = folder
         self.name = folder.name
         self.config = config
-        self.tokenizer_folder = folder  # --tokenizer puts another in its place
+        self.tokenizer_folder = folder  # or a file that has the tokenizer; --tokenizer replaces it
 
     @property
     @abstractmethod
@@ -48,8 +48,12 @@ class Source(ABC):
 
     def save_tokenizer(self, folder: Path) -> None:
         """Writes the tokenizer and the generation config into a new model folder."""
-        files = [self.tokenizer_folder / name for name in TOKENIZER_FILES]
-        for path in filter(Path.exists, [*files, self.folder / "generation_config.json"]):
+        self._copy_tokenizer(folder)
+        if (path := self.folder / "generation_config.json").exists():
+            shutil.copyfile(path, folder / path.name)
+
+    def _copy_tokenizer(self, folder: Path) -> None:
+        for path in filter(Path.exists, (self.tokenizer_folder / name for name in TOKENIZER_FILES)):
             shutil.copyfile(path, folder / path.name)
 
     def restrict_to_rank(self, rank: int, ranks: int) -> None:  # noqa: B027

@@ -1,11 +1,42 @@
+import os
+
 import pytest
 from hypothesis import settings
 
+from halfbyte.loaders.sources.local.stores import OLLAMA_SERVICE
 from tests.cli.scripted_model import write_scripted_model
 
 # The same examples on every run, and no failure because the machine was busy.
 settings.register_profile("halfbyte", derandomize=True, deadline=None)
 settings.load_profile("halfbyte")
+
+STORE_VARIABLES = (
+    "HF_HOME",
+    "HF_HUB_CACHE",
+    "HUGGINGFACE_HUB_CACHE",
+    "LLAMA_CACHE",
+    "OLLAMA_MODELS",
+    "XDG_CACHE_HOME",
+)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def empty_home(tmp_path_factory):
+    """Keeps the models of this machine's Ollama, LM Studio and caches from every test and its processes."""
+    home = tmp_path_factory.mktemp("user")
+    with pytest.MonkeyPatch.context() as patch:
+        # Compiled kernels and git's settings are still the real home's.
+        for name, path in {
+            "CUPY_CACHE_DIR": "~/.cupy/kernel_cache",
+            "GIT_CONFIG_GLOBAL": "~/.gitconfig",
+        }.items():
+            patch.setenv(name, os.environ.get(name, os.path.expanduser(path)))
+        for name in STORE_VARIABLES:
+            patch.delenv(name, raising=False)
+        patch.setenv("HOME", str(home))
+        if os.path.exists(OLLAMA_SERVICE):
+            patch.setenv("OLLAMA_MODELS", str(home / ".ollama/models"))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -47,7 +47,8 @@ class ServerProcess:
         self._scratch = tempfile.TemporaryDirectory(prefix="halfbyte-")
         self._log_file = Path(self._scratch.name, "log")
         self._last_log = ""
-        folder = ("--model-dir", Path(self._scratch.name, "models")) if model_dir else ()
+        needs_folder = model_dir and "--model-dir" not in arguments
+        folder = ("--model-dir", Path(self._scratch.name, "models")) if needs_folder else ()
         folder += ("--user-data-dir", Path(self._scratch.name, "user_data"))
         with self._log_file.open("wb") as log:
             self.process = subprocess.Popen(

@@ -1,1 +1,1 @@
-"""Where a model lies: a folder, a GGUF, a FasterTransformer export, or the Hub."""
+"""Where a model lies: a folder, a GGUF, a FasterTransformer export, the Hub, or another program's store."""

@@ -13,7 +13,7 @@ from halfbyte.loaders.config import Config, read_file
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.choice import WeightChoice
 from halfbyte.loaders.sources.fastertransformer_layout import ASSUMED, DTYPES, SECTION, ExportShape, Piece
-from halfbyte.loaders.sources.locate import SPLIT_FOLDER, export_folder, folder_of
+from halfbyte.loaders.sources.model_folders import SPLIT_FOLDER, export_folder, folder_of
 from halfbyte.loaders.sources.source import Source
 from halfbyte.loaders.tensors import LazyTensor, TensorStore, tensor_at
 from halfbyte.loaders.tokenizer.vocabulary import has_vocabulary

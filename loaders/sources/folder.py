@@ -7,7 +7,7 @@ from halfbyte.loaders.config import Config
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.formats.format import QuantizeConfig
 from halfbyte.loaders.sources.choice import WeightChoice
-from halfbyte.loaders.sources.locate import folder_of
+from halfbyte.loaders.sources.model_folders import folder_of
 from halfbyte.loaders.sources.source import Source
 from halfbyte.loaders.sources.weight_files import (
     WeightFiles,

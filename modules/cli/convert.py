@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from halfbyte.kernels.host import default_threads
 from halfbyte.loaders.progress import Report
-from halfbyte.loaders.sources.locate import find_model, find_tokenizer
+from halfbyte.loaders.sources.local.model import as_file_name
+from halfbyte.loaders.sources.locate import as_listed, find_tokenizer, locate_model
 from halfbyte.modules.cli.flags.loading import (
     MODEL_HELP,
     add_source_arguments,
     add_tokenizer_argument,
+    model_dirs,
     weight_choice,
 )
 from halfbyte.modules.cli.flags.parser import UsageError, integer
@@ -105,7 +107,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     name, to = _check(args)
-    model_dir = args.model_dir.expanduser()
+    folders = model_dirs(args)
 
     from halfbyte.loaders.checkpoints.selection import open_checkpoint
     from halfbyte.modules.convert.output import check_output
@@ -114,20 +116,21 @@ def run(args: argparse.Namespace) -> None:
         check_output(args.out, [], args.force)  # before a download
     choice = weight_choice(args)
     with show_progress() as report:
-        model = open_checkpoint(find_model(name, model_dir, choice, report), choice, rounds=False)
+        local = as_listed(locate_model(name, folders, choice, report), folders)
+        model = open_checkpoint(local.path, choice, rounds=False)
         if args.tokenizer:
-            model.source.tokenizer_folder = find_tokenizer(args.tokenizer, model_dir)
+            model.source.tokenizer_folder = find_tokenizer(args.tokenizer, folders)
         tokenizer = model.source.tokenizer_folder
         if to != EXPORT or args.do_generation:
             model.source.tokenizer()  # a result without one could not be served
-        out = (args.out or model_dir / f"{model.name}-{to}").expanduser()
+        out = (args.out or folders[0] / f"{as_file_name(local.name or model.name)}-{to}").expanduser()
         written = _write(model, to, out, args, report)
     flags = ["--model", str(written), *(["--tokenizer", str(tokenizer)] if to == EXPORT else [])]
     logger.info("Wrote %s. Serve it with %s", written, shlex.join(flags))
     if args.do_generation:
         own_tokenizer = str(tokenizer) if to == EXPORT else None
         print(
-            _sample(LoadOptions(model=str(written.resolve()), model_dir=model_dir, tokenizer=own_tokenizer))
+            _sample(LoadOptions(model=str(written.resolve()), model_dir=folders[0], tokenizer=own_tokenizer))
         )
 
 

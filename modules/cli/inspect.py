@@ -4,12 +4,12 @@ import argparse
 import json
 import logging
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.loaders.sources.locate import find_model
-from halfbyte.modules.cli.flags.loading import MODEL_HELP, add_source_arguments, weight_choice
+from halfbyte.loaders.sources.locate import locate_model
+from halfbyte.modules.cli.flags.loading import MODEL_HELP, add_source_arguments, model_dirs, weight_choice
 from halfbyte.modules.ui.formatting import size
 
 if TYPE_CHECKING:
@@ -30,12 +30,13 @@ def run(args: argparse.Namespace) -> int:
     """Describes each model. One that cannot be read does not stop the others, but makes the status 1."""
     from halfbyte.modules.convert.inspection import inspect_model
 
-    status, choice = 0, weight_choice(args)
+    status, choice, folders = 0, weight_choice(args), model_dirs(args)
     for index, name in enumerate(args.models):
         entry = {"version": SCHEMA_VERSION, "model": name}
         try:
-            path = find_model(name, args.model_dir.expanduser(), choice)
-            found = inspect_model(path, choice)
+            local = locate_model(name, folders, choice)
+            found = inspect_model(local.path, choice)
+            found = replace(found, name=local.name or found.name)
         except (HalfbyteError, OSError) as error:
             logger.debug("Could not inspect %s", name, exc_info=True)
             print(f"halfbyte: error: {error}", file=sys.stderr, flush=True)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.loaders.sources.choice import WeightChoice
-from halfbyte.modules.cli.flags.loading import MODEL_HELP, add_model_dir_argument
+from halfbyte.modules.cli.flags.loading import MODEL_HELP, add_model_dir_argument, model_dirs
 from halfbyte.modules.cli.flags.parser import UsageError, integer
 from halfbyte.modules.cli.text_files import read_text
 from halfbyte.modules.quantize.settings import Scheme
@@ -166,7 +166,7 @@ def _open_float_model(args: argparse.Namespace) -> "NativeCheckpoint":
     from halfbyte.loaders.sources.locate import find_model
 
     floats = WeightChoice(bits=0, family=args.gptq_model_type)
-    path = find_model(args.model, args.model_dir.expanduser(), floats)
+    path = find_model(args.model, model_dirs(args), floats)
     checkpoint = open_native_checkpoint(path, replace(floats, bits=None))
     if checkpoint.quantization.format == "float":
         return checkpoint

@@ -64,5 +64,5 @@ def run_as_rank(options: LoadOptions, lead: "Callable[[LoadOptions, TorchrunJob 
     options = replace(options, rank_info=job.rank_info, tensor_parallel=job.rank_info.ranks)
     with job:
         if job.rank_info.rank:
-            return job.follow(options.model_dir, plan_load(options).backend)
+            return job.follow(options.model_dirs, plan_load(options).backend)
         return lead(options, job)

@@ -11,7 +11,9 @@ import socket
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from halfbyte.loaders.sources.locate import list_models
+from halfbyte.loaders.errors import LoadError
+from halfbyte.loaders.sources.local.listing import local_models
+from halfbyte.loaders.sources.local.names import pick, some_names
 from halfbyte.modules.cli.flags.settings import (
     STREAMING_PORT,
     Settings,
@@ -52,16 +54,18 @@ def run(args: argparse.Namespace) -> None:
 
 
 def choose_model(options: LoadOptions) -> LoadOptions | None:
-    """The model that was named, or else the only local one."""
+    """The model that was named, or else the only one in the model folders, in its default quantization."""
     if options.model:
         return options
-    names = list_models(options.model_dir)
-    if len(names) == 1:
-        logger.info("Serving %s, the only model in %s", names[0], options.model_dir)
-        return dataclasses.replace(options, model=names[0])
-    if names:
+    own = [model for model in local_models(options.model_dirs, stores=()) if not model.problem]
+    if len({(model.root, model.group or model.name) for model in own}) == 1:
+        with contextlib.suppress(LoadError):  # the folder's GGUFs are of several models
+            if only := pick(own, own[0].group, None, options.bits):
+                logger.info("Serving %s, the only model in %s", only.name, only.root)
+                return dataclasses.replace(options, model=only.name)
+    if models := [model for model in local_models(options.model_dirs) if not model.problem]:
         logger.warning(
-            "No model is loaded; choose one in the page, in a request or with --model: %s", ", ".join(names)
+            "No model is loaded; choose one in the page, in a request or with --model: %s", some_names(models)
         )
     else:
         logger.warning(

@@ -20,7 +20,7 @@ from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.families.rope import frequencies
 from halfbyte.loaders.progress import Report, silent
 from halfbyte.loaders.sources.fastertransformer_layout import ASSUMED, DTYPES, SECTION, ExportShape, Piece
-from halfbyte.loaders.sources.locate import SPLIT_FOLDER
+from halfbyte.loaders.sources.model_folders import SPLIT_FOLDER
 from halfbyte.modules.convert.export_worker import Region, cast, start_worker, write_piece
 from halfbyte.modules.convert.output import ConvertError, output_folder
 from halfbyte.modules.convert.writer import dequantized

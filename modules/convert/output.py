@@ -11,7 +11,8 @@ from filelock import FileLock, Timeout
 
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.loaders.replace_folder import put_in_place, recover
-from halfbyte.loaders.sources.locate import SPLIT_FOLDER, list_models
+from halfbyte.loaders.sources.locate import list_models
+from halfbyte.loaders.sources.model_folders import SPLIT_FOLDER
 
 
 class ConvertError(HalfbyteError):

@@ -1,6 +1,7 @@
 """Reads and writes models.yaml: the loading options that each model was last given in the page."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,18 +27,19 @@ SPELLINGS = {
 FIELDS = (*SPELLINGS, "family")
 
 
-def remembered(model: str, model_dir: Path, user_data: Path) -> dict[str, Any]:
+def remembered(model: str, model_dirs: Sequence[Path], user_data: Path) -> dict[str, Any]:
     ours = user_data / FILE_NAME
     with naming_file(ours):
         models = _models(ours)
         for name in (model, model.replace("/", "_")):  # the folder of a Hub id
             if name in models:
                 return _choices(models[name])
-    theirs = model_dir / "config-user.yaml"
-    with naming_file(theirs):
-        matching = [entry for pattern, entry in _read(theirs).items() if _matches(pattern, model)]
-        # It writes 0 for "not set".
-        return {key: value for entry in matching for key, value in _choices(entry).items() if value}
+    for theirs in (folder / "config-user.yaml" for folder in model_dirs):
+        with naming_file(theirs):
+            if matching := [entry for pattern, entry in _read(theirs).items() if _matches(pattern, model)]:
+                # It writes 0 for "not set".
+                return {key: value for entry in matching for key, value in _choices(entry).items() if value}
+    return {}
 
 
 def remember(model: str, choices: Document, user_data: Path) -> None:

@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 def load_draft(plan: LoadPlan) -> Model:
     """Loads a draft. A float one is rounded to 4 bits, since its guesses are checked anyway."""
-    is_float = not open_model(plan.model, plan.model_dir).quantized
+    is_float = not open_model(plan.model, plan.model_dirs).quantized
     weights = WeightChoice(bits=4 if is_float else None)
     return load_model(replace(plan, model=replace(plan.model, weights=weights)))
 

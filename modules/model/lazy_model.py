@@ -11,7 +11,7 @@ from halfbyte.loaders.checkpoints.selection import open_checkpoint
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.random_weights import RandomWeights, shape_spec
 from halfbyte.loaders.rtn import RoundedWeights, fitting_group_size
-from halfbyte.loaders.sources.locate import find_model
+from halfbyte.loaders.sources.locate import ModelDirs, find_model
 from halfbyte.loaders.spec import DecoderSpec, ModelShape, WeightReader
 from halfbyte.modules.model.device_runner import DeviceRunner
 from halfbyte.modules.model.graph import DecoderGraph
@@ -70,11 +70,12 @@ class LazyModel(ABC):
 
 
 class CheckpointModel(LazyModel):
-    """A model in files. `path` is a result of `find_model`."""
+    """A model in files. `path` and `name` are those that `locate_model` gives."""
 
-    def __init__(self, request: ModelRequest, path: Path, ranks: int = 1) -> None:
+    def __init__(self, request: ModelRequest, path: Path, ranks: int = 1, name: str | None = None) -> None:
         choice = request.weights
         self.checkpoint = checkpoint = open_checkpoint(path, choice, ranks=ranks)
+        checkpoint.name = name or checkpoint.name
         self.rounding: Quantization | None = None  # how a float model is to be quantized, if it is
         if choice.bits and checkpoint.quantization.format == "float":
             widths = (linear.in_features for linear in checkpoint.block_linears())
@@ -141,8 +142,8 @@ class RandomModel(LazyModel):
         return self._weights
 
 
-def open_model(request: ModelRequest, model_dir: Path, ranks: int = 1) -> LazyModel:
+def open_model(request: ModelRequest, model_dirs: ModelDirs, ranks: int = 1) -> LazyModel:
     """The model that a request names. One on the Hub is downloaded if it is not here yet."""
     if request.random:
         return RandomModel(request)
-    return CheckpointModel(request, find_model(request.name, model_dir, request.weights), ranks)
+    return CheckpointModel(request, find_model(request.name, model_dirs, request.weights), ranks)

@@ -5,13 +5,12 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from halfbyte.kernels.backend import Backend
 from halfbyte.kernels.choice import choose_backend
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
-from halfbyte.loaders.sources.locate import find_model, find_tokenizer
+from halfbyte.loaders.sources.locate import ModelDirs, as_listed, find_tokenizer, locate_model
 from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
 from halfbyte.modules.model.info import ModelInfo
 from halfbyte.modules.model.lazy_model import CheckpointModel, LazyModel, RandomModel
@@ -47,14 +46,14 @@ def load_model(
     It has KV pages for `sequences` contexts if memory allows. `max_rows` overrides the backend's step size.
     """
     backend, request = first_backend(plan.backend), plan.model
-    path = find_model(request.name, plan.model_dir, request.weights)
+    found = as_listed(locate_model(request.name, plan.model_dirs, request.weights), plan.model_dirs)
     started = time.perf_counter()
     ranks = plan.placement.ranks if isinstance(plan.placement, TensorParallel) else 1
-    model = CheckpointModel(request, path, ranks)
+    model = CheckpointModel(request, found.path, ranks, found.name)
     checkpoint, rounding, quantization = model.checkpoint, model.rounding, model.quantization
     spec, name = checkpoint.spec, checkpoint.name
     context_size = choose_context(spec, plan.context_size, checkpoint.steady_positions)
-    tokenizer = _tokenizer(checkpoint, plan.tokenizer, plan.model_dir)
+    tokenizer = _tokenizer(checkpoint, plan.tokenizer, plan.model_dirs)
     tokenizer.chat_template = plan.chat_template or tokenizer.chat_template
     if rounding:
         logger.info(
@@ -108,7 +107,7 @@ def build_runner(
     if isinstance(placement, Offload):
         return place_model(model, placement, plan.backend, backend, capacity)
     split(model.decoder_spec("--tensor-parallel"), placement.ranks)  # refuses before any rank starts
-    group = RankGroup(placement, plan.model_dir, plan.backend, on_loss)
+    group = RankGroup(placement, plan.model_dirs, plan.backend, on_loss)
     try:
         return ParallelRunner(group, model, plan.backend, backend, capacity)
     except BaseException:
@@ -121,9 +120,9 @@ def first_backend(choice: BackendChoice) -> Backend:
     return choose_backend(choice.kernels, choice.threads, choice.cpu_only)
 
 
-def _tokenizer(checkpoint: Checkpoint, other: str | None, model_dir: Path) -> Tokenizer:
+def _tokenizer(checkpoint: Checkpoint, other: str | None, model_dirs: ModelDirs) -> Tokenizer:
     if other:
-        checkpoint.source.tokenizer_folder = find_tokenizer(other, model_dir)
+        checkpoint.source.tokenizer_folder = find_tokenizer(other, model_dirs)
     tokenizer = checkpoint.source.tokenizer()
     tokens, rows = tokenizer.vocab_size, checkpoint.spec.vocab_size
     if other and not 0.9 * rows <= tokens <= rows:  # a model's vocabulary is often padded a little

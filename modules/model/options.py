@@ -14,8 +14,9 @@ DEFAULT_SPECULATION = 7
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LoadOptions:
-    model: str  # a name under model_dir, a path, or a Hugging Face id
-    model_dir: Path
+    model: str  # a local model's name, a path, or a Hugging Face id
+    model_dir: Path  # the first --model-dir, which downloads go to
+    more_model_dirs: tuple[Path, ...] = ()
     bits: int | None = None  # --gptq-bits; 0 asks for unquantized weights
     family: str | None = None  # --gptq-model-type, as typed
     group_size: int | None = None  # --groupsize; -1 is per-channel
@@ -40,6 +41,10 @@ class LoadOptions:
         if self.model in ("", name):
             return replace(self, model=name)
         return replace(self, model=name, family=None, tokenizer=None)
+
+    @property
+    def model_dirs(self) -> tuple[Path, ...]:
+        return (self.model_dir, *self.more_model_dirs)
 
     @property
     def places_layers(self) -> bool:

@@ -59,7 +59,7 @@ class TensorParallel:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LoadPlan:
     model: ModelRequest
-    model_dir: Path
+    model_dirs: tuple[Path, ...]
     backend: BackendChoice
     placement: Offload | TensorParallel
     tokenizer: str | None = None  # another model's, to use in place of its own
@@ -78,7 +78,7 @@ def plan_load(options: LoadOptions) -> LoadPlan:
     weights = WeightChoice(options.bits, options.group_size, options.family)
     return LoadPlan(
         model=ModelRequest(options.model, weights, options.exact_head),
-        model_dir=options.model_dir,
+        model_dirs=options.model_dirs,
         backend=BackendChoice(options.kernels, _threads_of_a_rank(options), options.cpu_only),
         placement=placement,
         tokenizer=options.tokenizer,
@@ -95,7 +95,7 @@ def _plan_draft(options: LoadOptions) -> LoadPlan | None:
         return None
     return LoadPlan(
         model=ModelRequest(options.draft_model),
-        model_dir=options.model_dir,
+        model_dirs=options.model_dirs,
         backend=BackendChoice(options.kernels, options.threads, options.cpu_only),
         placement=Offload(),
     )

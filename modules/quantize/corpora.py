@@ -8,7 +8,7 @@ import zlib
 from huggingface_hub import hf_hub_url
 
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.loaders.sources import hub_http
+from halfbyte.loaders.sources.hub import http as hub_http
 
 logger = logging.getLogger(__name__)
 

@@ -10,13 +10,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 
+from halfbyte.loaders.sources.gguf.shards import shard_paths
 from halfbyte.modules.library.errors import ActionError
 from halfbyte.modules.model.info import ModelInfo
 from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.serving.jobs import run_command
 
 Flags = tuple[str, ...]  # of `inspect`
-CacheKey = tuple[Path, int, Flags]  # with the time of the folder's last change
+CacheKey = tuple[Path, int, Flags]  # with the time of the files' last change
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,27 +41,27 @@ class Catalog:
         self._entries: dict[CacheKey, CatalogEntry | str] = {}
         self._inspecting = asyncio.Lock()
 
-    def cached(self, folder: Path, flags: Flags = ()) -> CatalogEntry | str | None:
+    def cached(self, path: Path, flags: Flags = ()) -> CatalogEntry | str | None:
         """Its entry, or why it cannot be read, or None before `inspect`."""
-        return self._entries.get(_key(folder, flags))
+        return self._entries.get(_key(path, flags))
 
-    async def inspect(self, folders: Iterable[Path], flags: Flags = ()) -> None:
+    async def inspect(self, models: Iterable[Path], flags: Flags = ()) -> None:
         async with self._inspecting:
-            keys = {str(each): _key(each, flags) for each in folders if self.cached(each, flags) is None}
+            keys = {str(each): _key(each, flags) for each in models if self.cached(each, flags) is None}
             if keys:
                 output = await run_command(["inspect", "--json", *flags, *keys], check=False)
                 for line in map(json.loads, output.splitlines()):
                     self._entries[keys[line["model"]]] = line.get("error") or _entry(line)
 
-    async def lacks_weights(self, folder: Path, options: LoadOptions) -> bool:
+    async def lacks_weights(self, path: Path, options: LoadOptions) -> bool:
         """Whether the model is readable, but can neither supply nor be rounded to these bits and groups."""
 
         async def find(bits: int | None, group_size: int | None) -> CatalogEntry | None:
             given = {"--gptq-bits": bits, "--groupsize": group_size, "--gptq-model-type": options.family}
             flags = tuple(f"{flag}={value}" for flag, value in given.items() if value is not None)
             with contextlib.suppress(ActionError):  # what is wrong with it will show when it loads
-                await self.inspect([folder], flags)
-            entry = self.cached(folder, flags)
+                await self.inspect([path], flags)
+            entry = self.cached(path, flags)
             return entry if isinstance(entry, CatalogEntry) else None
 
         bits, group_size = options.bits, options.group_size
@@ -77,7 +78,8 @@ def _entry(line: Mapping[str, object]) -> CatalogEntry:
     return CatalogEntry(**{field.name: line[field.name] for field in fields(CatalogEntry)})  # type: ignore[arg-type]
 
 
-def _key(folder: Path, flags: Flags) -> CacheKey:
+def _key(path: Path, flags: Flags) -> CacheKey:
     with contextlib.suppress(OSError):
-        return folder, max(path.lstat().st_mtime_ns for path in (folder, *folder.iterdir())), flags
-    return folder, 0, flags
+        paths = (path, *path.iterdir()) if path.is_dir() else shard_paths(path)
+        return path, max(each.lstat().st_mtime_ns for each in paths), flags
+    return path, 0, flags

@@ -1,6 +1,15 @@
 """Loading, downloading, quantizing and converting models, each as a job."""
 
-from halfbyte.loaders.sources.hub_id import HubModel
+import asyncio
+import json
+from dataclasses import dataclass, fields
+
+from halfbyte.loaders.sources.hub.id import HubModel
+from halfbyte.loaders.sources.hub.offers import Offer
+from halfbyte.loaders.sources.local.listing import local_models
+from halfbyte.loaders.sources.local.model import as_file_name
+from halfbyte.loaders.sources.local.names import held
+from halfbyte.loaders.sources.quantizations import TAG
 from halfbyte.modules.library.document_folder import unique_name
 from halfbyte.modules.library.documents import Document, number_field
 from halfbyte.modules.library.errors import ActionError
@@ -11,29 +20,45 @@ RECOMMENDED = "HuggingFaceTB/SmolLM2-360M-Instruct"
 RECOMMENDED_BITS = 4
 
 
+@dataclass(frozen=True, slots=True)
+class RepositoryOffers:
+    name: str
+    offers: list[Offer]
+
+
 class ModelJobs:
     """The jobs that the page starts. It can name only the models that the manager lists."""
 
     def __init__(self, models: ModelManager) -> None:
         self.jobs = Jobs()
+        self.offered: RepositoryOffers | None = None  # of the last repository that left a choice to make
         self._models = models
 
     def load(self, name: str, choices: Document | None = None) -> Job:
         """Starts a load. `choices` are remembered if the model loads with them."""
-        self._models.folder_of(name)
+        self._models.get(name)
         parsed = choices and {key: _parse_choice(choices, key) for key in choices}
         return self.jobs.start(f"Load {name}", lambda job: self._load(name, parsed))
 
-    def download(self, typed: str) -> Job:
-        hub = HubModel.parse(typed.strip(), needs_owner=False)
+    def download(self, typed: str, is_chosen: bool = False) -> Job:
+        """Starts a download. If `typed` leaves several quantizations open, the job only offers them."""
+        typed = typed.strip()
+        hub = HubModel.parse(typed, needs_owner=False)
         if hub is None:
             raise ActionError(f"{typed!r} is not a Hugging Face id; give ORG/NAME")
 
         async def work(job: Job) -> str:
-            await run_command(["download", typed.strip(), "--model-dir", self._models.folder], job)
-            return f"Downloaded {hub.folder_name}"
+            if not (is_chosen or hub.quantization or TAG.search(hub.branch or "")):
+                job.note = "Listing its files"
+                if len(offers := await _offers(typed)) > 1:
+                    self.offered = RepositoryOffers(hub.repo_id, offers)
+                    return f"It has {len(offers)} to choose from"
+            await run_command(["download", typed, "--model-dir", self._models.folder], job)
+            own = await asyncio.to_thread(local_models, [self._models.folder], ())
+            return f"Downloaded {found.name if (found := held(own, hub)) else hub.repo_id}"
 
-        return self.jobs.start(f"Download {hub.repo_id}", work)
+        part = hub.quantization or (None if hub.is_on_main else hub.branch)
+        return self.jobs.start(f"Download {hub.repo_id}{f' ({part})' if part else ''}", work)
 
     def get_recommended(self) -> Job:
         name, choices = HubModel(RECOMMENDED).folder_name, {"bits": RECOMMENDED_BITS}
@@ -65,15 +90,21 @@ class ModelJobs:
         return f"Loaded {info.name} ({info.summary})"
 
     def _write_copy(self, command: str, name: str, suffix: str, flags: list[str]) -> Job:
-        source = self._models.folder_of(name)
+        source = self._models.get(name).path
         taken = [path.name for path in self._models.folder.glob("*")]
-        out = self._models.folder / unique_name(f"{name}-{suffix}", taken, "{}-{}")
+        out = self._models.folder / unique_name(f"{as_file_name(name)}-{suffix}", taken, "{}-{}")
 
         async def work(job: Job) -> str:
             await run_command([command, source, "--out", out, *flags], job)
             return f"Wrote {out.name}"
 
         return self.jobs.start(f"{command.capitalize()} {name}", work)
+
+
+async def _offers(model: str) -> list[Offer]:
+    """By a command, since a busy Hub may be waited for for minutes, and a thread could not be cancelled."""
+    lines = map(json.loads, (await run_command(["download", model, "--list", "--json"])).splitlines())
+    return [Offer(**{field.name: line[field.name] for field in fields(Offer)}) for line in lines]
 
 
 def _parse_choice(choices: Document, key: str) -> object:

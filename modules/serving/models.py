@@ -8,8 +8,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from halfbyte.loaders.sources.hub_id import HubModel
-from halfbyte.loaders.sources.locate import list_models
+from halfbyte.loaders.errors import LoadError
+from halfbyte.loaders.sources.choice import WeightChoice
+from halfbyte.loaders.sources.local.listing import local_models
+from halfbyte.loaders.sources.local.model import LocalModel
+from halfbyte.loaders.sources.local.names import named
+from halfbyte.loaders.sources.locate import find_local
+from halfbyte.modules.engine.errors import LoadFailed, RequestError
 from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.library import remembered_options
 from halfbyte.modules.library.errors import NotFound
@@ -20,6 +25,7 @@ from halfbyte.modules.serving.catalog import Catalog
 logger = logging.getLogger(__name__)
 
 Choices = Mapping[str, Any]  # for one load, by LoadOptions' fields; None leaves one to the model's files
+FIXED_BY_GGUF = ("bits", "group_size", "family")  # what a quantized GGUF leaves no choice in
 
 
 class ModelManager:
@@ -32,49 +38,76 @@ class ModelManager:
     def __init__(self, engine: EngineClient, flags: LoadOptions, user_data: Path) -> None:
         self.engine = engine
         self.catalog = Catalog()
-        self.folder = flags.model_dir.absolute()
+        self.folder = flags.model_dir.absolute()  # the only one that is written to
+        self.folders = [folder.absolute() for folder in flags.model_dirs]
         self._flags = flags
         self._user_data = user_data
-        self._startup_info: ModelInfo | None = None  # of the model that --model names, once it has loaded
+        self._startup: LocalModel | None = None  # the model that --model names, once it has loaded
+
+    def listing(self) -> dict[str, LocalModel]:
+        """The local models by name, and then the one that --model names if it lies elsewhere."""
+        models = {model.name: model for model in local_models(self._flags.model_dirs)}
+        if self._startup:
+            models.setdefault(self._startup.name, self._startup)
+        return models
+
+    def names(self) -> list[str]:
+        """Those of `listing` that are not known to be unloadable."""
+        return [name for name, model in self.listing().items() if not model.problem]
 
     async def local_names(self) -> list[str]:
-        return await asyncio.to_thread(list_models, self.folder)
+        """The same, of the model folders and the stores alone."""
+        models = await asyncio.to_thread(local_models, self._flags.model_dirs)
+        return [model.name for model in models if not model.problem]
 
     async def local_name(self, name: str) -> str | None:
-        """The local model with this name or Hub id. It is compared with a listing, so it cannot be a path."""
-        names, hub = await self.local_names(), HubModel.parse(name) if len(name) < 256 else None
-        return next((each for each in (name, hub.folder_name if hub else name) if each in names), None)
+        """The listed name of the local model that a client means. It is never taken for a path.
 
-    def folders(self) -> dict[str, Path]:
-        """The local models by name, and then the one that --model names if it lies elsewhere."""
-        folders = {name: self.folder / name for name in list_models(self.folder)}
-        if info := self._startup_info:
-            folders.setdefault(info.name, info.folder)
-        return folders
+        A name that leaves the quantization open means the loaded one, if that is one of them.
+        """
+        models = await asyncio.to_thread(local_models, self._flags.model_dirs)
+        try:
+            found = named(models, name, self._flags.bits)
+        except LoadError as error:
+            raise RequestError(str(error), "model") from error
+        if found and found.gguf and found.name != name and not found.problem:
+            loaded = [model for model in models if self.engine.serves(model.name)]
+            with contextlib.suppress(LoadError):
+                if loaded and loaded[0].group == found.group and named(loaded, name):
+                    return loaded[0].name
+        return found.name if found else None
 
-    def folder_of(self, name: str) -> Path:
-        folders = self.folders()
-        if name not in folders:
+    def get(self, name: str) -> LocalModel:
+        models = self.listing()
+        if name not in models:
             raise NotFound(f"There is no model {name!r} in {self.folder}" if name else "Choose a model first")
-        return folders[name]
+        if problem := models[name].problem:
+            raise LoadFailed(problem)  # before the loaded model has to make way
+        return models[name]
 
     def startup_options(self, model: str) -> LoadOptions:
         """The options of the model that the server starts with, which is named as --model takes it."""
-        options, notes = self._merge(model, self._flags.for_model(model), {})
+        listed = None
+        with contextlib.suppress(LoadError):  # the load will report it
+            listed = find_local(model, self._flags.model_dirs, WeightChoice(self._flags.bits))
+        name = listed.name if listed and listed.root else model
+        options, notes = self._merge(name, self._flags.for_model(model), {}, listed)
         _log(notes)
         return options
 
     async def options(self, name: str, choices: Choices | None = None, *, log: bool = True) -> LoadOptions:
-        """The options for a later load of one of `folders`."""
-        folder, choices = await asyncio.to_thread(self.folder_of, name), choices or {}
-        is_startup = self._is_startup_model(name, folder)
+        """The options for a later load of one of `listing`."""
+        model, choices = await asyncio.to_thread(self.get, name), choices or {}
+        is_startup = self._is_startup_model(model)
         flags = self._flags if is_startup else self._flags.for_model(name)
-        if name in await self.local_names():  # --model may have named one of the folder's several copies
+        if model.root:  # --model may have named one of the folder's several copies
             flags = dataclasses.replace(flags, model=name)
-        options, notes = self._merge(name, flags, choices)
+        if model.gguf and not is_startup:  # it always says what it is
+            flags = dataclasses.replace(flags, family=None)
+        options, notes = self._merge(name, flags, choices, model)
         # --gptq-bits and --groupsize were not typed for this model, so they must not keep it from loading.
-        without = self._merge(name, dataclasses.replace(flags, bits=None, group_size=None), choices)
-        if not is_startup and options != without[0] and await self.catalog.lacks_weights(folder, options):
+        without = self._merge(name, dataclasses.replace(flags, bits=None, group_size=None), choices, model)
+        if not is_startup and options != without[0] and await self._lacks_weights(model, options):
             options, notes = without
             notes.append(f"{name} has no weights that suit --gptq-bits and --groupsize, so they are left out")
         _log(notes if log else [])
@@ -83,29 +116,45 @@ class ModelManager:
     async def load(self, options: LoadOptions) -> ModelInfo:
         info = await self.engine.load(options)
         if options.model == self._flags.model:
-            self._startup_info = info
+            self._startup = await asyncio.to_thread(_as_loaded, options, info)
         return info
 
     def remember(self, name: str, choices: Choices) -> None:
         remembered_options.remember(name, choices, self._user_data)
 
-    def _is_startup_model(self, name: str, folder: Path) -> bool:
-        """--model may have named it by a path or a Hub id."""
-        if (info := self._startup_info) and name == info.name:
-            with contextlib.suppress(OSError):
-                return folder.samefile(info.folder)
-        return name == self._flags.model
+    async def _lacks_weights(self, model: LocalModel, options: LoadOptions) -> bool:
+        """A quantized GGUF has one set of weights, which its name has chosen already."""
+        return model.is_quantized_gguf or await self.catalog.lacks_weights(model.path, options)
 
-    def _merge(self, name: str, flags: LoadOptions, choices: Choices) -> tuple[LoadOptions, list[str]]:
+    def _is_startup_model(self, model: LocalModel) -> bool:
+        """--model may have named it by a path or a Hub id."""
+        if self._startup and model.name == self._startup.name:
+            with contextlib.suppress(OSError):
+                return model.path.samefile(self._startup.path)
+        return model.name == self._flags.model
+
+    def _merge(
+        self, name: str, flags: LoadOptions, choices: Choices, model: LocalModel | None
+    ) -> tuple[LoadOptions, list[str]]:
         """The options, and what the log should say about them."""
-        unset = [key for key in remembered_options.FIELDS if key not in choices]
-        remembered = remembered_options.remembered(name, self.folder, self._user_data) if unset else {}
+        fixed = FIXED_BY_GGUF if model and model.is_quantized_gguf else ()
+        unset = [key for key in remembered_options.FIELDS if key not in (*choices, *fixed)]
+        remembered = remembered_options.remembered(name, self.folders, self._user_data) if unset else {}
         used = {
             key: value for key, value in remembered.items() if key in unset and getattr(flags, key) is None
         }
         listing = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in used.items())
         notes = [f"Using the options remembered for {name}: {listing}"] if used else []
         return dataclasses.replace(flags, **used, **choices), notes
+
+
+def _as_loaded(options: LoadOptions, info: ModelInfo) -> LocalModel:
+    """The model that has just loaded, as the page lists it if no model folder or store has it."""
+    with contextlib.suppress(LoadError):
+        found = find_local(options.model, options.model_dirs, WeightChoice(options.bits))
+        if found and found.gguf:
+            return dataclasses.replace(found, name=info.name, root=None)
+    return LocalModel(name=info.name, path=info.folder)
 
 
 def _log(notes: Sequence[str]) -> None:

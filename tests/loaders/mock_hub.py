@@ -4,7 +4,7 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlencode, urlsplit
 
 COMMIT = "c" * 40
 LARGEST_RESPONSE = 50 * 10**9  # the Hub's CDN answers 400 to a request for more
@@ -50,7 +50,7 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(status, b"{}", headers)
         elif hub.token and self.headers.get("Authorization") != f"Bearer {hub.token}":
             self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
-        elif branch and branch not in hub.branches:
+        elif branch and branch not in (*hub.branches, "main"):
             self.reply(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
         elif repository == "/api/models/Org/Name":
             hub.files = hub.branches.get(branch, hub.files)
@@ -63,10 +63,12 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
 
     def send_listing(self, path):
-        hub, entries = self.server, list(self.server.listing())
-        start = int(parse_qs(urlsplit(self.path).query).get("cursor", [0])[0])
+        hub, query = self.server, parse_qs(urlsplit(self.path).query)
+        entries = [entry for entry in hub.listing() if "recursive" in query or "/" not in entry["path"]]
+        start = int(query.get("cursor", [0])[0])
         end = start + hub.page_size
-        link = {"Link": f'<{hub.url}{path}?cursor={end}>; rel="next"'} if end < len(entries) else {}
+        rest = urlencode(query | {"cursor": end}, doseq=True)
+        link = {"Link": f'<{hub.url}{path}?{rest}>; rel="next"'} if end < len(entries) else {}
         self.reply(200, json.dumps(entries[start:end]).encode(), link)
 
     def send_file(self, name):

@@ -14,8 +14,8 @@ from types import SimpleNamespace
 import pytest
 
 from halfbyte.loaders.errors import LoadError
-from halfbyte.loaders.sources import hub_http
 from halfbyte.loaders.sources.choice import WeightChoice
+from halfbyte.loaders.sources.hub import http as hub_http
 from halfbyte.loaders.sources.locate import find_model, find_tokenizer, list_models
 from halfbyte.modules.cli.main import main
 from tests.loaders.mock_hub import MockHub
@@ -154,7 +154,7 @@ def test_a_networks_sign_in_page_does_not_replace_what_had_arrived(hub, tmp_path
 
 
 def test_a_file_is_put_together_from_ranges_and_a_listing_from_pages(hub, tmp_path, monkeypatch):
-    monkeypatch.setattr("halfbyte.loaders.sources.download.RANGE_BYTES", 900)
+    monkeypatch.setattr("halfbyte.loaders.sources.hub.transfer.RANGE_BYTES", 900)
     hub.page_size = 2
     assert contents(find_model("Org/Name", tmp_path)) == WANTED
     assert hub.ranges[-3:] == ["bytes=0-899", "bytes=900-1799", "bytes=1800-1999"]
@@ -286,7 +286,7 @@ def test_a_repository_that_lacks_a_shard_is_not_downloaded(hub, tmp_path):
 def test_a_repository_that_is_absent_or_has_no_weights(hub, tmp_path):
     with pytest.raises(LoadError, match="check the spelling"):
         find_model("Org/Typo", tmp_path)
-    hub.files = {"config.json": b"{}", "model.gguf": b"x"}
+    hub.files = {"config.json": b"{}", "model.onnx": b"x"}
     with pytest.raises(LoadError, match="GPTQ or unquantized"):
         find_model("Org/Name", tmp_path)
     assert not list(tmp_path.iterdir())

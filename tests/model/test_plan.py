@@ -16,6 +16,7 @@ PLAIN = LoadOptions(model="model", model_dir=Path())
 CHANGED = {
     "model": "other",
     "model_dir": Path("other"),
+    "more_model_dirs": (Path("second"),),
     "bits": 0,
     "family": "opt",
     "group_size": -1,

@@ -27,7 +27,7 @@ def openai_routes(service: Service) -> APIRouter:
         names = dict.fromkeys([*([info.name] if info else []), *await service.models.local_names()])
         return Models(data=[Model(id=name, created=created) for name in names])
 
-    @router.get("/models/{name}")
+    @router.get("/models/{name:path}")
     async def model(name: str) -> Model:
         for each in (await models()).data:
             if each.id == name:

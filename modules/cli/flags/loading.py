@@ -1,25 +1,39 @@
 """The flags that say how to load a model, shared by every command that loads one."""
 
 import argparse
+import os
 from pathlib import Path
 
 from halfbyte.loaders.sources.choice import WeightChoice
+from halfbyte.loaders.sources.local.stores import is_store
 from halfbyte.modules.cli.flags.devices import add_device_arguments, with_devices
 from halfbyte.modules.cli.flags.parser import Replaced, UsageError, integer
 from halfbyte.modules.cli.folders import data_folder
 from halfbyte.modules.model.options import LoadOptions
 
-MODEL_HELP = "a name under --model-dir, a path, or a Hugging Face id"
+MODEL_HELP = "a local model's name, a path to a folder or a GGUF, or a Hugging Face id"
 
 
 def add_model_dir_argument(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--model-dir",
         type=Path,
-        default=data_folder() / "models",
+        action="append",
         metavar="DIR",
-        help="the folder of local models (default: %(default)s)",
+        help="a folder of local models; it can be repeated, and downloads go to the first "
+        f"(default: {str(default_model_dir()).replace('%', '%%')})",
     )
+
+
+def default_model_dir() -> Path:
+    return data_folder() / "models"
+
+
+def model_dirs(args: argparse.Namespace) -> tuple[Path, ...]:
+    """The folders of --model-dir. The first is written to, so it is never another program's store."""
+    given = [Path(os.path.expanduser(folder)) for folder in args.model_dir or ()]
+    own = next((folder for folder in given if not is_store(folder)), default_model_dir())
+    return tuple(dict.fromkeys([own, *given]))
 
 
 def add_source_arguments(group: argparse._ActionsContainer, rounds: bool = False) -> None:
@@ -93,9 +107,11 @@ def load_options(args: argparse.Namespace) -> LoadOptions:
     """The loading flags' values. `model` is empty if the command line names none."""
     if args.cpu and args.kernels == "cuda":
         raise UsageError("--cpu contradicts --kernels cuda; drop one of them")
+    first, *others = model_dirs(args)
     options = LoadOptions(
         model=args.model or "",
-        model_dir=args.model_dir.expanduser(),
+        model_dir=first,
+        more_model_dirs=tuple(others),
         bits=args.gptq_bits,
         family=args.gptq_model_type,
         group_size=args.groupsize,

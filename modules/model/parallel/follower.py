@@ -8,22 +8,24 @@ import pickle
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
+from halfbyte.loaders.sources.locate import ModelDirs
 from halfbyte.modules.model.plan import BackendChoice
 from halfbyte.modules.model.rank_info import RankInfo
 
 MODULE = "halfbyte.modules.model.parallel.follower"
 
 
-def start_follower(rank_info: RankInfo, model_dir: Path, choice: BackendChoice) -> "subprocess.Popen[bytes]":
+def start_follower(
+    rank_info: RankInfo, model_dirs: ModelDirs, choice: BackendChoice
+) -> "subprocess.Popen[bytes]":
     # -P and the session are as for the engine's worker. The parent's stdout may be carrying a result.
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", MODULE], stdin=subprocess.PIPE, stdout=2, start_new_session=True
     )
     assert process.stdin is not None
     verbose = logging.getLogger("halfbyte").isEnabledFor(logging.DEBUG)
-    pickle.dump((rank_info, model_dir, choice, verbose), process.stdin)
+    pickle.dump((rank_info, model_dirs, choice, verbose), process.stdin)
     process.stdin.flush()
     return process
 
@@ -37,7 +39,7 @@ def end_follower(process: "subprocess.Popen[bytes]") -> None:
 
 
 def main() -> None:
-    rank_info, model_dir, choice, verbose = pickle.load(sys.stdin.buffer)
+    rank_info, model_dirs, choice, verbose = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     logging.basicConfig(format=f"%(asctime)s rank {rank_info.rank}: %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("halfbyte").setLevel(logging.DEBUG if verbose else logging.WARNING)
@@ -47,7 +49,7 @@ def main() -> None:
 
     gc.freeze()  # or a full collection would walk all of torch in mid-step
     try:
-        follow(rank_info, model_dir, choice, on_loss=lambda _: os._exit(0))
+        follow(rank_info, model_dirs, choice, on_loss=lambda _: os._exit(0))
     except Exception as error:
         logging.getLogger(MODULE).error("%s", error, exc_info=verbose or not isinstance(error, HalfbyteError))
     os._exit(1)

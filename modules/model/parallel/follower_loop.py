@@ -4,7 +4,6 @@ import json
 import logging
 from collections.abc import Callable
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ import torch
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.choice import KernelChoice, choose_backend
 from halfbyte.kernels.errors import HalfbyteError
+from halfbyte.loaders.sources.locate import ModelDirs
 from halfbyte.modules.model.lazy_model import open_model
 from halfbyte.modules.model.parallel.heartbeat import Heartbeat
 from halfbyte.modules.model.parallel.peers import Peers, RankLost
@@ -24,13 +24,13 @@ logger = logging.getLogger(__name__)
 
 
 def follow(
-    rank_info: RankInfo, model_dir: Path, choice: BackendChoice, on_loss: Callable[[RankLost], None]
+    rank_info: RankInfo, model_dirs: ModelDirs, choice: BackendChoice, on_loss: Callable[[RankLost], None]
 ) -> None:
     """Serves rank 0 until it has gone."""
     if choice.kernels in ("auto", "cuda") and not choice.cpu_only and torch.cuda.is_available():
         torch.cuda.set_device(rank_gpu(rank_info))  # now, since starting CUDA can hold up the beats
     peers = await_call(rank_info)
-    heartbeat, follower = Heartbeat(peers, on_loss), _Follower(peers, model_dir, choice)
+    heartbeat, follower = Heartbeat(peers, on_loss), _Follower(peers, model_dirs, choice)
     try:
         while True:
             follower.handle(peers.receive_bytes(0))
@@ -39,9 +39,9 @@ def follow(
 
 
 class _Follower:
-    def __init__(self, peers: Peers, model_dir: Path, choice: BackendChoice) -> None:
+    def __init__(self, peers: Peers, model_dirs: ModelDirs, choice: BackendChoice) -> None:
         self._peers = peers
-        self._model_dir = model_dir
+        self._model_dirs = model_dirs
         self._choice = choice
         self._rank: Rank | None = None
         self._native = False
@@ -76,5 +76,5 @@ class _Follower:
             kernels if own.kernels == "auto" else own.kernels, own.threads, own.cpu_only or cpu_only
         )
         self._native = backend.name == "cpu"
-        opened = open_model(ModelRequest.from_dict(model), self._model_dir, self._peers.size)
+        opened = open_model(ModelRequest.from_dict(model), self._model_dirs, self._peers.size)
         return Rank(self._peers, opened, backend)

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from pathlib import Path
 from subprocess import Popen
 from typing import Any
 
@@ -18,6 +17,7 @@ from halfbyte.kernels.batch import Batch
 from halfbyte.kernels.host import GIB
 from halfbyte.kernels.step_profile import CPU_STEPS, combine_profiles
 from halfbyte.loaders.errors import LoadError
+from halfbyte.loaders.sources.locate import ModelDirs
 from halfbyte.modules.model.lazy_model import LazyModel
 from halfbyte.modules.model.memory import Capacity, fit_limits
 from halfbyte.modules.model.parallel.follower import end_follower, start_follower
@@ -42,7 +42,7 @@ class RankGroup:
     def __init__(
         self,
         placement: TensorParallel,
-        model_dir: Path,
+        model_dirs: ModelDirs,
         choice: BackendChoice,
         on_loss: Callable[[RankLost], None],
     ) -> None:
@@ -50,7 +50,7 @@ class RankGroup:
         heartbeats: list[Heartbeat] = []
         self.close = weakref.finalize(self, _shut_down, self.processes, heartbeats)
         try:
-            own = placement.rank_info or self._start_here(placement.ranks, model_dir, choice)
+            own = placement.rank_info or self._start_here(placement.ranks, model_dirs, choice)
             self.peers = call_followers(own, self._require_alive)
         except BaseException:
             self.close()
@@ -78,14 +78,16 @@ class RankGroup:
                 raise LoadError(f"on rank {rank}: {reply['error']}")
         return answers + [reply["answer"] for reply in replies]
 
-    def _start_here(self, ranks: int, model_dir: Path, choice: BackendChoice) -> RankInfo:
+    def _start_here(self, ranks: int, model_dirs: ModelDirs, choice: BackendChoice) -> RankInfo:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # NCCL takes this in no other way
         self._store = host_store()
         own = RankInfo(
             ranks=ranks, local_ranks=ranks, address=LOOPBACK, store_host=LOOPBACK, store_port=self._store.port
         )
         for rank in range(1, ranks):
-            self.processes.append(start_follower(replace(own, rank=rank, local_rank=rank), model_dir, choice))
+            self.processes.append(
+                start_follower(replace(own, rank=rank, local_rank=rank), model_dirs, choice)
+            )
         return own
 
     def _require_alive(self) -> None:

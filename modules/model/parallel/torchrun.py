@@ -7,12 +7,12 @@ rank 0 has finished with the last.
 import logging
 import socket
 from dataclasses import replace
-from pathlib import Path
 from typing import Self
 
 import psutil
 from torch import distributed
 
+from halfbyte.loaders.sources.locate import ModelDirs
 from halfbyte.modules.model.parallel.follower import end_follower, start_follower
 from halfbyte.modules.model.parallel.heartbeat import BEAT_SECONDS, Heartbeat
 from halfbyte.modules.model.parallel.peers import Peers, RankLost, brief
@@ -47,9 +47,9 @@ class TorchrunJob:
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         self.heartbeat.close(failed=error is not None and issubclass(error, Exception))
 
-    def follow(self, model_dir: Path, choice: BackendChoice) -> None:
+    def follow(self, model_dirs: ModelDirs, choice: BackendChoice) -> None:
         """Keeps a follower running until rank 0 has finished. Raises RankLost if that has died."""
-        heartbeat, process = self.heartbeat, start_follower(self.rank_info, model_dir, choice)
+        heartbeat, process = self.heartbeat, start_follower(self.rank_info, model_dirs, choice)
         try:
             while not heartbeat.ended.wait(BEAT_SECONDS):
                 if (status := process.poll()) is None:
@@ -60,7 +60,7 @@ class TorchrunJob:
                     logger.error("The model's process died of signal %d; starting another", -status)
                     self._store.delete_key(ticket_key(self.rank_info.rank))  # it may never have been called
                 end_follower(process)
-                process = start_follower(self.rank_info, model_dir, choice)
+                process = start_follower(self.rank_info, model_dirs, choice)
         finally:
             end_follower(process)
         if heartbeat.loss and not heartbeat.parted:

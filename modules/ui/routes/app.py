@@ -1,5 +1,6 @@
 """The app under /ui/ that the pages' own scripts talk to. Its routes are private, and may change."""
 
+import asyncio
 import contextlib
 import dataclasses
 import sqlite3
@@ -59,7 +60,7 @@ def _status_routes(site: Site) -> APIRouter:
             "status": engine.status,
             "model": info
             and {"name": info.name, "bits": info.bits, "summary": info.summary, "context": limit},
-            "local": None if info else list(models.folders()),
+            "local": None if info else await asyncio.to_thread(models.names),
             "recommended": RECOMMENDED,
             "jobs": [dataclasses.asdict(job) for job in model_jobs.jobs.listing() if visitor.admin],
             "jobsEnded": model_jobs.jobs.ended,

@@ -60,7 +60,7 @@ class CompareTab:
         on(stop.click, self._stop)
 
     def _refresh(self, interaction: Interaction, *picked: str | None) -> Updates:
-        names, info = list(self._workspace.models.folders()), self._workspace.engine.info
+        names, info = self._workspace.models.names(), self._workspace.engine.info
         first = info.name if info and info.name in names else next(iter(names), None)
         return {self.plot: speed_plot(interaction.visitor.account.speeds())} | {
             picker: gr.update(choices=names, value=name if name in names else first)

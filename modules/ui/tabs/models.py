@@ -1,5 +1,6 @@
 """The Models tab: what is on disk, and the jobs that load, fetch and make models."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 from html import escape
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 import gradio as gr
 
 from halfbyte.kernels.host import available_memory
-from halfbyte.modules.serving.catalog import CatalogEntry
-from halfbyte.modules.ui.formatting import bar, size
+from halfbyte.loaders.sources.hub.id import HubModel
+from halfbyte.loaders.sources.local.model import LocalModel
+from halfbyte.loaders.sources.local.names import held
+from halfbyte.modules.serving.models import FIXED_BY_GGUF
 from halfbyte.modules.ui.tabs.callbacks import (
     Callbacks,
     Interaction,
@@ -16,8 +19,10 @@ from halfbyte.modules.ui.tabs.callbacks import (
     button,
     dropdown,
     heading,
+    markup,
     widget,
 )
+from halfbyte.modules.ui.tabs.model_tables import model_row, models_table, offers_table
 
 # A dropdown shows None as blank, so "leave it to the loader" is the empty text.
 BITS = [(f"{bits}-bit", bits) for bits in (8, 4, 3, 2)]
@@ -30,6 +35,8 @@ FORMATS = [
     ("Float", "float"),
     ("FasterTransformer", "fastertransformer"),
 ]
+GGUF_NOTE = "A GGUF runs as it is stored. For another precision, download another quantization."
+READ_TOGETHER = 24  # models for one run of `inspect`, which takes seconds to start
 
 
 class ModelsTab:
@@ -41,18 +48,23 @@ class ModelsTab:
             "Models", "Load one that is on this machine, download another, or make one smaller and faster."
         )
         jobs = widget("jobs", html_template="", elem_id="jobs")
+        self.offers = widget("choices", elem_id="offers")
         self.table = widget("choices", elem_id="models")
         with gr.Row(elem_classes="split"):
             with gr.Column(min_width=300):
                 with gr.Column(elem_classes="card"):
-                    heading("Download", "From the Hugging Face Hub. An interrupted download resumes.")
-                    example = "ORG/NAME or ORG/NAME:BRANCH"
+                    heading(
+                        "Download",
+                        "From the Hugging Face Hub. A repository of GGUFs shows its choices first.",
+                    )
+                    example = "ORG/NAME, ORG/NAME:Q4_K_M or an address"
                     hub_id = gr.Textbox(label="Hugging Face id", placeholder=example, max_lines=1)
                     download = button("Download")
                 with gr.Column(elem_classes="card"):
                     heading("Load with options", "They are remembered for each model.")
                     self.to_load = dropdown("Model to load")
                     self.choices = _loading_fields()
+                    self.note = markup(f'<p class="quiet footnote">{GGUF_NOTE}</p>', visible=False)
                     load = button("Load with these options")
             with gr.Column(min_width=300):
                 with gr.Column(elem_classes="card"):
@@ -72,32 +84,53 @@ class ModelsTab:
 
         on, fields = callbacks.on, list(self.choices.values())
         self._pickers = [self.to_load, self.to_quantize, self.to_convert]
-        shown = [self.table, *self._pickers, *fields]
+        shown = [self.table, self.offers, self.note, *self._pickers, *fields]
         on([tab.select, jobs.submit], self._refresh, self._pickers, shown, trigger_mode="always_last")
         on(self.table.select, self._load_or_unload, [], [self.table])
-        on(self.to_load.select, lambda interaction, name: self._show_choices(name), [self.to_load], fields)
+        on(
+            self.to_load.select,
+            lambda interaction, name: self._show_choices(name),
+            [self.to_load],
+            [self.note, *fields],
+        )
+        on(self.offers.select, self._download_offer)
         on(load.click, self._load, [self.to_load, *fields])
         on([download.click, hub_id.submit], self._as_admin(lambda id: work.download(id or "")), [hub_id])
         on(quantize.click, self._as_admin(work.quantize), [self.to_quantize, bits, group_size, calibration])
         on(convert.click, self._as_admin(work.convert), [self.to_convert, target])
 
     async def _refresh(self, interaction: Interaction, *picked: str | None) -> AsyncGenerator[Updates, None]:
-        folders, info = self._models.folders(), self._engine.info
-        first = info.name if info and info.name in folders else next(iter(folders), None)
-        updates: Updates = {self.table: self._table(interaction)}
+        models, info = await asyncio.to_thread(self._models.listing), self._engine.info
+        names = [name for name, model in models.items() if not model.problem]
+        updates: Updates = {
+            self.table: self._table(interaction, models),
+            self.offers: self._offers(interaction, models),
+        }
         for picker, name in zip(self._pickers, picked, strict=True):
-            kept: dict[str, Any] = {} if name in folders else {"value": first}
-            updates[picker] = gr.update(choices=list(folders), **kept)
-        if first and picked[0] not in folders:
-            updates |= await self._show_choices(first)
+            choices = [
+                each for each in names if picker is not self.to_quantize or not models[each].is_quantized_gguf
+            ]
+            first = info.name if info and info.name in choices else next(iter(choices), None)
+            kept: dict[str, Any] = {} if name in choices else {"value": first}
+            updates[picker] = gr.update(choices=choices, **kept)
+            if picker is self.to_load and first and kept:
+                updates |= await self._show_choices(first)
         yield updates
-        await self._models.catalog.inspect(folders.values())
-        yield {self.table: self._table(interaction)}
+        unread = [models[name].path for name in names if not self._models.catalog.cached(models[name].path)]
+        for start in range(0, len(unread), READ_TOGETHER):
+            await self._models.catalog.inspect(unread[start : start + READ_TOGETHER])
+            yield {self.table: self._table(interaction, models)}
 
     async def _show_choices(self, name: str) -> Updates:
+        """The model's options. Those that choose among a folder's files give way to a note for a GGUF."""
         options = await self._models.options(name, log=False)
-        values = {field: getattr(options, key) for key, field in self.choices.items()}
-        return {field: "" if value is None else value for field, value in values.items()}
+        model = await asyncio.to_thread(self._models.get, name)
+        updates: Updates = {self.note: gr.update(visible=model.is_quantized_gguf)}
+        for key, field in self.choices.items():
+            is_fixed = model.is_quantized_gguf and key in FIXED_BY_GGUF
+            value = None if is_fixed else getattr(options, key)
+            updates[field] = gr.update(value="" if value is None else value, interactive=not is_fixed)
+        return updates
 
     def _as_admin(self, start: Any) -> Any:
         def handler(interaction: Interaction, *values: Any) -> None:
@@ -110,6 +143,9 @@ class ModelsTab:
     def _load(self, interaction: Interaction, name: str, *values: Any) -> None:
         self._as_admin(self._model_jobs.load)(interaction, name, dict(zip(self.choices, values, strict=True)))
 
+    def _download_offer(self, interaction: Interaction) -> None:
+        self._as_admin(self._model_jobs.download)(interaction, str(interaction.data["name"]), True)
+
     async def _load_or_unload(self, interaction: Interaction) -> Updates:
         interaction.visitor.require_admin()
         if name := interaction.data["name"]:
@@ -117,39 +153,39 @@ class ModelsTab:
             return {}
         await self._engine.unload()
         interaction.notify("Unloaded the model")
-        return {self.table: self._table(interaction)}
+        return {self.table: self._table(interaction, await asyncio.to_thread(self._models.listing))}
 
-    def _table(self, interaction: Interaction) -> str:
-        free, folders = available_memory(), self._models.folders()
-        rows = "".join(self._row(name, self._models.catalog.cached(folders[name]), free) for name in folders)
-        labels = ("Model", "Family", "Format", "Bits", "On disk", f"Memory, of {size(free)} free", "")
-        head = "".join(f"<th>{label}</th>" for label in labels)
-        table = f'<table class="models"><thead><tr>{head}</tr></thead><tbody>{rows}</tbody></table>'
-        if not interaction.visitor.admin:
+    def _table(self, interaction: Interaction, models: dict[str, LocalModel]) -> str:
+        free, info, catalog = available_memory(), self._engine.info, self._models.catalog
+        is_admin, folders = interaction.visitor.admin, self._models.folders
+        rows = [
+            model_row(model, self._origin(model, is_admin), catalog.cached(model.path), info, free)
+            for model in models.values()
+        ]
+        if not is_admin:
             note = 'Changing models needs the admin key. <a href="login?admin=1">Enter it</a>'
+        elif any(model.store for model in models.values()) or len(folders) > 1:
+            note = f"Downloads and copies go to {escape(str(folders[0]))}. Every other folder is only read."
         else:
-            note = f"{'From' if rows else 'There is no model yet in'} {escape(str(self._models.folder))}"
-        return f'{table if rows else ""}<p class="quiet footnote">{note}</p>'
+            note = f"{'From' if rows else 'There is no model yet in'} {escape(str(folders[0]))}"
+        return f'{models_table(rows, free)}<p class="quiet footnote">{note}</p>'
 
-    def _row(self, name: str, entry: CatalogEntry | str | None, free: int) -> str:
-        info, name_html = self._engine.info, escape(name)
-        if info and info.name == name:
-            badge = f'<small class="loaded">Loaded as {escape(info.summary)}</small>'
-            action = 'data-name="">Unload'
-        else:
-            badge, action = "", f'data-name="{name_html}" aria-label="Load {name_html}">Load'
-        if isinstance(entry, CatalogEntry):
-            texts = entry.family, entry.format, f"{entry.bits}-bit", size(entry.size_bytes)
-            short = entry.memory_bytes > free and not badge
-            need = bar(entry.memory_bytes / max(free, 1)) + size(entry.memory_bytes) + ", too much" * short
-            cells = "".join(f"<td>{escape(text)}</td>" for text in texts)
-            cells += f'<td class="need{" failure" * short}">{need}</td>'
-        elif entry:
-            cells = f'<td colspan="5" class="failure">{escape(entry)}</td>'
-        else:
-            cells = '<td colspan="5" class="quiet">Reading…</td>'
-        cells += f'<td class="action"><button class="button" {action}</button></td>'
-        return f'<tr><th scope="row">{name_html}{badge}</th>{cells}</tr>'
+    def _origin(self, model: LocalModel, is_admin: bool) -> str | None:
+        """The program or the folder that has it, unless that is the first model folder."""
+        if model.store:
+            return f"From {model.store}"
+        folder = model.root or model.path.parent
+        return f"In {folder}" if is_admin and folder != self._models.folder else None
+
+    def _offers(self, interaction: Interaction, models: dict[str, LocalModel]) -> str:
+        if not (offered := self._model_jobs.offered) or not interaction.visitor.admin:
+            return ""
+        local, here = list(models.values()), set()
+        for offer in offered.offers:
+            found = (hub := HubModel.parse(offer.model, needs_owner=False)) and held(local, hub)
+            if found and bool(found.gguf) == (offer.format == "gguf"):
+                here.add(offer.model)
+        return offers_table(offered, here, available_memory())
 
 
 def _loading_fields() -> dict[str, Any]:

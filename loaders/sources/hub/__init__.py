@@ -1,0 +1,1 @@
+"""The Hugging Face Hub: the names of its models, and their download."""

@@ -1,0 +1,69 @@
+"""What can be downloaded from a repository, and about how much memory each choice would take."""
+
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from halfbyte.loaders.errors import LoadError
+from halfbyte.loaders.sources.hub.id import HubModel
+from halfbyte.loaders.sources.quantizations import by_default, labels
+from halfbyte.loaders.sources.weight_files import by_preference
+
+# Memory for each byte of a file, by the bits of its tag. Fewer than 4 are held as 4.
+GROWTH = {1: 2.6, 2: 1.9, 3: 1.45}
+USUAL_GROWTH = 1.1
+CONTEXT_BYTES = 1 << 30  # the KV cache of an 8B model's default context; a small model's is far less
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Offer:
+    """The fields are the keys of `download --list --json`."""
+
+    label: str  # a quantization's tag or file, or the container of the repository's other weights
+    model: str  # what downloads it
+    format: str  # gguf, safetensors, pt, pth or bin
+    size_bytes: int
+    memory_bytes: int  # an estimate from its size and its name
+    is_default: bool
+
+
+def list_offers(hub: HubModel) -> list[Offer]:
+    """Each whole quantization, the smallest first, and the repository's other weights if it has any."""
+    # The Hub client takes a while to import, and the server needs only `Offer`.
+    from halfbyte.loaders.sources.hub.repository import hub_errors, open_repository
+
+    with hub_errors(hub):
+        repository = open_repository(hub)
+        weights = by_preference(repository.weights(), None, None)[:1]
+    hub, ggufs = repository.hub, [files for files in repository.ggufs() if not files.missing]
+    default = by_default(ggufs)[0] if ggufs and not weights else None
+    page = hub.repo_id if hub.is_on_main else f"hf.co/{hub.repo_id}/blob/{quote(hub.branch or '', safe='')}"
+    offers = [
+        Offer(
+            label=label,
+            model=f"{page}/{files.names[0] if hub.is_on_main else quote(files.names[0])}",
+            format="gguf",
+            size_bytes=(size := repository.size(files.names)),
+            memory_bytes=_memory(size, files.bits),
+            is_default=files is default,
+        )
+        for label, files in zip(labels(ggufs), ggufs, strict=True)
+    ]
+    offers += [
+        Offer(
+            label=files.extension[1:],
+            model=hub.repo_id if hub.is_on_main else f"{hub.repo_id}:{hub.branch}",
+            format=files.extension[1:],
+            size_bytes=(size := repository.size(files.names)),
+            memory_bytes=_memory(size, None),
+            is_default=True,
+        )
+        for files in weights
+    ]
+    if not offers:
+        raise LoadError(f"{hub.repo_id} has no weights that halfbyte can open; choose another repository")
+    return sorted(offers, key=lambda offer: offer.size_bytes)
+
+
+def _memory(size: int, bits: int | None) -> int:
+    weights = round(size * GROWTH.get(bits or 0, USUAL_GROWTH))
+    return weights + min(weights, CONTEXT_BYTES)

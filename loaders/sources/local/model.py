@@ -1,0 +1,28 @@
+"""A model on this machine, and the names that it goes by."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from halfbyte.loaders.sources.quantizations import FLOAT_BITS, GgufFiles
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LocalModel:
+    name: str  # unique in a listing; empty for a path to a model that its source names
+    path: Path  # what a source is found at: a folder, a GGUF or its first shard
+    group: str = ""  # the name that it shares with its other quantizations
+    gguf: GgufFiles | None = None
+    aliases: tuple[str, ...] = ()
+    store: str | None = None  # the program that holds it; None in a folder of the user's
+    root: Path | None = None  # the model folder or store that it was listed in
+    problem: str | None = None  # why it cannot load, if its listing shows that
+
+    @property
+    def is_quantized_gguf(self) -> bool:
+        """Whether it is a GGUF whose name does not say that it holds floats."""
+        return self.gguf is not None and (self.gguf.bits or 0) < FLOAT_BITS
+
+
+def as_file_name(name: str) -> str:
+    """A model's name as that of a copy's folder: llama3.2_1b for llama3.2:1b."""
+    return name.replace("/", "_").replace(":", "_")

@@ -43,3 +43,13 @@ def empty_home(tmp_path_factory):
 def scripted_model(tmp_path_factory):
     """The folder of a model with known replies, alone in its parent."""
     return write_scripted_model(tmp_path_factory.mktemp("models") / "scripted")
+
+
+@pytest.fixture
+def user_home(tmp_path_factory, monkeypatch):
+    """A home folder of the test's own, for it to put stores in."""
+    home = tmp_path_factory.mktemp("user")
+    monkeypatch.setenv("HOME", str(home))
+    if "OLLAMA_MODELS" in os.environ:
+        monkeypatch.setenv("OLLAMA_MODELS", str(home / ".ollama/models"))
+    return home

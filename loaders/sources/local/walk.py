@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 MAX_DEPTH = 5  # folders below the root
-MAX_ENTRIES = 50_000  # files and folders seen, after which no further folder is opened
+MAX_ENTRIES = 50_000  # files and folders seen, after which only the root's own folders are opened
 MAX_DOCUMENT_BYTES = 1 << 20
 
 
@@ -26,7 +26,7 @@ class Folder:
 def walk(root: Path) -> Iterator[Folder]:
     """The folders under `root`, the shallowest first. Links are followed and hidden names left out."""
     waiting, seen, entries = deque([Folder(root, ())]), set[tuple[int, int]](), 0
-    while waiting and entries < MAX_ENTRIES:
+    while waiting and (entries < MAX_ENTRIES or len(waiting[0].parts) == 1):
         folder = waiting.popleft()
         try:
             status = os.stat(folder.path)

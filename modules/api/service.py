@@ -52,8 +52,10 @@ class Service:
 
     async def model_named(self, connection: HTTPConnection, name: str | None) -> LoadOptions | None:
         """The load that a request's `model` asks for. A name such as "gpt-4o" gives None, the current one."""
-        local = await self.models.local_name(name) if name else None
-        if local is None:
+        local = name
+        if name and not self.engine.serves(name):
+            local = await self.models.local_name(name, recent=True)
+        if not local:
             return None
         if self.engine.serves(local):
             # Should another be loaded before this request's turn, only an admin may bring this one back.

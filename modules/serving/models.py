@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 Choices = Mapping[str, Any]  # for one load, by LoadOptions' fields; None leaves one to the model's files
 FIXED_BY_GGUF = ("bits", "group_size", "family")  # what a quantized GGUF leaves no choice in
+REUSE_FACTOR = 20  # a listing is recent for so many times as long as it took to make
 
 
 class ModelManager:
@@ -43,29 +45,30 @@ class ModelManager:
         self._flags = flags
         self._user_data = user_data
         self._startup: LocalModel | None = None  # the model that --model names, once it has loaded
+        self._recent: tuple[float, list[LocalModel]] = 0.0, []  # a listing, and until when it may be reused
 
-    def listing(self) -> dict[str, LocalModel]:
+    def listing(self, *, recent: bool = False) -> dict[str, LocalModel]:
         """The local models by name, and then the one that --model names if it lies elsewhere."""
-        models = {model.name: model for model in local_models(self._flags.model_dirs)}
+        models = {model.name: model for model in self._local(recent)}
         if self._startup:
             models.setdefault(self._startup.name, self._startup)
         return models
 
-    def names(self) -> list[str]:
+    def names(self, *, recent: bool = False) -> list[str]:
         """Those of `listing` that are not known to be unloadable."""
-        return [name for name, model in self.listing().items() if not model.problem]
+        return [name for name, model in self.listing(recent=recent).items() if not model.problem]
 
     async def local_names(self) -> list[str]:
         """The same, of the model folders and the stores alone."""
-        models = await asyncio.to_thread(local_models, self._flags.model_dirs)
+        models = await asyncio.to_thread(self._local, False)
         return [model.name for model in models if not model.problem]
 
-    async def local_name(self, name: str) -> str | None:
+    async def local_name(self, name: str, *, recent: bool = False) -> str | None:
         """The listed name of the local model that a client means. It is never taken for a path.
 
         A name that leaves the quantization open means the loaded one, if that is one of them.
         """
-        models = await asyncio.to_thread(local_models, self._flags.model_dirs)
+        models = await asyncio.to_thread(self._local, recent)
         try:
             found = named(models, name, self._flags.bits)
         except LoadError as error:
@@ -121,6 +124,15 @@ class ModelManager:
 
     def remember(self, name: str, choices: Choices) -> None:
         remembered_options.remember(name, choices, self._user_data)
+
+    def _local(self, recent: bool) -> list[LocalModel]:
+        """Callers that come with every request take a `recent` listing, so that many models slow none."""
+        expiry, models = self._recent
+        if not recent or time.monotonic() >= expiry:
+            started = time.thread_time()
+            models = local_models(self._flags.model_dirs)
+            self._recent = time.monotonic() + REUSE_FACTOR * (time.thread_time() - started), models
+        return models
 
     async def _lacks_weights(self, model: LocalModel, options: LoadOptions) -> bool:
         """A quantized GGUF has one set of weights, which its name has chosen already."""

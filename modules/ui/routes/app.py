@@ -60,7 +60,7 @@ def _status_routes(site: Site) -> APIRouter:
             "status": engine.status,
             "model": info
             and {"name": info.name, "bits": info.bits, "summary": info.summary, "context": limit},
-            "local": None if info else await asyncio.to_thread(models.names),
+            "local": None if info else await asyncio.to_thread(models.names, recent=True),
             "recommended": RECOMMENDED,
             "jobs": [dataclasses.asdict(job) for job in model_jobs.jobs.listing() if visitor.admin],
             "jobsEnded": model_jobs.jobs.ended,

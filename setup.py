@@ -8,7 +8,7 @@ from setuptools import Extension, setup
 native = Extension(
     "halfbyte.kernels.cpu._native",
     sources=sorted(glob("kernels/cpu/csrc/*.cpp")),
-    depends=sorted(glob("kernels/cpu/csrc/*.h")),
+    depends=sorted(glob("kernels/cpu/csrc/**/*.h", recursive=True)),
     language="c++",
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     py_limited_api=True,

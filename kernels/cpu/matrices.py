@@ -2,14 +2,60 @@
 
 import math
 from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from halfbyte.kernels.weight import QuantizedWeight
+from halfbyte.kernels.weight import TABLE_SCALE_TYPES, QuantizedWeight, Weight
 
 PANEL = 32  # kPanel and kBlock in csrc/types.h
 BLOCK = 32
+LEVELS = ("scales", "offsets", "subscales", "suboffsets")  # as add_table_matrix takes them
+
+
+class PackedMatrix(NamedTuple):
+    number: int  # in its program
+    nbytes: int
+
+
+def pack_matrix(native: ModuleType, program: object, weights: Sequence[Weight], gated: bool) -> PackedMatrix:
+    """Weights of one layout become one matrix of a native program."""
+    parts = [weight for weight in weights if isinstance(weight, QuantizedWeight)]
+    if not parts:
+        values = join_outputs([weight for weight in weights if isinstance(weight, Tensor)], 0, gated)
+        add, gain = native.add_float_matrix, 1.0
+        if values.dtype != torch.float32:
+            add, (values, gain) = native.add_half_matrix, to_halves(values)
+        return PackedMatrix(*add(program, values.shape[1], len(values), gain, as_bytes(values)))
+    first = parts[0]
+    joined = {
+        name: join_outputs([part.tensors()[name] for part in parts], 1, gated) for name in first.tensors()
+    }
+    codes, sizes = as_bytes(joined["codes"]), (first.in_features, joined["codes"].shape[1])
+    if first.table is None:
+        scales, gain = to_halves(joined["scales"])
+        group_blocks, order = input_blocks(first)
+        tensors = (
+            None if one is None else as_bytes(one) for one in (scales, joined["zeros"], group_blocks, order)
+        )
+        return PackedMatrix(*native.add_quantized_matrix(program, *sizes, gain, first.bits, codes, *tensors))
+    table = as_bytes(torch.tensor(first.table, dtype=torch.int8))
+    form = (
+        first.bits,
+        table,
+        first.group_size,
+        first.block_groups,
+        TABLE_SCALE_TYPES.index(first.scales.dtype),
+    )
+    levels = (as_bytes(joined[name]) if name in joined else None for name in LEVELS)
+    return PackedMatrix(*native.add_table_matrix(program, *sizes, first.gain, *form, codes, *levels))
+
+
+def as_bytes(tensor: Tensor) -> NDArray[Any]:
+    return tensor.detach().contiguous().flatten().view(torch.uint8).numpy()
 
 
 def join_outputs(tensors: Sequence[Tensor], axis: int, gated: bool) -> Tensor:

@@ -1,6 +1,6 @@
 """Records ops in a native program, which replays them with the GIL released."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any, assert_never
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import Batch
-from halfbyte.kernels.cpu.matrices import input_blocks, join_outputs, to_halves
+from halfbyte.kernels.cpu.matrices import PackedMatrix, as_bytes, join_outputs, pack_matrix
 from halfbyte.kernels.fusing import ACTIVATIONS, Run, runs_of
 from halfbyte.kernels.ops import (
     Attention,
@@ -38,9 +38,11 @@ class CpuProgram:
         self._buffers: dict[Buffer, Tensor] = {}
         self._rotary_tables: dict[Rotary, Tensor] = {}
         self._callbacks: list[Callback] = []  # each ends a stretch of native ops
+        self._tied: dict[Weight, PackedMatrix] = {}  # by identity, while recording
         self.weight_bytes = 0
         for op in ops:
             self._record(op)
+        self._tied.clear()
 
     def buffer(self, buffer: Buffer) -> Tensor:
         if buffer not in self._buffers:
@@ -58,10 +60,7 @@ class CpuProgram:
     def _record(self, op: Op) -> None:
         match op:
             case Lookup():
-                assert isinstance(op.table, Tensor)
-                kind, table = TABLE_TYPES.index(op.table.dtype), _bytes(op.table.clone())
-                out = self._pair(op.out)
-                self._native.add_lookup(self._handle, out, table, len(op.table), kind, op.by_position)
+                self._record_lookup(op)
             case Linear():
                 for run in runs_of(op):
                     self._record_product(op, run)
@@ -77,9 +76,23 @@ class CpuProgram:
             case _:
                 assert_never(op)
 
+    def _record_lookup(self, op: Lookup) -> None:
+        table, out, entries = op.table, self._pair(op.out), op.table.shape[0]
+        if isinstance(table, QuantizedWeight) and table.table is None:
+            table = table.dequantize()  # zero-points may come with any order of inputs, which suits no lookup
+        elif isinstance(table, QuantizedWeight) or op.tied:
+            packed = pack_matrix(self._native, self._handle, [table], gated=False)
+            if op.tied:
+                self._tied[table] = packed
+            self._native.add_matrix_lookup(self._handle, out, packed.number, entries, op.by_position)
+            return
+        kind = TABLE_TYPES.index(table.dtype)
+        self._native.add_lookup(self._handle, out, as_bytes(table.clone()), entries, kind, op.by_position)
+
     def _record_product(self, op: Linear, run: Run) -> None:
-        biases = run.biases()
-        matrix, size = self._pack([part.weight for part in run.parts], run.gated)
+        biases, weights = run.biases(), [part.weight for part in run.parts]
+        tied = self._tied.get(weights[0]) if len(weights) == 1 else None
+        matrix, size = tied or pack_matrix(self._native, self._handle, weights, run.gated)
         self.weight_bytes += size
         self._native.add_linear(
             self._handle,
@@ -89,33 +102,10 @@ class CpuProgram:
             run.outputs,
             matrix,
             _norm(op.norm),
-            _bytes(join_outputs(biases, 0, run.gated)) if biases else None,
+            as_bytes(join_outputs(biases, 0, run.gated)) if biases else None,
             ACTIVATIONS.index(run.activation),
             run.gated,
             int(run.combine),
-        )
-
-    def _pack(self, weights: Sequence[Weight], gated: bool) -> tuple[int, int]:
-        """Weights of one layout become one native matrix. Gives its index and its size in bytes."""
-        if floats := [weight for weight in weights if isinstance(weight, Tensor)]:
-            halves, gain = to_halves(join_outputs(floats, 0, gated))
-            return self._native.add_half_matrix(
-                self._handle, halves.shape[1], len(halves), gain, _bytes(halves)
-            )
-        parts = [weight for weight in weights if isinstance(weight, QuantizedWeight)]
-        scales, gain = to_halves(join_outputs([part.scales for part in parts], 1, gated))
-        group_blocks, order = input_blocks(parts[0])
-        return self._native.add_quantized_matrix(
-            self._handle,
-            parts[0].in_features,
-            scales.shape[1],
-            gain,
-            parts[0].bits,
-            _bytes(join_outputs([part.codes for part in parts], 1, gated)),
-            _bytes(scales),
-            _bytes(join_outputs([part.zero_points for part in parts], 1, gated)),
-            _bytes(group_blocks),
-            None if order is None else _bytes(order),
         )
 
     def _record_attention(self, op: Attention) -> None:
@@ -137,19 +127,15 @@ class CpuProgram:
             _norm(op.query_norm),
             _norm(op.key_norm),
             op.softcap or 0.0,
-            None if op.sinks is None else _bytes(op.sinks.float()),
+            None if op.sinks is None else as_bytes(op.sinks.float()),
         )
 
     def _pair(self, buffer: Buffer) -> tuple[NDArray[Any], int]:
         return self.buffer(buffer).numpy(), buffer.width
 
 
-def _bytes(tensor: Tensor) -> NDArray[Any]:
-    return tensor.detach().contiguous().flatten().view(torch.uint8).numpy()
-
-
 def _norm(norm: Norm | None) -> tuple[NDArray[Any], NDArray[Any] | None, bool, float] | None:
     if norm is None:
         return None
-    bias = None if norm.bias is None else _bytes(norm.bias.float())
-    return _bytes(norm.weight.float()), bias, norm.kind == "layer", norm.eps
+    bias = None if norm.bias is None else as_bytes(norm.bias.float())
+    return as_bytes(norm.weight.float()), bias, norm.kind == "layer", norm.eps

@@ -12,7 +12,7 @@ constexpr const char* kName = "avx2";
 constexpr int kLanes = 8, kHeldVectors = 1, kFloatTileRows = 6, kSumRegisters = 12, kByteBias = 0;
 constexpr int kPrefetchBytes = 512;
 constexpr bool kStaggered = true, kShortSums = true;
-#include "vector_types.h"
+#include "vector/lanes.h"
 
 HALFBYTE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 HALFBYTE_INLINE Floats minimum(Floats a, Floats b) { return _mm256_min_ps(a, b); }
@@ -37,6 +37,9 @@ HALFBYTE_INLINE void store_halves(half* to, Floats values) {
 HALFBYTE_INLINE Ints load_bytes(const uint8_t* from) {
     return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
 }
+HALFBYTE_INLINE Ints load_signed_bytes(const uint8_t* from) {
+    return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+}
 HALFBYTE_INLINE Ints splat_word(const int8_t* from) { return Ints(_mm256_set1_ps(load<float>(from))); }
 
 HALFBYTE_INLINE void store_low_bytes(int8_t* to, Ints values) {
@@ -60,7 +63,17 @@ HALFBYTE_INLINE Ints dot_bytes(Ints sums, Ints codes, Ints inputs) {
     return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 }
 
-#include "kernel_table.h"
+HALFBYTE_INLINE Ints dot_codes(Ints sums, Ints codes, Ints inputs) {
+    return dot_nibbles(sums, codes, inputs);
+}
+HALFBYTE_INLINE Ints widen_sums(Ints sums, Ints whole_steps) {
+    return Ints(_mm256_madd_epi16(__m256i(sums), __m256i(whole_steps)));
+}
+HALFBYTE_INLINE Ints look_up_bytes(Ints table, Ints codes) {
+    return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(codes)));
+}
+
+#include "vector/kernels.h"
 
 }  // namespace
 }  // namespace halfbyte::avx2

@@ -20,7 +20,7 @@ constexpr const char* kName = "avx512-vnni";
 constexpr int kLanes = 16, kHeldVectors = 2, kFloatTileRows = 8, kSumRegisters = 24, kByteBias = 0;
 constexpr int kPrefetchBytes = 1024;
 constexpr bool kStaggered = false, kShortSums = false;
-#include "vector_types.h"
+#include "vector/lanes.h"
 
 HALFBYTE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 HALFBYTE_INLINE Floats minimum(Floats a, Floats b) { return _mm512_min_ps(a, b); }
@@ -34,6 +34,9 @@ HALFBYTE_INLINE void store_halves(half* to, Floats values) {
 }
 HALFBYTE_INLINE Ints load_bytes(const uint8_t* from) {
     return Ints(_mm512_cvtepu8_epi32(load<__m128i>(from)));
+}
+HALFBYTE_INLINE Ints load_signed_bytes(const uint8_t* from) {
+    return Ints(_mm512_cvtepi8_epi32(load<__m128i>(from)));
 }
 HALFBYTE_INLINE void store_low_bytes(int8_t* to, Ints values) {
     store(to, _mm512_cvtepi32_epi8(__m512i(values)));
@@ -49,7 +52,13 @@ HALFBYTE_INLINE Ints dot_nibbles(Ints sums, Ints codes, Ints inputs) {
 }
 HALFBYTE_INLINE Floats scale_nibbles(Ints sums, Ints step) { return to_floats(sums) * Floats(step); }
 
-#include "kernel_table.h"
+HALFBYTE_INLINE Ints dot_codes(Ints sums, Ints codes, Ints inputs) { return dot_bytes(sums, codes, inputs); }
+HALFBYTE_INLINE Ints widen_sums(Ints sums, Ints) { return sums; }
+HALFBYTE_INLINE Ints look_up_bytes(Ints table, Ints codes) {
+    return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(codes)));
+}
+
+#include "vector/kernels.h"
 
 }  // namespace
 }  // namespace halfbyte::avx512

@@ -18,7 +18,7 @@ constexpr const char* kName = "neon";
 constexpr int kLanes = 4, kHeldVectors = 2, kFloatTileRows = 5, kSumRegisters = 20, kByteBias = 128;
 constexpr int kPrefetchBytes = 1024;
 constexpr bool kStaggered = false, kShortSums = false;
-#include "vector_types.h"
+#include "vector/lanes.h"
 
 HALFBYTE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 HALFBYTE_INLINE Floats minimum(Floats a, Floats b) { return vminq_f32(a, b); }
@@ -38,6 +38,10 @@ HALFBYTE_INLINE Ints load_bytes(const uint8_t* from) {
     return Ints(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(from))))));
 }
 
+HALFBYTE_INLINE Ints load_signed_bytes(const uint8_t* from) {
+    return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from)))));
+}
+
 HALFBYTE_INLINE void store_low_bytes(int8_t* to, Ints values) {
     const int16x4_t shorts = vmovn_s32(values);
     store(to, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
@@ -53,7 +57,15 @@ HALFBYTE_INLINE Ints dot_bytes(Ints sums, Ints codes, Ints inputs) {
     return dot_nibbles(sums, Ints(Words(codes) ^ 0x80808080), inputs);
 }
 
-#include "kernel_table.h"
+HALFBYTE_INLINE Ints dot_codes(Ints sums, Ints codes, Ints inputs) {
+    return dot_nibbles(sums, codes, inputs);
+}
+HALFBYTE_INLINE Ints widen_sums(Ints sums, Ints) { return sums; }
+HALFBYTE_INLINE Ints look_up_bytes(Ints table, Ints codes) {
+    return Ints(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(codes)));
+}
+
+#include "vector/kernels.h"
 
 }  // namespace
 }  // namespace halfbyte::neon

@@ -8,7 +8,8 @@ constexpr const char* kName = "portable";
 constexpr int kLanes = 4, kHeldVectors = 1, kFloatTileRows = 4, kSumRegisters = 8, kByteBias = 128;
 constexpr int kPrefetchBytes = 1024;
 constexpr bool kStaggered = false, kShortSums = false;
-#include "vector_types.h"
+#define COLUMNS_FOR _Pragma("GCC unroll 1") for
+#include "vector/lanes.h"
 
 typedef int16_t Shorts __attribute__((vector_size(16)));
 typedef uint16_t UnsignedShorts __attribute__((vector_size(16)));
@@ -42,6 +43,7 @@ HALFBYTE_INLINE void store_halves(half* to, Floats values) {
 HALFBYTE_INLINE Ints load_bytes(const uint8_t* from) {
     return __builtin_convertvector(load<FourBytes>(from), Ints);
 }
+HALFBYTE_INLINE Ints load_signed_bytes(const uint8_t* from) { return (load_bytes(from) ^ 128) - 128; }
 HALFBYTE_INLINE void store_low_bytes(int8_t* to, Ints values) {
     store(to, __builtin_convertvector(values, FourBytes));
 }
@@ -65,7 +67,19 @@ HALFBYTE_INLINE Ints dot_bytes(Ints sums, Ints codes, Ints inputs) {
     return sums + add_halves(Ints(pair_products(codes, inputs, kByteBias)));
 }
 
-#include "kernel_table.h"
+HALFBYTE_INLINE Ints dot_codes(Ints sums, Ints codes, Ints inputs) {
+    return dot_bytes(sums, Ints(Words(codes) ^ 0x80808080), inputs);
+}
+HALFBYTE_INLINE Ints widen_sums(Ints sums, Ints) { return sums; }
+__attribute__((noinline)) Ints look_up_bytes(Ints table, Ints codes) {
+    typedef uint8_t Bytes __attribute__((vector_size(16)));
+    const Bytes entries = Bytes(table);
+    Bytes bytes = Bytes(codes);
+    for (int i = 0; i < 16; ++i) bytes[i] = entries[bytes[i]];
+    return Ints(bytes);
+}
+
+#include "vector/kernels.h"
 
 }  // namespace
 }  // namespace halfbyte::portable

@@ -122,17 +122,57 @@ PyObject* add_quantized_matrix(PyObject* arguments) {
                       [&](Arena& arena, Pool& pool) { pack_quantized(matrix, source, arena, pool); });
 }
 
-PyObject* add_half_matrix(PyObject* arguments) {
+PyObject* add_table_matrix(PyObject* arguments) {
+    PyObject *handle, *values, *codes, *levels[4];
+    int inputs, outputs, bits, group_size, block_groups, scale_type;
+    float gain;
+    parse(arguments, "OiifiOiiiOOOOO", &handle, &inputs, &outputs, &gain, &bits, &values, &group_size,
+          &block_groups, &scale_type, &codes, &levels[0], &levels[1], &levels[2], &levels[3]);
+    require(bits == 8 || (1 <= bits && bits <= 6), "unsupported bits");
+    require((group_size == kSmallestGroup || group_size == kBlock) && inputs % kBlock == 0,
+            "wrong size of a group");
+    require(
+        0 < block_groups && block_groups <= kChunkInputs && kChunkInputs % (block_groups * group_size) == 0,
+        "wrong size of a block");
+    require(0 <= scale_type && scale_type <= int(ScaleType::float8), "no such type of scale");
+    require(levels[0] != Py_None && (levels[1] != Py_None || levels[3] == Py_None), "a level is missing");
+    Matrix matrix = empty_matrix(inputs, outputs, gain);
+    Table& table = matrix.table;
+    table.group_size = group_size, table.block_groups = block_groups,
+    table.scale_type = ScaleType(scale_type);
+
+    std::deque<View> views;
+    const auto bytes_of = [&](PyObject* array, size_t count, const char* name) -> const uint8_t* {
+        return array == Py_None ? nullptr : views.emplace_back(array).exactly<uint8_t>(count * outputs, name);
+    };
+    const size_t groups = inputs / group_size, floats = ceil_div(groups, block_groups) * table.scale_bytes();
+    const TableSource source{
+        views.emplace_back(codes).exactly<uint32_t>(size_t(inputs) / 32 * bits * outputs, "the codes"),
+        bytes_of(levels[0], floats, "the scales"),
+        bytes_of(levels[1], floats, "the offsets"),
+        bytes_of(levels[2], groups, "the subscales"),
+        bytes_of(levels[3], groups, "the suboffsets"),
+        bits,
+        views.emplace_back(values).exactly<int8_t>(1 << bits, "the table")};
+    return add_matrix(unwrap<ProgramHandle>(handle).program, matrix,
+                      [&](Arena& arena, Pool& pool) { pack_table(matrix, source, arena, pool); });
+}
+
+template <class Value>
+PyObject* add_matrix_of(PyObject* arguments) {
     PyObject *handle, *weights;
     int inputs, outputs;
     float gain;
     parse(arguments, "OiifO", &handle, &inputs, &outputs, &gain, &weights);
     Matrix matrix = empty_matrix(inputs, outputs, gain);
     const View view(weights);
-    const half* source = view.exactly<half>(size_t(inputs) * outputs, "the weights");
+    const Value* source = view.exactly<Value>(size_t(inputs) * outputs, "the weights");
     return add_matrix(unwrap<ProgramHandle>(handle).program, matrix,
-                      [&](Arena& arena, Pool& pool) { pack_halves(matrix, source, arena, pool); });
+                      [&](Arena& arena, Pool& pool) { pack_floats(matrix, source, arena, pool); });
 }
+
+PyObject* add_half_matrix(PyObject* arguments) { return add_matrix_of<half>(arguments); }
+PyObject* add_float_matrix(PyObject* arguments) { return add_matrix_of<float>(arguments); }
 
 PyObject* add_linear(PyObject* arguments) {
     PyObject *handle, *x, *out, *norm, *bias;
@@ -167,8 +207,22 @@ PyObject* add_lookup(PyObject* arguments) {
     auto& owner = unwrap<ProgramHandle>(handle);
     const Buffer buffer = owner.buffer(out);
     const size_t bytes = size_t(entries) * buffer.width * (TableType(type) == TableType::float32 ? 4 : 2);
-    owner.program.ops.emplace_back(Lookup{buffer, owner.keep(table).exactly<uint8_t>(bytes, "a table"),
+    owner.program.ops.emplace_back(Lookup{buffer, nullptr,
+                                          owner.keep(table).exactly<uint8_t>(bytes, "a table"),
                                           TableType(type), entries, bool(by_position)});
+    Py_RETURN_NONE;
+}
+
+PyObject* add_matrix_lookup(PyObject* arguments) {
+    PyObject *handle, *out;
+    int index, entries, by_position;
+    parse(arguments, "OOiip", &handle, &out, &index, &entries, &by_position);
+    auto& owner = unwrap<ProgramHandle>(handle);
+    const Buffer buffer = owner.buffer(out);
+    const Matrix& matrix = owner.program.matrices.at(index);
+    require(matrix.is_float() || matrix.coding == Coding::table, "a lookup cannot read zero-points");
+    require(buffer.width == matrix.inputs && entries <= matrix.panels * kPanel, "wrong size of a table");
+    owner.program.ops.emplace_back(Lookup{buffer, &matrix, nullptr, {}, entries, bool(by_position)});
     Py_RETURN_NONE;
 }
 
@@ -290,16 +344,18 @@ PyObject* move_bits(PyObject* arguments) {
     Py_RETURN_NONE;
 }
 
-#define FUNCTION(name) \
-    { #name, guarded < name>, METH_VARARGS, nullptr }
+#define FUNCTION(name) {#name, guarded<name>, METH_VARARGS, nullptr}
 PyMethodDef functions[] = {
     FUNCTION(instruction_sets),
     FUNCTION(new_team),
     FUNCTION(new_program),
     FUNCTION(add_quantized_matrix),
+    FUNCTION(add_table_matrix),
     FUNCTION(add_half_matrix),
+    FUNCTION(add_float_matrix),
     FUNCTION(add_linear),
     FUNCTION(add_lookup),
+    FUNCTION(add_matrix_lookup),
     FUNCTION(add_normalize),
     FUNCTION(add_attention),
     FUNCTION(run),

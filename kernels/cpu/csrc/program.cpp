@@ -19,11 +19,16 @@ float table_value(const Lookup& op, size_t index) {
     return bits & 0x8000 ? -value : value;
 }
 
-void look_up(const Lookup& op, const Batch& batch, int row) {
-    const size_t first = size_t((op.by_position ? batch.positions : batch.tokens)[row]) * op.out.width;
-    float* out = op.out.row(row);
-    for (int i = 0; i < op.out.width; ++i)
-        out[i] = table_value(op, first + i) + (op.by_position ? out[i] : 0);
+// `scratch` is room for a row.
+void look_up(const Kernels& kernels, const Lookup& op, const Batch& batch, int row, float* scratch) {
+    const int entry = (op.by_position ? batch.positions : batch.tokens)[row], width = op.out.width;
+    float *out = op.out.row(row), *values = op.by_position ? scratch : out;
+    if (op.matrix)
+        kernels.read_row(*op.matrix, entry, values);
+    else
+        for (int i = 0; i < width; ++i) values[i] = table_value(op, size_t(entry) * width + i);
+    if (op.by_position)
+        for (int i = 0; i < width; ++i) out[i] += values[i];
 }
 
 void keep_rows(const Buffer& buffer, const Batch& batch) {
@@ -106,7 +111,11 @@ int Program::run(const Batch& batch, int stretch) {
         } else if (const auto* attention = std::get_if<Attention>(&op)) {
             run_attention(*team, *attention, batch);
         } else if (const auto* lookup = std::get_if<Lookup>(&op)) {
-            team->pool.for_each(rows, [&](int row, int) { look_up(*lookup, batch, row); });
+            team->reserve_scratch(lookup->out.width * sizeof(float));
+            team->pool.for_each(rows, [&](int row, int thread) {
+                auto* scratch = reinterpret_cast<float*>(team->scratch[thread].data());
+                look_up(team->kernels, *lookup, batch, row, scratch);
+            });
         } else if (const auto* norm = std::get_if<Normalize>(&op)) {
             team->pool.for_each(rows, [&](int row, int) {
                 team->kernels.normalize(norm->norm, norm->x.row(row), norm->x.width, norm->out.row(row));

@@ -47,6 +47,7 @@ enum class TableType { float16, bfloat16, float32 };
 
 struct Lookup {
     Buffer out;
+    const Matrix* matrix;  // whose outputs are the entries; if it is null, they are the rows of `table`
     const void* table;
     TableType type;
     int entries;

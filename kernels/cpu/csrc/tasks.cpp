@@ -17,10 +17,11 @@ class RowTiles {
         const size_t tiles =
             std::max(ceil_div(rows, kTileRows), std::min(wanted, ceil_div(rows, kFewestRows)));
         height = int(round_up(ceil_div(rows, tiles), 4));
-        const size_t floats = matrix.coding == Coding::halves ? matrix.inputs : matrix.groups() + 1;
+        const size_t floats = matrix.is_float() ? matrix.inputs : matrix.groups() + 1;
         float_stride_ = (ceil_div(floats * sizeof(float), kCacheLine) | 1) * kCacheLine / sizeof(float);
         const size_t float_bytes = rows * float_stride_ * sizeof(float);
-        row_block_bytes_ = matrix.blocks * team.kernels.input_block_bytes;
+        row_block_bytes_ = matrix.blocks * (matrix.coding == Coding::table ? team.kernels.table_input_bytes
+                                                                           : team.kernels.input_block_bytes);
         uint8_t* memory = team.shared_scratch.at_least(float_bytes + rows * row_block_bytes_);
         floats_ = reinterpret_cast<float*>(memory);
         blocks_ = memory + float_bytes;

@@ -8,6 +8,8 @@
 #include <cstring>
 #include <vector>
 
+#include "table_layout.h"
+
 namespace halfbyte {
 
 using half = uint16_t;  // the bits of an IEEE binary16
@@ -25,7 +27,8 @@ constexpr int kCacheLine = 64;
 constexpr size_t ceil_div(size_t count, size_t step) { return (count + step - 1) / step; }
 constexpr size_t round_up(size_t count, size_t step) { return ceil_div(count, step) * step; }
 
-enum class Coding { nibbles, bytes, halves };
+// Nibbles and bytes have zero-points.
+enum class Coding { nibbles, bytes, table, halves, floats };
 
 // One group of one panel.
 struct GroupHeader {
@@ -33,7 +36,7 @@ struct GroupHeader {
     uint8_t zeros[kPanel];
 };
 
-// A weight matrix as panels of 32 outputs. Halves are [panels][inputs][32 outputs].
+// A weight matrix as panels of 32 outputs. Halves and floats are [panels][inputs][32 outputs].
 //
 // Codes are in lines of [32 outputs][4 bytes], so that no sum ever crosses lanes. Inputs 8p to 8p + 7 of
 // every block lie in plane p, which is [panels][blocks][lines]:
@@ -43,7 +46,7 @@ struct GroupHeader {
 // than one.
 //
 // In a staggered matrix, each block of output n is first rotated to start at input 4 * (n % 8). See
-// InputBlock in kernel_rows.h.
+// InputBlock in vector/rows.h. A matrix with a table is never staggered, and table_layout.h has its lines.
 struct Matrix {
     Coding coding;
     bool staggered = false;
@@ -54,11 +57,13 @@ struct Matrix {
     std::vector<int32_t> order;         // [blocks * 32] inputs, with `inputs` as padding; empty if in order
     float gain = 1;                     // a power of two, which keeps the stored halves in range
     GroupHeader* headers = nullptr;     // [panels][groups]
+    Table table{};
     uint8_t* data = nullptr;
     size_t panel_stride = 0, plane_stride = 0;
     size_t bytes = 0;
 
-    int groups() const { return int(group_blocks.size()); }
+    bool is_float() const { return coding == Coding::halves || coding == Coding::floats; }
+    int groups() const { return int(group_blocks.size()); }  // with zero-points
     uint8_t* panel(int index) const { return data + index * panel_stride; }
     GroupHeader* panel_headers(int index) const { return headers + size_t(index) * groups(); }
 };
@@ -66,8 +71,9 @@ struct Matrix {
 // Consecutive rows of a linear's input, ready to multiply.
 struct RowTile {
     int first_row, rows;
-    void* blocks;   // [blocks][rows] of the instruction set's InputBlock
-    float* floats;  // [rows][float_stride]: for halves the values, for codes each group's sum, then the unit
+    void* blocks;  // [blocks][rows] of the instruction set's InputBlock or TableInputs
+    float*
+        floats;  // [rows][float_stride]: the values, or for codes the sum of each of groups(), then the unit
     size_t float_stride;
 };
 
@@ -137,10 +143,11 @@ struct QueryTile {
 struct Kernels {
     const char* name;
     bool staggered;
-    size_t input_block_bytes;
+    size_t input_block_bytes, table_input_bytes;
     void (*normalize)(const Norm&, const float* x, int width, float* out);
     void (*prepare_row)(const Linear&, const RowTile&, int row, void* scratch);
     void (*multiply_panel)(const Linear&, int panel, const RowTile&, void* scratch);
+    void (*read_row)(const Matrix&, int output, float* out);
     void (*append_token)(const Attention&, int row, int position, int page, int kv_head);
     // Leaves the states of the tile's queries, over the given segments, in `states`.
     void (*attend)(const Attention&, const QueryTile&, int first_segment, int end_segment, float* states,

@@ -138,10 +138,10 @@ void attend_segment(const Attention& op, const QueryTile& tile, int segment, con
     alignas(kCacheLine) float parts[kFloatTileRows * (kMaxHeadDim + 16)];
     const ReadingOrder order(op, tile, base / kPageTokens + first_page, base / kPageTokens + end_page);
     for (int page = first_page; page < end_page; ++page) {
-        multiply_halves(count, {queries + first_query * dim, dim},
-                        {op.keys(pages[page], tile.kv_head), kPageTokens}, op.head_dim,
-                        {scores[0] + page * kPageTokens, kSegmentTokens}, false,
-                        order.ahead_of(page - first_page, 0));
+        multiply_floats<half>(count, {queries + first_query * dim, dim},
+                              {op.keys(pages[page], tile.kv_head), kPageTokens}, op.head_dim,
+                              {scores[0] + page * kPageTokens, kSegmentTokens}, false,
+                              order.ahead_of(page - first_page, 0));
     }
     const Range computed{first_page * kPageTokens, end_page * kPageTokens};
     if (op.softcap > 0)
@@ -155,9 +155,9 @@ void attend_segment(const Attention& op, const QueryTile& tile, int segment, con
                   end = std::min(any.end, (page + 1) * kPageTokens);
         const half* values = op.values(pages[page], tile.kv_head) + first % kPageTokens * padded;
         for (size_t column = 0; column < padded; column += kPanel)
-            multiply_halves(count, {scores[0] + first, kSegmentTokens}, {values + column, padded},
-                            end - first, {parts + column, stride}, page > first_page,
-                            order.ahead_of(end_page - 2 * first_page + page, column));
+            multiply_floats<half>(count, {scores[0] + first, kSegmentTokens}, {values + column, padded},
+                                  end - first, {parts + column, stride}, page > first_page,
+                                  order.ahead_of(end_page - 2 * first_page + page, column));
     }
     for (int q = 0; q < count; ++q) merge_state(op, parts + q * stride, states + (first_query + q) * stride);
 }

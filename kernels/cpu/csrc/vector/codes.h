@@ -1,6 +1,6 @@
-// A tile of rows times one panel of quantized weights. A block's codes are unpacked into registers once, and
-// the rows pass by them. Each output is summed in the same order whatever the tile's height, so a row's
-// result does not depend on the rows beside it.
+// A tile of rows times one panel of weights with zero-points. A block's codes are unpacked into registers
+// once, and the rows pass by them. Each output is summed in the same order whatever the tile's height, so a
+// row's result does not depend on the rows beside it.
 //
 // Codes stay unsigned, as the multiply instructions want; zero-points are taken out once for each group.
 

@@ -1,11 +1,14 @@
 // Vectors of kLanes 32-bit lanes, with the compiler's own arithmetic operators.
 //
 // Each isa_*.cpp includes this inside its namespace, defines the few primitives that need intrinsics,
-// and then includes kernel_table.h. So the kernels are written once and compiled for every instruction set.
+// and then includes kernels.h. So the kernels are written once and compiled for every instruction set.
 
 #define HALFBYTE_INLINE inline __attribute__((always_inline))
 #ifndef UNROLLED_FOR  // test builds make it a plain loop, to compile quickly
 #define UNROLLED_FOR _Pragma("GCC unroll 32") for
+#endif
+#ifndef COLUMNS_FOR  // over a panel, where each pass has so much code that a compact build may keep the loop
+#define COLUMNS_FOR UNROLLED_FOR
 #endif
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));

@@ -64,10 +64,9 @@ HALFBYTE_INLINE float finest_step(const float* x, Coding coding) {
 
 // Rounds steps up to whole multiples of a unit, in which they are then counted. Gives the unit.
 // A block whose inputs are 30,000 times smaller than the row's largest starts to lose bits.
-HALFBYTE_INLINE float make_steps_whole(float* steps, int count) {
-    const float unit = *std::max_element(steps, steps + count) / kMostWholeSteps, per_unit = 1 / unit;
-    for (int i = 0; i < count; ++i)
-        steps[i] = float(int(std::min(kMostWholeSteps - 1.f, steps[i] * per_unit)) + 1);
+HALFBYTE_INLINE float make_steps_whole(float* steps, int count, int most = kMostWholeSteps) {
+    const float unit = *std::max_element(steps, steps + count) / float(most), per_unit = 1 / unit;
+    for (int i = 0; i < count; ++i) steps[i] = float(int(std::min(float(most - 1), steps[i] * per_unit)) + 1);
     return unit;
 }
 
@@ -109,28 +108,4 @@ void quantize_row(const Matrix& matrix, const float* x, const RowTile& tile, int
         *summary++ = reduce_sum(sums);
     }
     *summary = unit;
-}
-
-// `row` counts from the tile's first.
-void prepare_row(const Linear& op, const RowTile& tile, int row, void* scratch) {
-    const Matrix& matrix = *op.matrix;
-    const bool halves = matrix.coding == Coding::halves, reordered = !matrix.order.empty();
-    const float* x = op.x.row(tile.first_row + row);
-    float* copy = halves ? tile.floats + row * tile.float_stride : static_cast<float*>(scratch);
-    if (!op.norm.weight.empty()) {
-        normalize(op.norm, x, matrix.inputs, copy);
-        x = copy;
-    } else if (halves || reordered) {
-        std::memcpy(copy, x, matrix.inputs * sizeof(float));
-        x = copy;
-    }
-    if (halves) return;
-
-    float* rest = copy + round_up(matrix.inputs + 1, kBlock);
-    if (reordered) {
-        copy[matrix.inputs] = 0;  // what padding reads
-        x = rest;
-        for (int input : matrix.order) *rest++ = copy[input];
-    }
-    quantize_row(matrix, x, tile, row, rest);
 }

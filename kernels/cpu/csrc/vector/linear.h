@@ -1,4 +1,29 @@
-// One panel of a linear for a tile of rows: the sums, and what follows them.
+// A linear's input, and one panel of it for a tile of rows: the sums, and what follows them.
+
+// `row` counts from the tile's first.
+void prepare_row(const Linear& op, const RowTile& tile, int row, void* scratch) {
+    const Matrix& matrix = *op.matrix;
+    const bool floats = matrix.is_float(), reordered = !matrix.order.empty();
+    const float* x = op.x.row(tile.first_row + row);
+    float* copy = floats ? tile.floats + row * tile.float_stride : static_cast<float*>(scratch);
+    if (!op.norm.weight.empty()) {
+        normalize(op.norm, x, matrix.inputs, copy);
+        x = copy;
+    } else if (floats || reordered) {
+        std::memcpy(copy, x, matrix.inputs * sizeof(float));
+        x = copy;
+    }
+    if (floats) return;
+
+    float* rest = copy + round_up(matrix.inputs + 1, kBlock);
+    if (matrix.coding == Coding::table) return quantize_table_row(matrix, x, tile, row, rest);
+    if (reordered) {
+        copy[matrix.inputs] = 0;  // what padding reads
+        x = rest;
+        for (int input : matrix.order) *rest++ = copy[input];
+    }
+    quantize_row(matrix, x, tile, row, rest);
+}
 
 // Starts to fetch the output's cache lines, which another core has usually read last.
 HALFBYTE_INLINE void claim_outputs(const Linear& op, int panel, const RowTile& tile) {
@@ -13,7 +38,7 @@ HALFBYTE_INLINE void claim_outputs(const Linear& op, int panel, const RowTile& t
 HALFBYTE_INLINE void scale_totals(const Linear& op, int panel, const RowTile& tile, float* totals) {
     const Matrix& matrix = *op.matrix;
     const float gain = matrix.gain;
-    const float* units = matrix.coding == Coding::halves ? nullptr : tile.floats + matrix.groups();
+    const float* units = matrix.is_float() ? nullptr : tile.floats + matrix.groups();
     Floats bias[kPanelVectors] = {};
     if (!op.bias.empty())
         UNROLLED_FOR (int v = 0; v < kPanelVectors; ++v)
@@ -67,15 +92,31 @@ void write_results(const Linear& op, int panel, const RowTile& tile, const float
     }
 }
 
-void multiply_half_rows(const Matrix& matrix, int panel, const RowTile& tile, float* totals) {
-    const auto* weights = reinterpret_cast<const half*>(matrix.panel(panel));
+template <class Weight>
+void multiply_float_rows(const Matrix& matrix, int panel, const RowTile& tile, float* totals) {
+    const auto* weights = reinterpret_cast<const Weight*>(matrix.panel(panel));
     const uintptr_t next = uintptr_t(weights) + 4096;
-    const Ahead ahead{{next, next + kCacheLine, next + 2 * kCacheLine, next + 3 * kCacheLine},
-                      4 * kCacheLine};
+    constexpr size_t line = kPanel * sizeof(Weight);
+    const Ahead ahead{{next, next + line, next + 2 * line, next + 3 * line}, 4 * line};
     for (int row = 0; row < tile.rows; row += kFloatTileRows)
-        multiply_halves(std::min(kFloatTileRows, tile.rows - row),
-                        {tile.floats + row * tile.float_stride, tile.float_stride}, {weights, kPanel},
-                        matrix.inputs, {totals + row * kPanel, kPanel}, false, ahead);
+        multiply_floats<Weight>(std::min(kFloatTileRows, tile.rows - row),
+                                {tile.floats + row * tile.float_stride, tile.float_stride}, {weights, kPanel},
+                                matrix.inputs, {totals + row * kPanel, kPanel}, false, ahead);
+}
+
+template <class Weight>
+void read_float_row(const Matrix& matrix, int output, float* out) {
+    const int n = output % kPanel;
+    const auto* weights =
+        reinterpret_cast<const Weight*>(matrix.panel(output / kPanel)) + n / kLanes * kLanes;
+    for (int i = 0; i < matrix.inputs; ++i)
+        out[i] = load_floats(weights + i * kPanel)[n % kLanes] * matrix.gain;
+}
+
+// `matrix` has a table, or is floats.
+void read_row(const Matrix& matrix, int output, float* out) {
+    if (matrix.coding == Coding::table) return read_table_row(matrix, output, out);
+    (matrix.coding == Coding::halves ? read_float_row<half> : read_float_row<float>)(matrix, output, out);
 }
 
 void multiply_panel(const Linear& op, int panel, const RowTile& tile, void* scratch) {
@@ -85,7 +126,9 @@ void multiply_panel(const Linear& op, int panel, const RowTile& tile, void* scra
     switch (matrix.coding) {
         case Coding::nibbles: multiply_codes<Nibbles>(matrix, panel, tile, scratch, totals); break;
         case Coding::bytes: multiply_codes<Bytes>(matrix, panel, tile, scratch, totals); break;
-        case Coding::halves: multiply_half_rows(matrix, panel, tile, totals);
+        case Coding::table: multiply_table(matrix, panel, tile, totals); break;
+        case Coding::halves: multiply_float_rows<half>(matrix, panel, tile, totals); break;
+        case Coding::floats: multiply_float_rows<float>(matrix, panel, tile, totals);
     }
     scale_totals(op, panel, tile, totals);
     if (op.gated)

@@ -1,0 +1,35 @@
+// Every kernel, compiled for the instruction set of the file that includes this. That file provides:
+//
+//   kName            as HALFBYTE_CPU_ISA spells it
+//   kHeldVectors     vectors of outputs whose codes for a block, eight registers each, are held at once
+//   kStaggered       see InputBlock in rows.h; it needs 8 lanes
+//   kShortSums       products are summed in 16 bits first
+//   kPrefetchBytes   how far ahead each plane is fetched
+//   kFloatTileRows   rows of a tile of 16-bit weights
+//   kSumRegisters    vectors of sums that such a tile may hold
+//   dot_nibbles      adds, in each lane, four codes below 16 times four int8; good for one block
+//   scale_nibbles    turns such a sum into floats, times the block's step
+//   dot_bytes        adds, in int32, four (code - kByteBias) times four int8
+//   dot_codes        adds four bytes times four int8, as fast as it can be done; the bytes are signed if
+//   there
+//                    is a kByteBias, and with kShortSums the sums wrap around in 16 bits
+//   widen_sums       makes such a sum an int32; with kShortSums, times the block's step
+//   look_up_bytes    replaces each byte below 16 with that entry of a table, which repeats every 16 bytes
+//   minimum, maximum, which pass on a NaN second argument
+//   multiply_add, reduce_sum, reduce_max, load_halves, store_halves, load_bytes, load_signed_bytes,
+//   store_low_bytes, splat_word
+
+// These build on each other in this order.
+#include "elementary.h"
+#include "rows.h"
+#include "codes.h"
+#include "table_inputs.h"
+#include "table_weights.h"
+#include "table_products.h"
+#include "floats.h"
+#include "linear.h"
+#include "attention.h"
+
+constexpr Kernels kKernels{kName,        kStaggered,  sizeof(InputBlock), sizeof(TableInputs),
+                           normalize,    prepare_row, multiply_panel,     read_row,
+                           append_token, attend,      finish_tile};

@@ -1,0 +1,163 @@
+// A tile of rows times one panel of a matrix with a table. A lone row multiplies the codes as it unpacks
+// them. For more, a block is unpacked into the cache once, and the rows pass by it. Both add up each output
+// in the same order, so a row's result does not depend on the rows beside it.
+
+constexpr int kChunkBlocks = kChunkInputs / kBlock;
+constexpr bool kHoldsCodes = kHeldVectors > 1;  // there are registers for a block of two vectors
+
+// Adds one block's products to totals[Rows][32], for `Vectors` vectors of outputs. `scales` and `offsets`
+// are the block's first group's.
+template <Sums Kind, bool Offsets, int Rows, int Vectors>
+HALFBYTE_INLINE void add_block(const Ints (*lines)[kBlockLines], const TableInputs* x, const float* scales,
+                               const float* offsets, float* totals) {
+    constexpr int parts = Kind == Sums::whole ? 1 : 2, part_lines = kBlockLines / parts;
+    Ints first_half[Rows][Vectors] = {};
+    UNROLLED_FOR (int part = 0; part < parts; ++part) {
+        Ints sums[Rows][Vectors];
+        UNROLLED_FOR (int line = part * part_lines; line < (part + 1) * part_lines; ++line) {
+            Ints codes[Vectors];
+            UNROLLED_FOR (int v = 0; v < Vectors; ++v) codes[v] = pinned(lines[v][line]);
+            UNROLLED_FOR (int r = 0; r < Rows; ++r) {
+                const Ints inputs = splat_word(x[r].codes + 4 * line);
+                const Ints start = Offsets ? Ints{} : splat_int(x[r].extras + part);
+                UNROLLED_FOR (int v = 0; v < Vectors; ++v)
+                    sums[r][v] = pinned(dot_codes(line % part_lines ? sums[r][v] : start, codes[v], inputs));
+            }
+        }
+        const int level = Kind == Sums::groups ? part * kPanel : 0;
+        UNROLLED_FOR (int r = 0; r < Rows; ++r) {
+            const Ints step = splat_int(&x[r].step);
+            UNROLLED_FOR (int v = 0; v < Vectors; ++v) {
+                float* to = totals + r * kPanel + v * kLanes;
+                const Ints widened = widen_sums(sums[r][v], step) + first_half[r][v];
+                if (Kind == Sums::halves && part == 0) {
+                    first_half[r][v] = pinned(widened);
+                    continue;
+                }
+                const Floats value = kShortSums ? to_floats(widened) : to_floats(widened) * Floats(step);
+                Floats total =
+                    multiply_add(value, load<Floats>(scales + level + v * kLanes), load<Floats>(to));
+                if constexpr (Offsets)
+                    UNROLLED_FOR (int i = Kind == Sums::halves ? 0 : part; i <= part; ++i)
+                        total = multiply_add(Floats(splat_int(x[r].extras + i)),
+                                             load<Floats>(offsets + level + v * kLanes), total);
+                store(to, total);
+            }
+        }
+    }
+}
+
+// Walks a panel's levels a chunk at a time, fetching later ones a little with each block.
+class LevelReader {
+  public:
+    HALFBYTE_INLINE LevelReader(const Matrix& matrix, int panel)
+        : table_(matrix.table),
+          base_(TableArithmetic(table_).base),
+          record_(table_.levels + panel * table_.panel_level_bytes),
+          block_share_(table_.panel_level_bytes / matrix.blocks) {}
+
+    HALFBYTE_INLINE void expand(int blocks, Levels& levels) {
+        record_ = expand_levels(table_, base_, record_, blocks, levels);
+        ahead_ = uintptr_t(record_) + kChunkBlocks * block_share_;
+    }
+
+    HALFBYTE_INLINE void prefetch_share() {
+        prefetch(ahead_);
+        prefetch(ahead_ + block_share_ / 2);
+        ahead_ += block_share_;
+    }
+
+  private:
+    const Table& table_;
+    int base_;
+    const uint8_t* record_;
+    size_t block_share_;
+    uintptr_t ahead_ = 0;
+};
+
+template <Sums Kind, bool Offsets>
+struct TableProducts {
+    static constexpr int kBlockGroups = Kind == Sums::groups ? 2 : 1;
+
+    template <class Reader>
+    struct OneRow {
+        static void run(const Matrix& matrix, int panel, const TableInputs* x, float* out) {
+            Reader codes(matrix, panel);
+            LevelReader records(matrix, panel);
+            Levels levels;
+            alignas(kCacheLine) float totals[kPanel] = {};
+            for (int left = matrix.blocks; left > 0; left -= kChunkBlocks) {
+                const int blocks = std::min(left, kChunkBlocks);
+                records.expand(blocks, levels);
+                for (int group = 0; group < blocks * kBlockGroups;
+                     group += kBlockGroups, codes.advance(), ++x) {
+                    records.prefetch_share();
+                    COLUMNS_FOR (int column = 0; column < kPanel; column += kLanes) {
+                        Ints lines[1][kBlockLines];
+                        codes.prefetch_share(column, kPrefetchBytes);
+                        codes.unpack(column, lines[0]);
+                        if (!kHoldsCodes) hide(x);
+                        add_block<Kind, Offsets, 1, 1>(lines, x, levels.scales[group] + column,
+                                                       levels.offsets[group] + column, totals + column);
+                    }
+                }
+            }
+            std::memcpy(out, totals, sizeof totals);
+        }
+    };
+
+    // Passes the rows by a block, `Rows` at a time, and then the rest.
+    template <int Rows>
+    static HALFBYTE_INLINE void add_rows(const UnpackedBlock& block, const TableInputs* x, int rows,
+                                         const float* scales, const float* offsets, float* totals) {
+        if (const int most = rows / Rows * Rows) {
+            constexpr int Vectors = 2;
+            for (int v = 0; v < kPanelVectors; v += Vectors) {
+                Ints held[Vectors][kBlockLines];
+                if (kHoldsCodes) std::memcpy(held, block.lines + v, sizeof held);
+                const auto* lines = kHoldsCodes ? held : block.lines + v;
+                for (int row = 0; row < most; row += Rows) {
+                    if (!kHoldsCodes) hide(lines);
+                    add_block<Kind, Offsets, Rows, Vectors>(lines, x + row, scales + v * kLanes,
+                                                            offsets + v * kLanes,
+                                                            totals + row * kPanel + v * kLanes);
+                }
+            }
+            x += most, totals += most * kPanel, rows -= most;
+        }
+        if constexpr (Rows > 1)
+            if (rows) add_rows<Rows - 1>(block, x, rows, scales, offsets, totals);
+    }
+
+    static void run(const Matrix& matrix, int panel, const RowTile& tile, float* totals) {
+        const auto* x = static_cast<const TableInputs*>(tile.blocks);
+        const int rows = tile.rows;
+        if (rows == 1) return with_reader<OneRow>(matrix.table, matrix, panel, x, totals);
+        LevelReader records(matrix, panel);
+        Levels levels;
+        UnpackedBlock unpacked;
+        std::fill_n(totals, rows * kPanel, 0.f);
+        for (int block = 0; block < matrix.blocks; ++block, x += rows) {
+            const int group = block % kChunkBlocks * kBlockGroups;
+            if (group == 0) records.expand(std::min(matrix.blocks - block, kChunkBlocks), levels);
+            records.prefetch_share();
+            with_reader<UnpackBlock>(matrix.table, matrix, panel, block, unpacked);
+            add_rows<kRowsAtOnce>(unpacked, x, rows, levels.scales[group], levels.offsets[group], totals);
+        }
+    }
+};
+
+template <Sums Kind>
+HALFBYTE_INLINE void multiply_table_by(const Matrix& matrix, int panel, const RowTile& tile, float* totals) {
+    (matrix.table.offsets ? TableProducts<Kind, true>::run : TableProducts<Kind, false>::run)(matrix, panel,
+                                                                                              tile, totals);
+}
+
+// totals[rows][32] = the tile times the panel, each row in its own unit.
+void multiply_table(const Matrix& matrix, int panel, const RowTile& tile, float* totals) {
+    const Sums sums = TableArithmetic(matrix.table).sums;
+    if constexpr (kShortSums)
+        if (sums == Sums::halves) return multiply_table_by<Sums::halves>(matrix, panel, tile, totals);
+    if (sums == Sums::groups) return multiply_table_by<Sums::groups>(matrix, panel, tile, totals);
+    multiply_table_by<Sums::whole>(matrix, panel, tile, totals);
+}

@@ -1,0 +1,188 @@
+// Reads a panel of a matrix with a table: its codes as bytes, and its scales and offsets as floats.
+
+// The scales and offsets of one chunk of a panel, for each group.
+struct Levels {
+    alignas(kCacheLine) float scales[kChunkInputs / kSmallestGroup][kPanel];
+    float offsets[kChunkInputs / kSmallestGroup][kPanel];
+};
+
+template <ScaleType Type>
+HALFBYTE_INLINE Floats load_scales(const uint8_t* scales, int column) {
+    if constexpr (Type == ScaleType::float16) {
+        return load_halves(reinterpret_cast<const half*>(scales) + column);
+    } else if constexpr (Type == ScaleType::bfloat16) {
+        typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
+        return Floats(__builtin_convertvector(load<Shorts>(scales + 2 * column), Words) << 16);
+    } else {  // a sign, 4 bits of exponent and 3 of fraction
+        const Ints bits = load_bytes(scales + column), size = bits & 0x7F;
+        const Floats value = select(size < 8, to_floats(size) * 0x1p-9f, Floats((size << 20) + (120 << 23)));
+        return Floats(Words(value) | Words(bits & 0x80) << 24);
+    }
+}
+
+// to[groups][32] = floats[32] * integers[groups][32], where the integers may be null.
+template <ScaleType Type>
+HALFBYTE_INLINE void expand_level(const uint8_t* floats, const uint8_t* integers, int groups, float* to) {
+    Floats values[kPanelVectors];
+    UNROLLED_FOR (int v = 0; v < kPanelVectors; ++v) values[v] = load_scales<Type>(floats, v * kLanes);
+    if (integers)
+        for (; groups > 0; --groups, integers += kPanel, to += kPanel)
+            UNROLLED_FOR (int v = 0; v < kPanelVectors; ++v)
+                store(to + v * kLanes, values[v] * to_floats(load_signed_bytes(integers + v * kLanes)));
+    else
+        for (; groups > 0; --groups, to += kPanel)
+            UNROLLED_FOR (int v = 0; v < kPanelVectors; ++v) store(to + v * kLanes, values[v]);
+}
+
+template <ScaleType Type>
+const uint8_t* expand_records(const Table& table, const uint8_t* record, int groups, Levels& levels) {
+    constexpr int float_bytes = kPanel * (Type == ScaleType::float8 ? 1 : 2);
+    const size_t record_bytes = table.record_bytes() * kPanel;
+    const int count = table.block_groups;
+    if (count == 1 && !table.subscales && !table.offsets) {
+        for (int group = 0; group < groups; ++group, record += float_bytes)
+            expand_level<Type>(record, nullptr, 1, levels.scales[group]);
+        return record;
+    }
+    for (int group = 0; group < groups; group += count, record += record_bytes) {
+        const uint8_t* subscales = record + float_bytes * (1 + table.offsets);
+        const uint8_t* suboffsets = subscales + table.subscales * count * kPanel;
+        expand_level<Type>(record, table.subscales ? subscales : nullptr, count, levels.scales[group]);
+        if (table.offsets)
+            expand_level<Type>(record + float_bytes, table.suboffsets ? suboffsets : nullptr, count,
+                               levels.offsets[group]);
+    }
+    return record;
+}
+
+// Expands the levels of a chunk of `blocks`, and gives the next chunk's. The offsets take in `base`, so that
+// they go with bytes and not with the table's values.
+HALFBYTE_INLINE const uint8_t* expand_levels(const Table& table, int base, const uint8_t* record, int blocks,
+                                             Levels& levels) {
+    const int groups = table.group_size < kBlock ? 2 * blocks : blocks;
+    const auto expand = table.scale_type == ScaleType::float16    ? expand_records<ScaleType::float16>
+                        : table.scale_type == ScaleType::bfloat16 ? expand_records<ScaleType::bfloat16>
+                                                                  : expand_records<ScaleType::float8>;
+    record = expand(table, record, groups, levels);
+    if (table.offsets && base)
+        for (int group = 0; group < groups; ++group)
+            for (int n = 0; n < kPanel; ++n)
+                levels.offsets[group][n] += levels.scales[group][n] * float(base);
+    return record;
+}
+
+// Walks the blocks of a panel whose codes have `Bits` bits.
+template <int Bits, bool LookedUp>
+class CodeReader {
+  public:
+    HALFBYTE_INLINE CodeReader(const Matrix& matrix, int panel)
+        : block_(matrix.panel(panel)), plane_stride_(matrix.plane_stride) {
+        if constexpr (LookedUp) {
+            UNROLLED_FOR (int lane = 0; lane < kLanes; ++lane)
+                table_[lane] = load<int32_t>(matrix.table.bytes + lane % 4 * 4);
+            table_ = without_bias(table_);
+        }
+    }
+
+    // The bytes of one vector of outputs, four inputs to each of the block's lines.
+    HALFBYTE_INLINE void unpack(int column, Ints (&lines)[kBlockLines]) const {
+        Words stored[Bits];
+        UNROLLED_FOR (int line = 0; line < Bits; ++line)
+            stored[line] = pinned(load<Words>(block_ + line / kPlaneLines * plane_stride_ +
+                                              line % kPlaneLines * kLineBytes + 4 * column));
+        unpack_from<0>(stored, lines);
+    }
+
+    // Fetches the share of a later block that falls to a vector of outputs, since a burst of fetches would
+    // wait for free buffers.
+    HALFBYTE_INLINE void prefetch_share(int column, int distance) const {
+        constexpr int cache_lines = Bits * kLineBytes / kCacheLine, plane_bytes = kPlaneLines * kLineBytes;
+        const int first = column * cache_lines / kPanel, end = (column + kLanes) * cache_lines / kPanel;
+        for (int line = first; line < end; ++line)
+            prefetch(uintptr_t(block_) + distance + line * kCacheLine / plane_bytes * plane_stride_ +
+                     line * kCacheLine % plane_bytes);
+    }
+
+    HALFBYTE_INLINE void advance(int blocks = 1) { block_ += size_t(blocks) * kPlaneLines * kLineBytes; }
+
+  private:
+    static constexpr int kPlaneLines = plane_lines(Bits);
+
+    static HALFBYTE_INLINE Ints without_bias(Ints bytes) {
+        return kByteBias ? Ints(Words(bytes) ^ 0x80808080) : bytes;
+    }
+
+    template <int Quad>
+    HALFBYTE_INLINE void unpack_from(const Words (&stored)[Bits], Ints (&lines)[kBlockLines]) const {
+        constexpr Pieces from = pieces_of(Bits, Quad);
+        Words codes{};
+        UNROLLED_FOR (int i = 0; i < from.count; ++i) {
+            const Piece piece = from.pieces[i];
+            const uint32_t mask = (((1u << piece.count) - 1) << piece.first_bit) * 0x01010101u;
+            codes |= stored[piece.line] >> (piece.shift - piece.first_bit) & mask;
+        }
+        if constexpr (LookedUp)
+            lines[Quad] = look_up_bytes(table_, Ints(codes));
+        else
+            lines[Quad] = Bits == 8 ? without_bias(Ints(codes)) : Ints(codes);
+        if constexpr (Quad + 1 < kBlockLines) unpack_from<Quad + 1>(stored, lines);
+    }
+
+    const uint8_t* block_;
+    size_t plane_stride_;
+    Ints table_{};  // 16 bytes, over and over
+};
+
+// Calls Function<the matrix's CodeReader>::run.
+template <template <class> class Function, class... Arguments>
+HALFBYTE_INLINE void with_reader(const Table& table, Arguments&&... arguments) {
+    if (table.looked_up) return Function<CodeReader<4, true>>::run(arguments...);
+    switch (table.bits) {
+        case 4: return Function<CodeReader<4, false>>::run(arguments...);
+        case 5: return Function<CodeReader<5, false>>::run(arguments...);
+        case 6: return Function<CodeReader<6, false>>::run(arguments...);
+        default: return Function<CodeReader<8, false>>::run(arguments...);
+    }
+}
+
+// One block of a panel as bytes: [vector of outputs][line].
+struct UnpackedBlock {
+    Ints lines[kPanelVectors][kBlockLines];
+};
+
+template <class Reader>
+struct UnpackBlock {
+    static void run(const Matrix& matrix, int panel, int block, UnpackedBlock& unpacked) {
+        Reader reader(matrix, panel);
+        reader.advance(block);
+        COLUMNS_FOR (int v = 0; v < kPanelVectors; ++v) {
+            reader.prefetch_share(v * kLanes, 2 * kPrefetchBytes);
+            reader.unpack(v * kLanes, unpacked.lines[v]);
+        }
+    }
+};
+
+// The weights of one output, as floats.
+void read_table_row(const Matrix& matrix, int output, float* out) {
+    const Table& table = matrix.table;
+    const int panel = output / kPanel, n = output % kPanel, base = TableArithmetic(table).base;
+    const uint8_t* record = table.levels + panel * table.panel_level_bytes;
+    Levels levels;
+    UnpackedBlock unpacked;
+    for (int block = 0; block < matrix.blocks; ++block) {
+        const int first = block * kBlock % kChunkInputs;
+        if (first == 0)
+            record = expand_levels(table, 0, record, std::min(kChunkInputs / kBlock, matrix.blocks - block),
+                                   levels);
+        with_reader<UnpackBlock>(table, matrix, panel, block, unpacked);
+        for (int line = 0; line < kBlockLines; ++line) {
+            const int group = (first + 4 * line) / table.group_size;
+            const float offset = table.offsets ? levels.offsets[group][n] : 0;
+            const uint32_t bytes = unpacked.lines[n / kLanes][line][n % kLanes];
+            for (int i = 0; i < 4; ++i) {
+                const int byte = kByteBias ? int8_t(bytes >> 8 * i) : uint8_t(bytes >> 8 * i);
+                *out++ = (float(byte + base) * levels.scales[group][n] + offset) * matrix.gain;
+            }
+        }
+    }
+}

@@ -1,4 +1,4 @@
-"""Times halfbyte and llama.cpp Q4_0 in turn, and prints the medians as a Markdown table."""
+"""Times halfbyte's GPTQ kernels and llama.cpp on Q4_0 in turn, and prints the medians as a Markdown table."""
 
 import argparse
 import platform
@@ -6,14 +6,21 @@ import sys
 from pathlib import Path
 from statistics import median
 
-from benchmarks.chart import ratio_chart
-from benchmarks.gguf_files import q4_0_file
+from benchmarks.gguf_files import gguf_file
 from benchmarks.peer import build_programs, fetch_source
-from benchmarks.programs import CACHE, CHECKOUT, Work, read_bandwidth, run_halfbyte, run_llama_cpp
+from benchmarks.programs import (
+    CACHE,
+    CHECKOUT,
+    SMOL_135M,
+    SMOL_360M,
+    Work,
+    read_bandwidth,
+    run_halfbyte,
+    run_llama_cpp,
+)
 from halfbyte.loaders.random_weights import SHAPES
 from halfbyte.loaders.sources.locate import find_model
 
-SMOL_135M, SMOL_360M = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 PREFILL = Work(prompt_tokens=512)
 CASES = {
     "decode-360m": (SMOL_360M, Work(new_tokens=128)),
@@ -29,13 +36,13 @@ CASES = {
 }
 
 
-def compare(case: str, args: argparse.Namespace) -> float:
-    """Prints the case's row, and gives its ratio."""
+def compare(case: str, args: argparse.Namespace) -> None:
+    """Prints the case's row."""
     name, work = CASES[case]
     model = name if name in SHAPES else find_model(name, args.model_dir)
     source = args.llama_cpp or fetch_source(args.cache)
     binaries = build_programs(source, "avx2" if work.avx2 else "native")
-    gguf = q4_0_file(model, source, binaries, args.cache)
+    gguf = gguf_file(model, "Q4_0", source, binaries, args.cache)
     ours, shares = [], []
     # Both settings run in every round: the drift is larger than their difference, so one trial can mislead.
     by_flash_attention: dict[str, list[float]] = {"on": [], "off": []}
@@ -52,7 +59,6 @@ def compare(case: str, args: argparse.Namespace) -> float:
     ratio = median(mine / peer for mine, peer in zip(ours, theirs, strict=True))
     share = f"{median(shares):.0%}" if shares else ""
     print(f"| {case} | {median(ours):.1f} | {median(theirs):.1f} | {ratio:.2f}x | {share} |", flush=True)
-    return ratio
 
 
 def main() -> None:
@@ -64,15 +70,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--model-dir", type=Path, default=CHECKOUT / "models")
     parser.add_argument("--cache", type=Path, default=CACHE, help="for llama.cpp and its files")
-    parser.add_argument("--chart", type=Path, help="an SVG file to draw the ratios in")
     args = parser.parse_args()
     args.cache.mkdir(parents=True, exist_ok=True)
     print(
         "| Case | halfbyte, tokens/s | llama.cpp | Ratio | Share of read bandwidth |\n|---|--:|--:|--:|--:|"
     )
-    ratios = {case: compare(case, args) for case in args.cases}
-    if args.chart:
-        args.chart.write_text(ratio_chart(ratios))
+    for case in args.cases:
+        compare(case, args)
 
 
 if __name__ == "__main__":

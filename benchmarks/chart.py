@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-LABEL_WIDTH, BARS_WIDTH, ROW_HEIGHT, MARGIN = 150, 420, 28, 12
+LABEL_WIDTH, BARS_WIDTH, ROW_HEIGHT, MARGIN = 170, 420, 28, 12
 
 
 def ratio_chart(ratios: Mapping[str, float]) -> str:
@@ -18,7 +18,7 @@ def ratio_chart(ratios: Mapping[str, float]) -> str:
     peer = LABEL_WIDTH + round(unit)
     shapes += [
         f'<path d="M{peer} 4V{bottom}" stroke="#222" stroke-dasharray="4 3"/>',
-        f'<text x="{peer}" y="{bottom + 16}" text-anchor="middle">llama.cpp Q4_0</text>',
+        f'<text x="{peer}" y="{bottom + 16}" text-anchor="middle">the faster peer</text>',
     ]
     size = f'width="{LABEL_WIDTH + BARS_WIDTH + 60}" height="{bottom + 28}"'
     style = 'font-family="sans-serif" font-size="13" fill="#222"'

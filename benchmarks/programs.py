@@ -12,11 +12,12 @@ from halfbyte.loaders.random_weights import SHAPES
 CHECKOUT = Path(__file__).resolve().parents[1]
 CACHE = CHECKOUT / "build/benchmarks"
 HALFBYTE = (sys.executable, CHECKOUT / "server.py")
+SMOL_135M, SMOL_360M = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 @dataclass(frozen=True, slots=True)
 class Work:
-    """A prefill of `prompt_tokens`, or else a decode of `new_tokens`."""
+    """A prefill of `prompt_tokens` and a decode of `new_tokens`, either of which may be none."""
 
     prompt_tokens: int = 0
     new_tokens: int = 0
@@ -38,14 +39,20 @@ def output_of(*command: object, **environment: str) -> str:
     return result.stdout
 
 
+def four_bits(model: str | Path) -> list[str]:
+    """The flags that round a float model. A GGUF runs as it is."""
+    return [] if Path(model).suffix == ".gguf" else ["--gptq-bits", "4"]
+
+
 def run_halfbyte(model: str | Path, work: Work, threads: int, *flags: str) -> dict:
-    """`model` is a folder or a shape. The result is bench's JSON, with the work's own rate as "rate"."""
+    """`model` is a folder, a shape or a GGUF. The result is bench's JSON, with the work's own rate as "rate"."""
     result = json.loads(
         output_of(
             *HALFBYTE,
             "bench",
             *(["--shape", model] if model in SHAPES else [model]),
-            *["--gptq-bits", 4, "--kernels", "cpu", "--threads", threads, "--repeats", 1, "--json", *flags],
+            *four_bits(model),
+            *["--kernels", "cpu", "--threads", threads, "--repeats", 1, "--json", *flags],
             *["--prompt-tokens", work.prompt_tokens, "--new-tokens", work.new_tokens],
             *["--depth", work.depth, "--streams", work.streams],
             **({"HALFBYTE_CPU_ISA": "avx2"} if work.avx2 else {}),

@@ -13,30 +13,21 @@ from statistics import median
 import httpx
 import psutil
 
-from benchmarks.against_llama_cpp import SMOL_360M
+from benchmarks.gguf_files import gguf_file
 from benchmarks.gptq_file import write_llama_gptq
-from benchmarks.programs import CACHE, CHECKOUT, HALFBYTE, Work, run_halfbyte
+from benchmarks.peer import build_programs, fetch_source
+from benchmarks.programs import CACHE, CHECKOUT, HALFBYTE, SMOL_360M, Work, four_bits, run_halfbyte
 from halfbyte.loaders.random_weights import shape_spec
 from halfbyte.loaders.sources.locate import find_model
 
 NEW_TOKENS = 128
+CASES = ("http", "launch", "gguf")
 
 
 @contextmanager
 def server(model: Path, threads: int, *flags: str) -> Iterator[tuple[httpx.Client, psutil.Process]]:
     """With the page, as users run it."""
-    command = [
-        *HALFBYTE,
-        "--model",
-        model,
-        "--gptq-bits",
-        4,
-        "--threads",
-        threads,
-        "--listen-port",
-        0,
-        *flags,
-    ]
+    command = [*HALFBYTE, "--model", model, *four_bits(model), "--threads", threads, "--port", 0, *flags]
     with subprocess.Popen(
         list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
     ) as process:
@@ -86,13 +77,22 @@ def launch(model: Path, threads: int, rounds: int) -> tuple[float, int]:
     return median(seconds), max(peaks)
 
 
+def report_7b(kind: str, model: Path, threads: int, rounds: int) -> None:
+    seconds, peak = launch(model, threads, rounds)
+    size = sum(file.stat().st_size for file in (model.iterdir() if model.is_dir() else [model]))
+    rest = peak - size - 96 * shape_spec("llama-7b").kv_bytes_per_token
+    print(f"| launch-7b-{kind} | {seconds:.1f} s |")
+    print(f"| memory-7b-{kind} | {peak / 1e9:.2f} GB: the file, the KV in use and {rest / 1e9:.2f} GB |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=("http", "launch"), default=["http", "launch"])
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--llama-cpp", type=Path, help="its source folder; by default it is fetched")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--model-dir", type=Path, default=CHECKOUT / "models")
-    parser.add_argument("--cache", type=Path, default=CACHE, help="for a 4 GB file")
+    parser.add_argument("--cache", type=Path, default=CACHE, help="for two 4 GB files")
     args = parser.parse_args()
     small = find_model(SMOL_360M, args.model_dir)
     print("| Case | Result |\n|---|---|")
@@ -100,13 +100,11 @@ def main() -> None:
         print(f"| http-360m | {compare_http(small, args.threads, args.rounds)} |", flush=True)
     if "launch" in args.cases:
         print(f"| launch-360m | {launch(small, args.threads, args.rounds)[0]:.1f} s |", flush=True)
-        large = write_llama_gptq("llama-7b", args.cache)
-        seconds, peak = launch(large, args.threads, args.rounds)
-        size = sum(file.stat().st_size for file in large.iterdir())
-        kv = 96 * shape_spec("llama-7b").kv_bytes_per_token
-        print(f"| launch-7b | {seconds:.1f} s |")
-        rest = peak - size - kv
-        print(f"| memory-7b | {peak / 1e9:.2f} GB: the file, the KV in use and {rest / 1e9:.2f} GB |")
+        report_7b("gptq", write_llama_gptq("llama-7b", args.cache), args.threads, args.rounds)
+    if "gguf" in args.cases:
+        source = args.llama_cpp or fetch_source(args.cache)
+        large = gguf_file("llama-7b", "Q4_K_M", source, build_programs(source, "native"), args.cache)
+        report_7b("gguf", large, args.threads, args.rounds)
 
 
 if __name__ == "__main__":

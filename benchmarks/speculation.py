@@ -4,8 +4,7 @@ import argparse
 from pathlib import Path
 from statistics import median
 
-from benchmarks.against_llama_cpp import SMOL_360M
-from benchmarks.programs import CHECKOUT
+from benchmarks.programs import CHECKOUT, SMOL_360M
 from halfbyte.modules.engine.core import Engine
 from halfbyte.modules.engine.events import Delta, Finished
 from halfbyte.modules.engine.request import Chat, Message, Request, Sampling

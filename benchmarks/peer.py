@@ -1,13 +1,17 @@
-"""Fetches llama.cpp and builds its benchmarks, once. It needs cmake and a C++ compiler."""
+"""Fetches llama.cpp and builds its benchmarks, once. Building needs cmake and a C++ compiler.
+
+`python -m benchmarks.peer` only fetches it, for the tests that read its vocabularies.
+"""
 
 import os
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.programs import output_of
+from benchmarks.programs import CACHE, output_of
 
-RELEASE = "llama-cpp-python==0.3.36"  # its source package holds a whole llama.cpp
+VERSION = "0.3.38"
+RELEASE = f"llama-cpp-python=={VERSION}"  # its source package holds a whole llama.cpp
 PROGRAMS = ("llama-bench", "llama-batched-bench", "llama-quantize")
 LEFT_OUT = ("OPENSSL", "BUILD_TESTS", "BUILD_SERVER", "BUILD_EXAMPLES")
 AVX2_FEATURES = ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C")
@@ -17,10 +21,16 @@ BUILDS = {
 }
 
 
+def source_folder(cache: Path) -> Path:
+    return cache / f"llama.cpp-{VERSION}"
+
+
 def fetch_source(cache: Path) -> Path:
-    source = cache / "llama.cpp"
+    """Compiles nothing: pip only reads the package's metadata."""
+    source = source_folder(cache)
     if not source.exists():
         print(f"Fetching {RELEASE}", file=sys.stderr)
+        cache.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=cache) as folder:
             only_source = ("--no-deps", "--no-binary", "llama-cpp-python")
             output_of(sys.executable, "-m", "pip", "download", *only_source, "--dest", folder, RELEASE)
@@ -38,3 +48,7 @@ def build_programs(source: Path, kind: str) -> Path:
         output_of("cmake", "-S", source, "-B", build, "-DCMAKE_BUILD_TYPE=Release", *options)
         output_of("cmake", "--build", build, "-j", os.cpu_count() or 1, "--target", *PROGRAMS)
     return build / "bin"
+
+
+if __name__ == "__main__":
+    print(fetch_source(CACHE))

@@ -46,6 +46,10 @@ class Source(ABC):
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.tokenizer_folder, self.config)
 
+    def sampling_defaults(self) -> dict[str, float]:
+        """Sampler settings, by a request's names, for the requests that leave them unset."""
+        return {}
+
     def save_tokenizer(self, folder: Path) -> None:
         """Writes the tokenizer and the generation config into a new model folder."""
         self._copy_tokenizer(folder)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import tokenizers
@@ -31,15 +32,21 @@ class Tokenizer:
         adds_bos: bool,
         eos_ids: Iterable[int],
         chat_template: str | None,
+        named_templates: Mapping[str, str] = MappingProxyType({}),
+        twins: Mapping[int, int | None] = MappingProxyType({}),
     ) -> None:
+        """`twins` maps a token that is only a stand-in in the backend to the one that it reads as, if any."""
         self.backend = backend
         self.named_tokens = dict(named_tokens)  # such as {"bos_token": "<s>"}
         self.bos_id: int | None = backend.token_to_id(named_tokens.get("bos_token", ""))
         self.adds_bos = adds_bos and self.bos_id is not None  # a model may name a BOS and not use it
         self.eos_ids = frozenset(eos_ids)
         self.chat_template = chat_template
+        self.named_templates = dict(named_templates)  # such as {"tool_use": ...}
+        self._twins = dict(twins)
         added = backend.get_added_tokens_decoder()
-        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        special = {token_id for token_id, token in added.items() if token.special}
+        self.special_ids = frozenset(each for each in special if twins.get(each, each) in special)
         self._added = {token_id: token.content for token_id, token in added.items()}
 
         decoder = backend.decoder.__getstate__().decode() if backend.decoder else ""
@@ -74,6 +81,8 @@ class Tokenizer:
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text. An id that the tokenizer lacks adds nothing."""
+        if token_id in self._twins:
+            return b"" if (twin := self._twins[token_id]) is None else self.token_bytes(twin)
         piece = self._added.get(token_id) or (0 <= token_id < 2**32 and self.backend.id_to_token(token_id))
         if not piece:
             return b""
@@ -84,6 +93,13 @@ class Tokenizer:
         if self._has_byte_tokens and (byte := BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         return piece.replace(SPACE, " ").encode()
+
+    def template_for(self, *, tools: bool) -> str | None:
+        """The model's chat template. Some have another for a chat that offers tools."""
+        return self.named_templates.get("tool_use", self.chat_template) if tools else self.chat_template
+
+    def replace_template(self, template: str) -> None:
+        self.chat_template, self.named_templates = template, {}
 
     def render_chat(
         self,

@@ -134,6 +134,7 @@ class GenerationFields(SamplerNumbers):
         settings: Json = {
             "max_tokens": self.max_tokens,
             "sampling": self._sampling(preset),
+            "unset_samplers": self._unset_samplers(preset),
             "stop": tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop)),
             "stop_token_ids": tuple(self.stop_token_ids),
             "ignore_eos": self.ignore_eos,
@@ -169,6 +170,10 @@ class GenerationFields(SamplerNumbers):
             banned_tokens=tuple(_json_list(self.custom_token_bans, int, "custom_token_bans")),
             dry_sequence_breakers=tuple(_json_list(self.dry_sequence_breakers, str, "dry_sequence_breakers")),
         )
+
+    def _unset_samplers(self, preset: Mapping[str, float] | None) -> frozenset[str]:
+        given = self.model_fields_set | (set() if self.do_sample else {"temperature"})
+        return frozenset(SAMPLING_RANGES.keys() - (given if preset is None else preset))
 
     def _grammar(self) -> Grammar | None:
         if self.json_schema and self.grammar.strip():

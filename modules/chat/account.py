@@ -1,7 +1,7 @@
 """A user's account: their chats, settings, notebook and recent speeds."""
 
 import dataclasses
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,10 +29,14 @@ class Speed:
 class Account:
     """One user's history and settings, and the requests that those settings make."""
 
-    def __init__(self, history: History, defaults: Preferences, presets: Presets) -> None:
+    def __init__(
+        self, history: History, defaults: Preferences, presets: Presets, model_sampling: Mapping[str, float]
+    ) -> None:
+        """`model_sampling` is the sampling defaults of the model that is loaded."""
         self.history = history
         self._defaults = defaults
         self._presets = presets
+        self._model_sampling = model_sampling
 
     @property
     def preferences(self) -> Preferences:
@@ -84,17 +88,23 @@ class Account:
 
     @property
     def sampler_values(self) -> Values:
-        return {**NEUTRAL, **self.preset[1], **self.preferences.sampling}
+        """What the sliders show."""
+        return {**NEUTRAL, **self._model_sampling, **self._chosen_values}
+
+    @property
+    def _chosen_values(self) -> Values:
+        return {**self.preset[1], **self.preferences.sampling}
 
     def request(self, prompt: str | Chat, **changes: Any) -> Request:
         """A request with this user's settings."""
-        preferences = self.preferences
+        preferences, chosen = self.preferences, self._chosen_values
         request = Request(
             prompt,
             max_tokens=preferences.max_new_tokens or None,
-            sampling=to_sampling(self.sampler_values, None if preferences.seed < 0 else preferences.seed),
+            sampling=to_sampling(chosen, None if preferences.seed < 0 else preferences.seed),
             stop=tuple(preferences.stopping_strings),
             context_limit=preferences.truncation_length or None,
+            unset_samplers=frozenset(NEUTRAL.keys() - chosen),
         )
         return dataclasses.replace(request, **changes)
 

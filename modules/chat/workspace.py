@@ -44,7 +44,8 @@ class Workspace:
             logger.warning("Settings that cannot be followed: %s", ", ".join(missing))
 
     def account(self, owner: str) -> Account:
-        return Account(History(self._database, owner), self._defaults, self.presets)
+        model_sampling = info.sampling_defaults if (info := self.engine.info) else {}
+        return Account(History(self._database, owner), self._defaults, self.presets, model_sampling)
 
     async def close(self) -> None:
         await self.conversations.close()

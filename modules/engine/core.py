@@ -7,6 +7,7 @@ while engine.busy:
 """
 
 import logging
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from halfbyte.kernels.batch import PAGE_TOKENS, Span, pages_for
@@ -55,6 +56,7 @@ class Engine:
         reuse_prefixes: bool = True,
         speculate: int = 0,
         draft: "Runner | None" = None,
+        sampling_defaults: Mapping[str, float] | None = None,
     ) -> None:
         limits = runner.limits
         self.context_size = min(limits.max_positions, limits.pages * PAGE_TOKENS)
@@ -68,6 +70,7 @@ class Engine:
         self._runner = runner
         self._tokenizer = tokenizer
         self._name = name
+        self._sampling_defaults = sampling_defaults or {}
         self._scheduler = Scheduler(
             self.pool, limits.max_rows, runner.profile.prefill_rows_beside_decode, reuse_prefixes
         )
@@ -92,6 +95,7 @@ class Engine:
 
     def prepare(self, request_id: int, request: Request) -> Generation:
         """The slow half of `submit`: the template, the tokenizer and the grammar."""
+        request = request.with_defaults(self._sampling_defaults)
         context_size = self._context_for(request)
         prompt = prepare(request, self._tokenizer, self._vocab_size, context_size)
         logger.debug("Prompt: %r", prompt.tokens if prompt.text is None else prompt.text)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from halfbyte.modules.engine.errors import RequestError
@@ -139,6 +139,7 @@ class Request:
     truncate: bool = False  # a text or token ids lose their start to fit the context
     context_limit: int | None = None  # a context shorter than the model's
     score_after_sampling: bool = False  # the reply's logprobs are those that it was drawn with
+    unset_samplers: frozenset[str] = frozenset()  # the fields of `sampling` that are left to the model
 
     def __post_init__(self) -> None:
         if isinstance(self.prompt, str):
@@ -149,6 +150,11 @@ class Request:
         if self.context_limit is not None:
             require_between("truncation_length", self.context_limit, 1, LARGE)
         _require_short_strings(self.stop, "stop")
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Request":
+        """With a model's sampler values for those left to it. Only the engine knows which model runs it."""
+        values = {name: value for name, value in defaults.items() if name in self.unset_samplers}
+        return replace(self, sampling=replace(self.sampling, **values)) if values else self
 
 
 def require_between(param: str, value: float, lowest: float, highest: float) -> None:

@@ -33,6 +33,7 @@ BUILT_IN: Mapping[str, Values] = {
     "Creative": {"temperature": 1.0, "min_p": 0.05, "dry_multiplier": 0.8},
     "Precise": {"temperature": 0.2, "top_p": 0.9},
     "Deterministic": {"temperature": 0.0},
+    "Model defaults": {},
 }
 ALIASES = {
     "temp": "temperature",

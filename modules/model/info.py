@@ -1,6 +1,7 @@
 """What a loaded model is. It imports no torch and can be pickled, so it crosses between processes."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 
@@ -16,6 +17,7 @@ class ModelInfo:
     context_size: int
     vocab_size: int
     weight_bytes: int  # what one step reads
+    sampling_defaults: Mapping[str, float] = field(default_factory=dict)  # for what a request leaves unset
 
     @property
     def summary(self) -> str:

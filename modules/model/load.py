@@ -54,7 +54,8 @@ def load_model(
     spec, name = checkpoint.spec, checkpoint.name
     context_size = choose_context(spec, plan.context_size, checkpoint.steady_positions)
     tokenizer = _tokenizer(checkpoint, plan.tokenizer, plan.model_dirs)
-    tokenizer.chat_template = plan.chat_template or tokenizer.chat_template
+    if plan.chat_template:
+        tokenizer.replace_template(plan.chat_template)
     if rounding:
         logger.info(
             "%s has no %d-bit file, so it is quantized while loading (round-to-nearest, %s); "
@@ -75,6 +76,7 @@ def load_model(
         context_size=context_size,
         vocab_size=spec.vocab_size,
         weight_bytes=runner.weight_bytes,
+        sampling_defaults=checkpoint.source.sampling_defaults(),
     )
     seconds = time.perf_counter() - started
     logger.info(

@@ -43,6 +43,23 @@ def test_a_bad_change_alters_nothing_and_a_preset_resets_the_sliders(account):
     assert account.preferences == Preferences()
 
 
+def test_the_models_defaults_fill_what_the_preset_and_the_user_leave_out(engine, workspace):
+    engine.info.sampling_defaults = defaults = {"temperature": 0.6, "top_k": 20, "min_p": 0.1}
+    account = workspace.account("ann")
+
+    def values():
+        sampling = account.request("hi").with_defaults(defaults).sampling
+        assert all(getattr(sampling, name) == shown for name, shown in account.sampler_values.items())
+        return sampling.temperature, sampling.top_k, sampling.min_p
+
+    assert values() == (0.7, 40, 0.1)
+    account.change({"preset": "Model defaults"})
+    assert values() == (0.6, 20, 0.1)
+    account.change({"top_k": 0})
+    assert values() == (0.6, 0, 0.1)
+    assert account.request("hi").with_defaults({}).sampling.temperature == 1  # another model may run it
+
+
 @pytest.mark.parametrize(
     "change",
     [

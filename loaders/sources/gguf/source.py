@@ -15,7 +15,7 @@ from halfbyte.loaders.sources.gguf.store import GgufStore
 from halfbyte.loaders.sources.gguf.stored import StoredTensors
 from halfbyte.loaders.sources.source import Source
 from halfbyte.loaders.tensors import TensorStore
-from halfbyte.loaders.tokenizer.gguf import gguf_tokenizer, save_gguf_tokenizer
+from halfbyte.loaders.tokenizer.gguf import gguf_sampling_defaults, gguf_tokenizer, save_gguf_tokenizer
 from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
 
 COMPANIONS = {
@@ -74,6 +74,9 @@ class GgufSource(Source):
         if self._uses_own_tokenizer:
             return gguf_tokenizer(self._metadata, self.path, self._rows)
         return super().tokenizer()
+
+    def sampling_defaults(self) -> dict[str, float]:
+        return gguf_sampling_defaults(self._metadata, self.path)
 
     def save_tokenizer(self, folder: Path) -> None:
         if self._uses_own_tokenizer:

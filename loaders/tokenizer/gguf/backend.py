@@ -2,13 +2,14 @@
 
 import logging
 import reprlib
+from functools import partial
 
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
 from halfbyte.loaders.tokenizer.gguf.fields import Fields
 from halfbyte.loaders.tokenizer.gguf.rules import Rule
-from halfbyte.loaders.tokenizer.gguf.tokens import Tokens, TokenType
+from halfbyte.loaders.tokenizer.gguf.tokens import HIDDEN, WHOLE, Tokens
 from halfbyte.loaders.tokenizer.vocabulary import SPACE
 
 logger = logging.getLogger(__name__)
@@ -36,11 +37,9 @@ def sentencepiece_backend(fields: Fields, tokens: Tokens) -> tokenizers.Tokenize
 
 
 def bpe_backend(fields: Fields, tokens: Tokens, rule: Rule) -> tokenizers.Tokenizer:
-    merges = _listed_merges(fields, tokens)
-    model = models.BPE(
-        tokens.ids, merges, ignore_merges=rule.ignore_merges, byte_fallback=not rule.byte_level
-    )
-    backend = tokenizers.Tokenizer(model)
+    if fields.text("metaspace.prepend_scheme") not in ("", "never"):
+        raise fields.unsupported("rule for a leading space", "metaspace.prepend_scheme")
+    backend = tokenizers.Tokenizer(_listed_bpe(fields, tokens, rule))
     steps: list[normalizers.Normalizer] = (
         [normalizers.NFC()] if fields.flag("normalizer.nfc", rule.nfc) else []
     )
@@ -68,33 +67,43 @@ def _plain_decoder(prefixed: bool) -> decoders.Decoder:
 def _merges_from_scores(fields: Fields, tokens: Tokens) -> list[tuple[str, str]]:
     """SentencePiece joins whichever neighbours make the best-scored piece, so every cut of one is a merge.
 
-    Among equal scores it takes the leftmost pair, which ranks cannot say. Real ties are among runs of one
-    character, where ranking the longest first comes to the same. Some converters write one score for all
+    Among equal scores it takes the leftmost pair, which ranks cannot say. Real ties are among runs of
+    spaces, where ranking the longest first comes to the same. Some converters write one score for all
     tokens, and then the ids still have the order of the scores that were lost.
     """
     texts = tokens.texts
     scores = fields.numbers("scores", len(texts), 0)
     if (longest := max(map(len, texts))) > MAX_PIECE_LENGTH:
         raise fields.fault(f"a token has {longest} characters, and the limit is {MAX_PIECE_LENGTH}")
-    ranked = sorted(
-        (-score, bool(not text.strip(SPACE)), 0 if text.strip(SPACE) else -len(text), token_id)
-        for token_id, (text, score) in enumerate(zip(texts, scores, strict=True))
-    )
+    blanks = [token_id for token_id, text in enumerate(texts) if not text.strip(SPACE)]
+    ranked = [token_id for token_id, text in enumerate(texts) if text.strip(SPACE)]
+    ranked += sorted(blanks, key=lambda token_id: -len(texts[token_id]))
+    ranked.sort(key=scores.__getitem__, reverse=True)  # which keeps that order among equals
     ids = tokens.ids
     return [
         (left, right)
-        for text in (texts[rank[-1]] for rank in ranked)
+        for text in map(texts.__getitem__, ranked)
         for cut in range(len(text) - 1, 0, -1)
         if (right := text[cut:]) in ids and (left := text[:cut]) in ids
     ]
 
 
-def _listed_merges(fields: Fields, tokens: Tokens) -> list[tuple[str, str]]:
-    """The file's merges, best first. One that is listed twice keeps its better rank."""
+def _listed_bpe(fields: Fields, tokens: Tokens, rule: Rule) -> models.BPE:
+    build = partial(
+        models.BPE, tokens.ids, ignore_merges=rule.ignore_merges, byte_fallback=not rule.byte_level
+    )
+    listed = fields.strings("merges")
+    try:
+        return build([tuple(merge.split(" ")) for merge in listed])  # type: ignore[misc]
+    except Exception:  # tokenizers raises plain ones. Checking each merge first would take as long again
+        return build(_usable_merges(fields, tokens, listed))
+
+
+def _usable_merges(fields: Fields, tokens: Tokens, listed: list[str]) -> list[tuple[str, str]]:
+    """The merges of tokens that exist. Text can be spelled without a few, so only many are a fault."""
     ids, merges, strays = tokens.ids, [], []
-    listed = dict.fromkeys(fields.strings("merges"))
     for merge in listed:
-        cut = merge.find(" ", 1)
+        cut = merge.find(" ", 1)  # a token may be a space
         left, right = merge[:cut], merge[cut + 1 :]
         if cut < 0 or not right:
             raise fields.fault(f"the merge {reprlib.repr(merge)} is not two tokens with a space between")
@@ -114,20 +123,21 @@ def _listed_merges(fields: Fields, tokens: Tokens) -> list[tuple[str, str]]:
 
 
 def _add_whole_tokens(backend: tokenizers.Tokenizer, fields: Fields, tokens: Tokens) -> None:
-    """Has control and user-defined tokens matched in the raw text, before it is split."""
+    """Has control and user-defined tokens matched in the raw text, before it is split.
+
+    Stand-ins are special, so that no grammar takes one for the text that it is spelled with.
+    """
     name = fields.under("general.").text("name").lower()
     eats_space = "phi-3" in name or "phi3" in name  # which a file has no key for
-    hidden, shown = (TokenType.UNKNOWN, TokenType.CONTROL), TokenType.USER_DEFINED
-    whole = {*hidden, shown}
     backend.add_tokens(
         [
             AddedToken(
                 tokens.texts[token_id],
-                special=kind != shown or token_id in tokens.replaced,
+                special=kind in HIDDEN or token_id in tokens.twins,
                 rstrip=eats_space and tokens.texts[token_id] not in PHI3_KEEPS_SPACE_AFTER,
                 normalized=False,
             )
             for token_id, kind in enumerate(tokens.types)
-            if kind in whole or token_id in tokens.replaced
+            if kind in WHOLE or token_id in tokens.twins
         ]
     )

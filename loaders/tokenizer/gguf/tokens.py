@@ -1,11 +1,11 @@
 """A GGUF's list of tokens: their spellings, their types, and which of them start and end a text."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from halfbyte.loaders.tokenizer.gguf.fields import Fields
-from halfbyte.loaders.tokenizer.tokenizer import SURROGATE
 
 
 class TokenType(IntEnum):
@@ -17,6 +17,9 @@ class TokenType(IntEnum):
     BYTE = 6
 
 
+HIDDEN = frozenset({TokenType.UNKNOWN, TokenType.CONTROL})
+WHOLE = HIDDEN | {TokenType.USER_DEFINED}
+
 # Hugging Face's name for a token: the file's name for it, and its id in a SentencePiece file that is silent.
 NAMED = {
     "bos_token": ("bos", 1),
@@ -25,7 +28,7 @@ NAMED = {
     "pad_token": ("padding", None),
 }
 STOP_KEYS = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
-# A file has no list of stop tokens, so they are known by their spelling, whatever type it gives them.
+# Most files have no list of stop tokens, so they are known by their spelling, whatever type it gives them.
 STOPS = (
     *("<|im_end|>", "<|ifm|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<|endoftext|>"),
     *("<|end_of_text|>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<eos>", "<end_of_utterance>"),
@@ -36,19 +39,25 @@ STOPS = (
 )
 # These are ordinary text in some vocabularies: Qwen and Gemma write HTML with the first.
 STOPS_IF_CONTROL = ("</s>", "<PAD>", "[PAD]", "<REPO>")
+MARKER = re.compile(r"<.+>|\[.+\]")
 # In a vocabulary with either pair, <|end|> parts the messages of one reply.
 HARMONY_ENDS = (("<|return|>", "<|call|>"), ("<|flush|>", "<|calls|>"))
 
 
 @dataclass(frozen=True, slots=True)
 class Tokens:
-    texts: list[str]  # by id; each is unique, and is valid Unicode
+    texts: list[str]  # by id; each is unique
     types: list[int]
     ids: dict[str, int]
     named: dict[str, int]  # such as {"bos_token": 1}
     stops: frozenset[int]
-    # What the file spells for each token that has a stand-in in `texts`: it can be written, but never read.
-    replaced: dict[int, str]
+    twins: dict[int, int | None]  # for a token with a stand-in in `texts`: the one that it repeats, if any
+
+    def with_controls(self, texts: Iterable[str], stop: str) -> "Tokens":
+        types = self.types.copy()
+        for text in texts:
+            types[self.ids[text]] = TokenType.CONTROL
+        return replace(self, types=types, stops=self.stops | {self.ids[stop]})
 
 
 def read_tokens(fields: Fields, rows: int | None, *, sentencepiece: bool) -> Tokens:
@@ -64,6 +73,7 @@ def read_tokens(fields: Fields, rows: int | None, *, sentencepiece: bool) -> Tok
         if token_id is not None:
             named[name] = token_id
     stated = [named.get("eos_token"), *(fields.token_id(f"{key}_token_id", listed) for key in STOP_KEYS)]
+    stated += fields.token_ids("eos_token_ids", listed)  # Ollama's
 
     count = listed if rows is None else min(listed, rows)
     in_use = {*named.values(), *stated}
@@ -71,40 +81,47 @@ def read_tokens(fields: Fields, rows: int | None, *, sentencepiece: bool) -> Tok
         count -= 1
     if not count:
         raise fields.fault("its vocabulary has no tokens")
-    del texts[count:], types[count:]
+    texts, types = texts[:count], types[:count]
     named = {name: token_id for name, token_id in named.items() if token_id < count}
 
-    ids, replaced = _index(texts, named)
+    ids, twins = _index(texts, types, named.values())
     spelled = _stops_by_spelling(ids, types)
-    for token_id in spelled:
+    # A file with no types still means <s> as one token. But some name a comma as their BOS, for want of one.
+    ends = (named[name] for name in ("bos_token", "eos_token") if name in named)
+    for token_id in spelled | {token_id for token_id in ends if MARKER.fullmatch(texts[token_id])}:
         types[token_id] = TokenType.CONTROL
     stops = spelled | {token_id for token_id in stated if token_id is not None and token_id < count}
     if any(all(text in ids for text in pair) for pair in HARMONY_ENDS):
         stops -= {ids.get("<|end|>")}
-    return Tokens(texts, types, ids, named, frozenset(stops), replaced)
+    return Tokens(texts, types, ids, named, frozenset(stops), twins)
 
 
-def _index(texts: list[str], named: Mapping[str, int]) -> tuple[dict[str, int], dict[int, str]]:
-    """Each token's id. An empty, repeated or non-UTF-8 token gets a stand-in, in `texts` too."""
-    ids = {text: token_id for token_id, text in enumerate(texts)}
-    ids.update({texts[token_id]: token_id for token_id in named.values()})
-    if len(ids) == len(texts) and "" not in ids and not SURROGATE.search("".join(texts)):
+def _index(
+    texts: list[str], types: list[int], named: Collection[int]
+) -> tuple[dict[str, int], dict[int, int | None]]:
+    """The ids and the twins. An empty or repeated token gets a stand-in, in `texts` too.
+
+    Of a repeat, the one that the file names keeps its spelling, or else one that is matched whole, or else
+    the first. Tokens that were not UTF-8 often repeat, since their bytes were read as U+FFFD.
+    """
+    ids = dict(zip(texts, range(len(texts)), strict=True))
+    if len(ids) == len(texts) and "" not in ids:
         return ids, {}
-    replaced = {
-        token_id: text
-        for token_id, text in enumerate(texts)
-        if not text or ids[text] != token_id or SURROGATE.search(text)
-    }
-    for token_id in replaced:
-        stand_in = f"<|unspelled_{token_id}|>"
+    by_claim = sorted(range(len(texts)), key=lambda each: (each in named, types[each] in WHOLE, -each))
+    ids = {texts[token_id]: token_id for token_id in by_claim if texts[token_id]}
+    twins = {token_id: ids.get(text) for token_id, text in enumerate(texts) if ids.get(text) != token_id}
+    for token_id in twins:
+        stand_in = f"<|spare_{token_id}|>"
         while stand_in in ids:
             stand_in = f"<{stand_in}>"
-        texts[token_id] = stand_in
-    return {text: token_id for token_id, text in enumerate(texts)}, replaced
+        texts[token_id], ids[stand_in] = stand_in, token_id
+    return ids, twins
 
 
 def _stops_by_spelling(ids: Mapping[str, int], types: list[int]) -> set[int]:
     controls = (ids[text] for text in STOPS_IF_CONTROL if text in ids)
-    return {ids[text] for text in STOPS if text in ids} | {
-        token_id for token_id in controls if types[token_id] == TokenType.CONTROL
-    }
+    stops = {ids[text] for text in STOPS if text in ids}
+    stops.update(token_id for token_id in controls if types[token_id] == TokenType.CONTROL)
+    if ids.get("</s>") == 2:  # where SentencePiece keeps it; Phi-3 calls it user-defined
+        stops.add(2)
+    return stops

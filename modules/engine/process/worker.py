@@ -116,8 +116,15 @@ def _load(options: LoadOptions, channel: Channel) -> Engine:
         torch.set_num_threads(1)  # the native kernels have their own threads
     guessing = draft.runner if draft and suits(draft, model) else None
     engine = Engine(
-        model.runner, model.tokenizer, name=model.info.name, speculate=plan.speculate, draft=guessing
+        model.runner,
+        model.tokenizer,
+        name=model.info.name,
+        speculate=plan.speculate,
+        draft=guessing,
+        sampling_defaults=model.info.sampling_defaults,
     )
+    if defaults := model.info.sampling_defaults:
+        logger.info("The model's sampling defaults: %s", ", ".join(f"{k} {v}" for k, v in defaults.items()))
     pages = engine.pool.pages
     logger.info("KV budget: %d tokens, %d MiB", pages * PAGE_TOKENS, pages * engine.page_bytes >> 20)
     gc.collect()

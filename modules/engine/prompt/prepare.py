@@ -100,7 +100,7 @@ def _newest_turns(chat: Chat, tokenizer: "Tokenizer", budget: int) -> Prompt:
 
 def _render(chat: Chat, messages: Sequence[Message], tokenizer: "Tokenizer") -> Prompt:
     dropped = len(chat.messages) - len(messages)
-    template = chat.template or tokenizer.chat_template
+    template = chat.template or tokenizer.template_for(tools=bool(chat.tools))
     if template is None or chat.transcript:
         text = transcript(chat, messages)
         stop = (f"\n{chat.user_name}:", f"\n{chat.assistant_name}:")

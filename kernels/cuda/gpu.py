@@ -42,6 +42,7 @@ class Launch:
     threads: int
     shared_bytes: int
     arguments: Sequence[Argument]
+    most_shared_bytes: int = 0  # of any launch of this kernel, if they differ and may pass the default
 
 
 def load_cupy() -> ModuleType:
@@ -140,8 +141,8 @@ class Gpu:
         kernel = self._kernels.get((launch.variant, launch.kernel))
         if kernel is None:
             kernel = self._cupy.RawKernel(launch.variant.source(), launch.kernel, COMPILER_OPTIONS)
-            if launch.shared_bytes > DEFAULT_SHARED_BYTES:  # such kernels always ask for the same amount
-                kernel.max_dynamic_shared_size_bytes = launch.shared_bytes
+            if (most := max(launch.shared_bytes, launch.most_shared_bytes)) > DEFAULT_SHARED_BYTES:
+                kernel.max_dynamic_shared_size_bytes = most
             self._kernels[launch.variant, launch.kernel] = kernel
         kernel(launch.grid, (launch.threads,), scalars, shared_mem=launch.shared_bytes)
 

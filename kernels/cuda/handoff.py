@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from halfbyte.kernels.cuda.attention import CudaAttention
 from halfbyte.kernels.cuda.linear import Handoff, Product
-from halfbyte.kernels.cuda.matrices import QuantizedMatrix, dequantized_pieces
+from halfbyte.kernels.cuda.matrices import TiledMatrix, dequantized_pieces
 from halfbyte.kernels.cuda.rows import CudaKeepOutputRows, CudaLookup, CudaNormalize
 from halfbyte.kernels.cuda.variants import TILE
 from halfbyte.kernels.cuda.workspace import Destination, Moments, Workspace
@@ -30,6 +30,7 @@ def link(ops: Iterable[CudaOp], workspace: Workspace) -> None:
     """`ops` follow each other with no callback between them."""
     makers: dict[Buffer, tuple[Handoff | CudaAttention, Measure]] = {}  # that have no reader yet
     measures: dict[Buffer, Measure] = {}
+    linears: dict[Product | None, _Linear] = {}
     for op in ops:
         if isinstance(op, CudaKeepOutputRows):  # a decode step keeps every row
             continue
@@ -38,15 +39,19 @@ def link(ops: Iterable[CudaOp], workspace: Workspace) -> None:
         if isinstance(op, CudaAttention):
             makers[op.out] = op, op.measure_output
         elif isinstance(op, Product):
-            linear = _Linear(op, workspace)
+            linear = linears[op] = _Linear(op, workspace, linears.get(op.leader))
             maker, measure = makers.get(op.x, (None, None))
+            if linear.leader:
+                if linear.leader.product.handoff.source is not None:
+                    linear.receive(linear.leader.measure_input)
             # Attention applies no norm's weight.
-            if maker and measure and linear.quantized and (isinstance(maker, Handoff) or op.norm is None):
+            elif maker and measure and linear.quantized and (isinstance(maker, Handoff) or op.norm is None):
                 maker.destination = linear.receive(measure)
                 del makers[op.x]
             else:
                 measures[op.x] = linear.measure_input
-            if linear.quantized and op.writes_all and (op.combine == Combine.STORE or previous):
+            writes_rows = op.writes_all and (op.combine == Combine.STORE or previous)
+            if linear.quantized and (writes_rows or linear.gate):
                 measures[op.out] = partial(linear.measure_output, previous)
                 makers[op.out] = op.handoff, measures[op.out]
 
@@ -57,16 +62,22 @@ class _Linear:
 
     product: Product
     workspace: Workspace
+    leader: "_Linear | None"
+
+    @property
+    def gate(self) -> "_Linear | None":
+        """The product whose results this one multiplies, if both read the same input."""
+        return self.leader if self.product.combine == Combine.MULTIPLY else None
 
     @property
     def quantized(self) -> bool:
-        return isinstance(self.product.matrix, QuantizedMatrix)
+        return isinstance(self.product.matrix, TiledMatrix)
 
     def receive(self, measure: Measure) -> Destination:
         """Makes the product take its input ready-made, and says how it wants it."""
         product, handoff, norm = self.product, self.product.handoff, self.product.norm
         matrix, centered = product.matrix, norm is not None and norm.centered
-        assert isinstance(matrix, QuantizedMatrix)
+        assert isinstance(matrix, TiledMatrix)
         handoff.source = self.workspace.handed(product.x, matrix.shape[1], matrix.padding)
         handoff.input = measure(centered)
         weights = None
@@ -83,7 +94,7 @@ class _Linear:
         """The input's moments. Unless they came with it, `prepare` writes them, about its norm's mean."""
         handoff = self.product.handoff
         if handoff.input.values is None:
-            handoff.input = self.workspace.moments(1)
+            handoff.input = self.leader.measure_input() if self.leader else self.workspace.moments(1)
         return handoff.input
 
     def measure_output(self, previous: Measure | None, centered: bool) -> Moments:
@@ -105,6 +116,9 @@ class _Linear:
         if product.gated:
             pairs = torch.stack([lengths, bias.abs()], 1).view(-1, 4).amax(0)
             return torch.cat([pairs, zero[None]])
+        if self.gate:
+            factors = (self.gate._weighed[0], self.gate._bias.abs(), lengths, bias.abs())
+            return torch.stack([*(factor.max() for factor in factors), zero])
         mean = zero if product.activated else bias[: product.out.width].mean()
         return torch.stack([lengths.max(), bias.abs().max(), zero, one, mean])
 
@@ -119,7 +133,7 @@ class _Linear:
         """For each output: the length and the sum of its weights times the norm's, and of the norm's bias."""
         product, norm = self.product, self.product.norm
         matrix, gpu = product.matrix, self.workspace.gpu
-        assert isinstance(matrix, QuantizedMatrix)
+        assert isinstance(matrix, TiledMatrix)
 
         def in_order(values: Tensor) -> Tensor:
             padded = functional.pad(values, (0, matrix.shape[1] - len(values) + 1))  # so that -1 finds a zero
@@ -133,4 +147,5 @@ class _Linear:
             shifts = weight.new_zeros(len(halves)) if bias is None else (halves * bias).sum(1)
             weighed = halves * weight
             pieces.append(torch.stack([weighed.norm(dim=1) * gain, weighed.sum(1) * gain, shifts]))
-        return [row * matrix.gain for row in torch.cat(pieces, 1)]
+        lengths, sums, shifts = torch.cat(pieces, 1) * matrix.gain
+        return [lengths.abs(), sums, shifts]  # a gain may be negative

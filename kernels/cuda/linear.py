@@ -8,10 +8,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from halfbyte.kernels.cuda.gpu import Launch
-from halfbyte.kernels.cuda.matrices import HalfMatrix, QuantizedMatrix, dequantize, join_parts, repack
+from halfbyte.kernels.cuda.matrices import HalfMatrix, TiledMatrix, join_parts
+from halfbyte.kernels.cuda.repacker import Repacker
 from halfbyte.kernels.cuda.rows import ROW_SHARED_BYTES, CudaNorm, norm_arguments, row_threads
 from halfbyte.kernels.cuda.step import Step
 from halfbyte.kernels.cuda.stripes import Division, divide
+from halfbyte.kernels.cuda.tables import TableMatrix
 from halfbyte.kernels.cuda.variants import ROWS, THREADS, TILE, fused_rows
 from halfbyte.kernels.cuda.workspace import Destination, Moments, Workspace, next_arguments
 from halfbyte.kernels.fusing import ACTIVATIONS, Combine, Run, runs_of
@@ -39,18 +41,34 @@ class Handoff:
     destination: Destination = field(default_factory=Destination)
 
 
-def products(op: Linear, workspace: Workspace) -> Iterator["Product"]:
-    return (Product(op, workspace, run) for run in runs_of(op))
+def products(op: Linear, workspace: Workspace, repacker: Repacker) -> Iterator["Product"]:
+    """Matrices with a table all read their input in one order, so neighbours among them share it."""
+    leader = None
+    for run in runs_of(op):
+        matrix = repacker.matrix([part.weight for part in run.parts], run.gated)
+        shares = isinstance(matrix, TableMatrix)
+        product = Product(op, workspace, run, matrix, leader if shares else None)
+        leader = (leader or product) if shares else None
+        yield product
 
 
 class Product:
-    def __init__(self, op: Linear, workspace: Workspace, run: Run) -> None:
+    """With a `leader`, it reads the input that was prepared for that product, or handed to it."""
+
+    def __init__(
+        self,
+        op: Linear,
+        workspace: Workspace,
+        run: Run,
+        matrix: TiledMatrix | HalfMatrix,
+        leader: "Product | None",
+    ) -> None:
         gpu, max_rows = workspace.gpu, workspace.max_rows
         self._gpu, self._workspace, self.max_rows = gpu, workspace, max_rows
         self.x, self.out = op.x, op.out
         self.combine, self.gated, self.activated = run.combine, run.gated, run.activation is not None
         self.writes_all = run.outputs == op.out.width and run.combine != Combine.MULTIPLY
-        self.matrix = repack(gpu, [part.weight for part in run.parts], run.gated)
+        self.matrix, self.leader = matrix, leader
         columns, inputs = self.matrix.shape
         self.most_fused_rows = self._most_block_rows = fused_rows(gpu.card.capability)[-1]
 
@@ -72,7 +90,7 @@ class Product:
         self._dense_columns = min(columns, -(-columns // (pieces * TILE)) * TILE)
         workspace.halves.reserve(max_rows * inputs)
         workspace.sums.reserve(max_rows * self._dense_columns)
-        if isinstance(self.matrix, QuantizedMatrix):
+        if isinstance(self.matrix, TiledMatrix):
             workspace.weights.reserve(self._dense_columns * inputs)
             for size in fused_rows(gpu.card.capability):
                 workspace.sums.reserve(self._division(self.matrix, min(size, max_rows)).partial_floats)
@@ -81,7 +99,7 @@ class Product:
 
     def run(self, step: Step, rows: int) -> None:
         handoff = self.handoff if step.hands_on else self._no_handoff
-        if handoff.source is None:
+        if handoff.source is None and self.leader is None:
             self.prepare(rows, handoff.input.values)
         self.multiply(rows, handoff)
 
@@ -95,14 +113,14 @@ class Product:
         self._gpu.launch(Launch(ROWS, "prepare", (rows, shares), threads, ROW_SHARED_BYTES, arguments))
 
     def multiply(self, rows: int, handoff: Handoff | None = None) -> None:
-        if isinstance(self.matrix, QuantizedMatrix) and rows <= self.most_fused_rows:
+        if isinstance(self.matrix, TiledMatrix) and rows <= self.most_fused_rows:
             self._fused(self.matrix, rows, handoff or self._no_handoff)
         else:
             self._dense(rows)
 
     def measure_most_fused_rows(self) -> int:
         """Doubles the rows until dequantizing for cuBLAS is faster. It overwrites the output."""
-        assert isinstance(self.matrix, QuantizedMatrix)
+        assert isinstance(self.matrix, TiledMatrix)
         best, most = self._most_block_rows, self.max_rows
         while best < most:
             rows = min(2 * best, most)
@@ -112,17 +130,20 @@ class Product:
             best = rows
         return best
 
-    def _division(self, matrix: QuantizedMatrix, rows: int) -> Division:
-        return divide(self._gpu.card, matrix.bits, matrix.tiles, matrix.stages, rows)
+    def _division(self, matrix: TiledMatrix, rows: int) -> Division:
+        return divide(self._gpu.card, matrix.kernel, matrix.tiles, matrix.stages, rows)
 
-    def _fused(self, matrix: QuantizedMatrix, rows: int, handoff: Handoff) -> None:
+    def _fused(self, matrix: TiledMatrix, rows: int, handoff: Handoff) -> None:
         workspace, norm, prepared = self._workspace, self.norm, handoff.source is None
         x, row_scales = (
             (workspace.halves.tensor, workspace.row_scales) if prepared else (handoff.source, None)
         )
         norm_kind = (0, 0.0) if norm is None else (1 + norm.centered, norm.eps)
-        arguments = (  # PRODUCT_PARAMETERS in csrc/tile.cuh
-            *(x, matrix.codes, matrix.groups, matrix.stage_spans),
+        division = self._division(matrix, rows)
+        kernel, grid = division.kernel, (division.row_blocks, division.stripes)
+        arguments = (
+            *(x, *matrix.arguments(), *kernel.settings),
+            # TILE_PARAMETERS in csrc/tile.cuh
             *(rows, matrix.tiles, matrix.stages, workspace.sums.tensor, workspace.tickets),
             *(row_scales, handoff.gain, handoff.input.values, handoff.input.parts, self.x.width, *norm_kind),
             *(handoff.mean_weights, handoff.bias),
@@ -131,9 +152,8 @@ class Product:
             *(handoff.bounds, handoff.previous.values, handoff.previous.parts),
             *(handoff.centered, handoff.destination.weights),
         )
-        division = self._division(matrix, rows)
-        kernel, grid = division.kernel, (division.row_blocks, division.stripes)
-        self._gpu.launch(Launch(kernel.variant, "product", grid, THREADS, kernel.shared_bytes, arguments))
+        sizes = (grid, THREADS, kernel.shared_bytes)
+        self._gpu.launch(Launch(kernel.variant, kernel.name, *sizes, arguments, kernel.most_shared_bytes))
 
     def _dense(self, rows: int) -> None:
         gpu, workspace, matrix = self._gpu, self._workspace, self.matrix
@@ -148,7 +168,7 @@ class Product:
                 weights = matrix.values[first : first + columns]
             else:
                 weights = workspace.weights.matrix(columns, inputs)
-                dequantize(gpu, matrix, first, weights)
+                gpu.launch(matrix.dequantizing(first // TILE, weights))
             sums = workspace.sums.matrix(rows, columns)
             gpu.multiply(x, weights, sums)
             arguments = (sums, rows, columns, first, workspace.row_scales, matrix.gain, self.bias)

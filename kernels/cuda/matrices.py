@@ -1,6 +1,7 @@
-"""Repacks a linear's weights on the card, into the layout that csrc/weights.cuh describes."""
+"""Matrices on the card, and the repacking of floats and of weights with zero-points (csrc/weights.cuh)."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -8,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from halfbyte.kernels.cuda.gpu import Gpu, Launch
-from halfbyte.kernels.cuda.variants import TILE, dequantize_variant
+from halfbyte.kernels.cuda.gpu import Argument, Gpu, Launch
+from halfbyte.kernels.cuda.variants import TILE, FusedKernel, dequantize_variant, fused_kernel
 from halfbyte.kernels.packing import unpack_bits
-from halfbyte.kernels.weight import QuantizedWeight, Weight
+from halfbyte.kernels.weight import QuantizedWeight
 
 SPANS = (128, 64, 32)
 ALIGNMENT = 8  # cuBLAS uses tensor cores on rows of a multiple of 16 bytes
@@ -19,10 +20,10 @@ UNPACKED_BYTES = 32 << 20  # at a time, so that repacking needs little spare mem
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class QuantizedMatrix:
+class TiledMatrix(ABC):
+    """A quantized matrix, as the fused products read it."""
+
     codes: Tensor  # uint8 [tiles, stages, bytes]
-    groups: Tensor  # uint8 [tiles, spans, bytes]
-    bits: int  # 4 or 8
     order: Tensor | None  # int32 [inputs]: which input lies at each place, or -1; None if they are in order
     padding: bytes  # the places in `order` that hold -1, to compare on the host
     gain: float  # the scales were divided by it
@@ -42,12 +43,49 @@ class QuantizedMatrix:
         return self.tiles * TILE, self.stages * TILE
 
     @property
-    def stage_spans(self) -> int:
-        return self.groups.shape[1] // self.stages
+    @abstractmethod
+    def nbytes(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def timing_key(self) -> tuple[int, ...]:
+        """Equal for matrices whose products take the same time."""
+
+    @abstractmethod
+    def arguments(self) -> tuple[Argument, ...]:
+        """What a kernel is told of the matrix."""
+
+    @abstractmethod
+    def kernel(self, rows: int) -> FusedKernel:
+        """The fused product for blocks of so many rows."""
+
+    @abstractmethod
+    def dequantizing(self, first_tile: int, to: Tensor) -> Launch:
+        """Fills float16 [whole tiles of outputs, padded inputs], still divided by the gain."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ZeroPointMatrix(TiledMatrix):
+    groups: Tensor  # uint8 [tiles, spans, bytes]
+    bits: int  # 4 or 8
 
     @property
     def nbytes(self) -> int:
         return self.codes.nbytes + self.groups.nbytes
+
+    @property
+    def timing_key(self) -> tuple[int, ...]:
+        return tuple(self.codes.shape)
+
+    def arguments(self) -> tuple[Argument, ...]:
+        return self.codes, self.groups, self.groups.shape[1] // self.stages
+
+    def kernel(self, rows: int) -> FusedKernel:
+        return fused_kernel(self.bits, rows)
+
+    def dequantizing(self, first_tile: int, to: Tensor) -> Launch:
+        grid, arguments = (self.stages, len(to) // TILE), (*self.arguments(), first_tile, to)
+        return Launch(dequantize_variant(self.bits), "dequantize", grid, 256, 0, arguments)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -65,11 +103,8 @@ class HalfMatrix:
         return self.values.nbytes
 
 
-def repack(gpu: Gpu, weights: Sequence[Weight], gated: bool) -> QuantizedMatrix | HalfMatrix:
-    """One matrix from weights of one layout. If `gated`, the outputs of the two alternate."""
-    if quantized := [weight for weight in weights if isinstance(weight, QuantizedWeight)]:
-        return _repack_quantized(gpu, quantized, gated)
-    values = join_parts([weight.detach() for weight in weights if isinstance(weight, Tensor)], 0, gated)
+def repack_floats(gpu: Gpu, weights: Sequence[Tensor], gated: bool) -> HalfMatrix:
+    values = join_parts([weight.detach() for weight in weights], 0, gated)
     gain = 1.0 if values.dtype == torch.float16 else gain_of(values, 15)
     outputs, inputs = values.shape
     halves = gpu.empty(
@@ -81,20 +116,18 @@ def repack(gpu: Gpu, weights: Sequence[Weight], gated: bool) -> QuantizedMatrix 
     return HalfMatrix(halves, gain)
 
 
-def dequantize(gpu: Gpu, matrix: QuantizedMatrix, first_output: int, to: Tensor) -> None:
-    """Fills float16 [whole tiles of outputs, padded inputs], still divided by the gain."""
-    arguments = (matrix.codes, matrix.groups, matrix.stage_spans, first_output // TILE, to)
-    grid = (matrix.stages, len(to) // TILE)
-    gpu.launch(Launch(dequantize_variant(matrix.bits), "dequantize", grid, 256, 0, arguments))
+def tiles_at_once(output_bytes: int) -> int:
+    """How many to unpack at a time, if each output then takes so many bytes."""
+    return max(1, UNPACKED_BYTES // (TILE * output_bytes))
 
 
-def dequantized_pieces(gpu: Gpu, matrix: QuantizedMatrix) -> Iterator[Tensor]:
+def dequantized_pieces(gpu: Gpu, matrix: TiledMatrix) -> Iterator[Tensor]:
     """The whole matrix, a few tiles at a time."""
     outputs, inputs = matrix.shape
-    step = max(1, UNPACKED_BYTES // (2 * TILE * inputs)) * TILE
+    step = tiles_at_once(2 * inputs) * TILE
     for first in range(0, outputs, step):
         piece = gpu.empty(min(step, outputs - first), inputs, dtype=torch.float16)
-        dequantize(gpu, matrix, first, piece)
+        gpu.launch(matrix.dequantizing(first // TILE, piece))
         yield piece
 
 
@@ -141,7 +174,7 @@ def tile_codes(codes: Tensor, bits: int) -> Tensor:
     return packed.reshape(tiles, stages, -1)
 
 
-def _repack_quantized(gpu: Gpu, weights: Sequence[QuantizedWeight], gated: bool) -> QuantizedMatrix:
+def repack_zero_points(gpu: Gpu, weights: Sequence[QuantizedWeight], gated: bool) -> ZeroPointMatrix:
     def joined(tensors: list[Tensor]) -> Tensor:
         return join_parts([tensor.detach().to(gpu.device) for tensor in tensors], 1, gated)
 
@@ -154,7 +187,7 @@ def _repack_quantized(gpu: Gpu, weights: Sequence[QuantizedWeight], gated: bool)
     codes = gpu.empty(tiles, stages, TILE * TILE * bits // 8, dtype=torch.uint8)
     words = joined([weight.codes for weight in weights])
     sources = order.clamp(min=0).to(gpu.device)  # padding meets zeros, so any code will do
-    step = max(1, UNPACKED_BYTES // (TILE * len(order)))
+    step = tiles_at_once(len(order))
     for columns, to in zip(words.split(step * TILE, 1), codes.split(step), strict=True):
         to.copy_(tile_codes(unpack_bits(whole_tiles(columns), first.bits, first.in_features)[sources], bits))
 
@@ -168,7 +201,7 @@ def _repack_quantized(gpu: Gpu, weights: Sequence[QuantizedWeight], gated: bool)
 
     in_order = torch.equal(order[: first.in_features], torch.arange(first.in_features))
     kept_order, padding = None if in_order else gpu.keep(order, torch.int32), (order < 0).nonzero()
-    return QuantizedMatrix(codes, gpu.keep(groups), bits, kept_order, padding.numpy().tobytes(), gain)
+    return ZeroPointMatrix(codes, kept_order, padding.numpy().tobytes(), gain, gpu.keep(groups), bits)
 
 
 def _by_lane(values: Tensor) -> Tensor:
@@ -178,8 +211,11 @@ def _by_lane(values: Tensor) -> Tensor:
 
 def gain_of(values: Tensor, exponent: int) -> float:
     """The power of two that, as a divisor, brings the largest magnitude to just under 2^exponent."""
-    peak = max(-float(values.min()), float(values.max()))
-    return 2.0 ** max(-100, math.frexp(peak)[1] - exponent)
+    return 2.0 ** max(-100, math.frexp(peak_of(values))[1] - exponent)
+
+
+def peak_of(values: Tensor) -> float:
+    return max(-float(values.min()), float(values.max()))
 
 
 def _round_up(count: int, multiple: int) -> int:

@@ -13,7 +13,8 @@ from halfbyte.kernels.cuda.attention import CudaAttention
 from halfbyte.kernels.cuda.gpu import Gpu, Work
 from halfbyte.kernels.cuda.handoff import CudaOp, link
 from halfbyte.kernels.cuda.linear import Product, products
-from halfbyte.kernels.cuda.matrices import QuantizedMatrix
+from halfbyte.kernels.cuda.matrices import TiledMatrix
+from halfbyte.kernels.cuda.repacker import Repacker
 from halfbyte.kernels.cuda.rows import CudaKeepOutputRows, CudaLookup, CudaNormalize
 from halfbyte.kernels.cuda.step import Step, most_outputs
 from halfbyte.kernels.cuda.variants import fused_rows
@@ -51,7 +52,7 @@ class CudaProgram:
             if any(isinstance(op, CudaKeepOutputRows) for op in stretch)
         }
         attentions = [op for op in self._ops if isinstance(op, CudaAttention)]
-        self._lookups = [op for op in self._ops if isinstance(op, CudaLookup)]
+        self.lookups = [op for op in self._ops if isinstance(op, CudaLookup)]
         self.products = [op for op in self._ops if isinstance(op, Product)]
         self.weight_bytes = sum(product.matrix.nbytes for product in self.products)
 
@@ -73,7 +74,7 @@ class CudaProgram:
         step = self._step
         with explained_shortage(self._gpu.device, "a step"):
             step.load(batch)
-            for lookup in self._lookups:
+            for lookup in self.lookups:
                 entries = batch.positions if lookup.by_position else batch.tokens
                 if entries.view(np.uint32).max() >= lookup.entries:
                     raise ValueError(
@@ -112,20 +113,23 @@ class CudaProgram:
     def _split(self, ops: Iterable[Op]) -> Iterator[tuple[list[CudaOp], Callback | None]]:
         """The stretches between callbacks, each with the one that ends it. A graph cannot hold a callback."""
         stretch: list[CudaOp] = []
+        repacker = Repacker(self._gpu)
         for op in ops:
             if isinstance(op, Callback):
                 yield stretch, op
                 stretch = []
             else:
-                stretch += self._build(op)
+                stretch += self._build(op, repacker)
         yield stretch, None
 
-    def _build(self, op: Lookup | Linear | Normalize | Attention | KeepOutputRows) -> Iterator[CudaOp]:
+    def _build(
+        self, op: Lookup | Linear | Normalize | Attention | KeepOutputRows, repacker: Repacker
+    ) -> Iterator[CudaOp]:
         match op:
             case Lookup():
-                yield CudaLookup(op, self._workspace)
+                yield CudaLookup(op, self._workspace, repacker.embeddings(op))
             case Linear():
-                yield from products(op, self._workspace)
+                yield from products(op, self._workspace, repacker)
             case Normalize():
                 yield CudaNormalize(op, self._workspace)
             case Attention():
@@ -140,8 +144,8 @@ class CudaProgram:
         """Times one matrix of each shape, unless the limit is given."""
         paths = self._paths
         for product in self.products:
-            if isinstance(product.matrix, QuantizedMatrix):
-                key = product.max_rows, *product.matrix.codes.shape
+            if isinstance(product.matrix, TiledMatrix):
+                key = product.max_rows, *product.matrix.timing_key
                 if key not in paths.timed:
                     paths.timed[key] = paths.most_fused_rows or product.measure_most_fused_rows()
                 product.most_fused_rows = paths.timed[key]

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from halfbyte.kernels.cuda.gpu import Argument, Gpu, Launch
-from halfbyte.kernels.cuda.matrices import gain_of
+from halfbyte.kernels.cuda.matrices import HalfMatrix, gain_of
 from halfbyte.kernels.cuda.step import Step
-from halfbyte.kernels.cuda.variants import ROWS
+from halfbyte.kernels.cuda.tables import TableMatrix
+from halfbyte.kernels.cuda.variants import ROWS, TABLE_ROWS
 from halfbyte.kernels.cuda.workspace import Workspace
 from halfbyte.kernels.ops import KeepOutputRows, Lookup, Norm, Normalize
 
@@ -48,21 +49,24 @@ def row_threads(width: int) -> int:
 
 
 class CudaLookup:
-    def __init__(self, op: Lookup, workspace: Workspace) -> None:
-        assert isinstance(op.table, Tensor)
+    def __init__(self, op: Lookup, workspace: Workspace, table: TableMatrix | HalfMatrix | Tensor) -> None:
         self._gpu = workspace.gpu
-        self._table = self._gpu.keep(op.table, None if op.table.dtype in TABLE_TYPES else torch.float32)
         self.out, self._out = op.out, workspace.buffer(op.out)
         self.by_position = op.by_position
-        self.entries = len(op.table)
+        self.table, self.entries = table, op.table.shape[0]
+        if isinstance(table, TableMatrix):
+            self._kernel = TABLE_ROWS, "table_look_up"
+            self._table_arguments = (*table.arguments(), table.stages, table.gain)
+        else:
+            values, gain = (table.values, table.gain) if isinstance(table, HalfMatrix) else (table, 1.0)
+            self._kernel = ROWS, "look_up"
+            self._table_arguments = (values, TABLE_TYPES.index(values.dtype), values.shape[1], gain)
 
     def run(self, step: Step, rows: int) -> None:
         entries, width = step.positions if self.by_position else step.tokens, self._out.shape[1]
-        kind = TABLE_TYPES.index(self._table.dtype)
-        arguments = (self._table, kind, entries, self._out, width, self.by_position)
-        self._gpu.launch(
-            Launch(ROWS, "look_up", (-(-width // COLUMN_THREADS), rows), COLUMN_THREADS, 0, arguments)
-        )
+        arguments = (*self._table_arguments, entries, self._out, width, self.by_position)
+        grid = (-(-width // COLUMN_THREADS), rows)
+        self._gpu.launch(Launch(*self._kernel, grid, COLUMN_THREADS, 0, arguments))
 
 
 class CudaNormalize:

@@ -1,10 +1,11 @@
 """How a fused product is divided over a card's multiprocessors. csrc/tile.cuh says what a stripe is."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
 from halfbyte.kernels.cuda.gpu import Card
-from halfbyte.kernels.cuda.variants import TILE, FusedKernel, fused_kernel, fused_rows
+from halfbyte.kernels.cuda.variants import TILE, FusedKernel, fused_rows
 
 LEAST_STAGES = 3  # in a stripe: fewer would not fill the pipeline
 MOST_SHARERS = 16  # stripes in a tile,
@@ -24,11 +25,13 @@ class Division:
         return 2 * self.row_blocks * self.stripes * self.kernel.rows * TILE
 
 
-def divide(card: Card, bits: int, tiles: int, stages: int, rows: int) -> Division:
+def divide(
+    card: Card, kernel_for: Callable[[int], FusedKernel], tiles: int, stages: int, rows: int
+) -> Division:
     """Gives every multiprocessor the same number of stripes, as far as the matrix is large enough."""
     sizes = fused_rows(card.capability)
     block_rows = next((size for size in sizes if size >= rows), sizes[-1])
-    return _divide(card, fused_kernel(bits, block_rows), tiles, stages, -(-rows // block_rows))
+    return _divide(card, kernel_for(block_rows), tiles, stages, -(-rows // block_rows))
 
 
 def resident_blocks(card: Card, kernel: FusedKernel) -> int:

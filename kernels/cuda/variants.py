@@ -34,6 +34,7 @@ class Variant:
 
 ROWS = Variant("rows.cu")
 APPEND = Variant("append.cu")
+TABLE_ROWS = Variant("table_rows.cu")
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +45,9 @@ class FusedKernel:
     rows: int  # in a block
     shared_bytes: int
     blocks: int  # that the registers of a multiprocessor hold
+    name: str = "product"
+    settings: tuple[int, ...] = ()  # arguments that follow the matrix's
+    most_shared_bytes: int = 0  # of any launch of this variant, if they differ
 
 
 def fused_rows(capability: int) -> tuple[int, ...]:
@@ -53,16 +57,45 @@ def fused_rows(capability: int) -> tuple[int, ...]:
 
 @cache
 def fused_kernel(bits: int, rows: int) -> FusedKernel:
-    header_bytes = -(-(16 * rows + 16) // 128) * 128
-    blocks = {4: 3, 32: 3, 64: 2}.get(rows, 4)
+    """For weights with zero-points."""
+    blocks = _register_blocks(rows)
     macros = (("BITS", bits), ("ROWS", rows), ("BLOCKS", blocks))
     if rows in GEMV_ROWS:
-        return FusedKernel(Variant("gemv.cu", macros), rows, header_bytes + 2 * rows * TILE * 4, blocks)
-    slot_bytes = TILE * TILE * bits // 8 + 4 * SPAN_BYTES + rows * (2 * TILE + 16)
+        return FusedKernel(Variant("gemv.cu", macros), rows, _gemv_bytes(rows), blocks)
+    slots, shared_bytes = _pipeline(TILE * TILE * bits // 8 + 4 * SPAN_BYTES, rows)
+    return FusedKernel(Variant("mma.cu", (*macros, ("SLOTS", slots))), rows, shared_bytes, blocks)
+
+
+@cache
+def table_kernel(stage_bytes: int, rows: int) -> FusedKernel:
+    """For weights with a table. One variant takes every form, so the size of a stage is not compiled in."""
+    blocks = _register_blocks(rows)
+    macros = (("ROWS", rows), ("BLOCKS", blocks))
+    if rows in GEMV_ROWS:
+        return FusedKernel(Variant("table_gemv.cu", macros), rows, _gemv_bytes(rows), blocks, "table_product")
+    slots, shared_bytes = _pipeline(stage_bytes, rows)
+    variant = Variant("table_mma.cu", macros)
+    return FusedKernel(variant, rows, shared_bytes, blocks, "table_product", (slots,), MOST_SHARED_BYTES)
+
+
+def _register_blocks(rows: int) -> int:
+    return {4: 3, 32: 3, 64: 2}.get(rows, 4)
+
+
+def _header_bytes(rows: int) -> int:
+    return -(-(16 * rows + 16) // 128) * 128
+
+
+def _gemv_bytes(rows: int) -> int:
+    return _header_bytes(rows) + 2 * rows * TILE * 4
+
+
+def _pipeline(stage_bytes: int, rows: int) -> tuple[int, int]:
+    """How many stages a block holds in shared memory, and all its bytes there."""
+    slot_bytes, room = stage_bytes + rows * (2 * TILE + 16), MOST_SHARED_BYTES - _header_bytes(rows)
     # A fourth slot only where two blocks still fit on any card.
-    slots = 4 if 8 * slot_bytes < MOST_SHARED_BYTES else min(3, MOST_SHARED_BYTES // slot_bytes)
-    variant = Variant("mma.cu", (*macros, ("SLOTS", slots)))
-    return FusedKernel(variant, rows, header_bytes + slots * slot_bytes, blocks)
+    slots = 4 if 8 * slot_bytes < MOST_SHARED_BYTES else min(3, room // slot_bytes)
+    return slots, _header_bytes(rows) + slots * slot_bytes
 
 
 def dequantize_variant(bits: int) -> Variant:
@@ -109,9 +142,10 @@ def prompt_kernel(width: int, capability: int) -> PromptKernel:
 def variants_for(capability: int) -> list[Variant]:
     """All that a card of this compute capability (86 for sm_86) may launch."""
     fused = [fused_kernel(bits, rows).variant for bits in BITS for rows in fused_rows(capability)]
+    tables = [table_kernel(TILE * TILE, rows).variant for rows in fused_rows(capability)]
     decode = [decode_kernel(*shape).variant for shape in ((128, False), (128, True), (512, True))]
     prompts = [prompt_kernel(width, capability).variant for width in HEAD_WIDTHS]
-    return [*map(dequantize_variant, BITS), *fused, *decode, *prompts, ROWS, APPEND]
+    return [*map(dequantize_variant, BITS), *tables, *fused, *decode, *prompts, TABLE_ROWS, ROWS, APPEND]
 
 
 def _inlined(name: str, seen: set[str]) -> str:

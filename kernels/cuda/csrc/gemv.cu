@@ -1,6 +1,7 @@
 // Quantized weights times one or a few float16 rows, with plain float32 multiply-adds. It reads the same layout as
 // mma.cu, straight from global memory. Needs BITS, ROWS (1 or 4) and BLOCKS (to a multiprocessor).
-#include "tile.cuh"
+#include "gemv_sums.cuh"
+#include "weights.cuh"
 
 DEVICE void multiply_stage(float (&sums)[ROWS][8], const char* codes, const char* groups, int spans,
                            const unsigned short* const (&inputs)[ROWS], int first_input) {
@@ -36,25 +37,6 @@ DEVICE void multiply_stage(float (&sums)[ROWS][8], const char* codes, const char
             }
         }
     }
-}
-
-// Adds the sums of four lanes and of the two halves, and stores them as [row][128].
-DEVICE void store_sums(float (&sums)[ROWS][8], float* to) {
-    float* const exchange = reinterpret_cast<float*>(shared_memory() + kHeaderBytes);
-    const int column = threadIdx.x / 32 % 2 * 64 + threadIdx.x % 32 / 4, half = threadIdx.x / 64;
-#pragma unroll
-    for (int r = 0; r < ROWS; ++r)
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-            float sum = sums[r][i];
-            sum += shuffle_xor(sum, 1);
-            sum += shuffle_xor(sum, 2);
-            if (threadIdx.x % 4 == 0) store<float>(exchange + (half * ROWS + r) * 128 + 8 * i + column, sum);
-        }
-    __syncthreads();
-#pragma unroll
-    for (int at = threadIdx.x; at < ROWS * 128; at += kThreads)
-        store<float>(to + at, load<float>(exchange + at) + load<float>(exchange + ROWS * 128 + at));
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS) product(PRODUCT_PARAMETERS) {

@@ -3,9 +3,9 @@
 //
 // The weights are mma's 16-row operand and the activations its 8-column one, so up to 8 rows cost one mma for each
 // 256 weights. A column of the result depends on its own row alone, so rows past the batch are never even copied.
-#include "tile.cuh"
+#include "mma_sums.cuh"
+#include "weights.cuh"
 
-constexpr int kRowBytes = 2 * kStageInputs + 16;  // the padding puts ldmatrix's eight rows in different banks
 constexpr int kGroupsAt = kStageCodeBytes;
 constexpr int kRowsAt = kGroupsAt + 4 * kSpanBytes;
 constexpr int kSlotBytes = kRowsAt + ROWS * kRowBytes;
@@ -58,45 +58,6 @@ DEVICE void multiply_stage(float (&sums)[4][ROWS / 8][4], const char* slot, int 
 #pragma unroll
                 for (int r = 0; r < ROWS / 8; ++r) mma(sums[fragment][r], a, b[r][2 * step], b[r][2 * step + 1]);
             }
-    }
-}
-
-// Adds the sums of the two halves, and stores them as [row][128]. Each half adds up two of the four fragments, and gets
-// the other's through `exchange`, which is 256 bytes for each row.
-DEVICE void store_sums(const float (&sums)[4][ROWS / 8][4], char* exchange, float* to, int rows) {
-    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, panel = threadIdx.x / 32 % 2, half = threadIdx.x / 64;
-    exchange += threadIdx.x % 64 * 16, to += 2 * t * 128 + 64 * panel + g;
-#pragma unroll
-    for (int adder = 0; adder < 2; ++adder) {
-        __syncthreads();  // every warp has left what the exchange overwrites
-        if (half != adder) {
-#pragma unroll
-            for (int i = 0; i < ROWS / 4; ++i) {
-                const float(&own)[4] = sums[2 * adder + i % 2][i / 2];
-                store<float4>(exchange + i * 1024, {own[0], own[1], own[2], own[3]});
-            }
-        }
-        __syncthreads();
-        if (half == adder) {
-#pragma unroll
-            for (int r = 0; r < ROWS / 8; ++r) {
-                float totals[2][4];
-#pragma unroll
-                for (int f = 0; f < 2; ++f) {
-                    const float4 other = load<float4>(exchange + (2 * r + f) * 1024);
-                    const float(&own)[4] = sums[2 * adder + f][r];
-                    totals[f][0] = own[0] + other.x, totals[f][1] = own[1] + other.y;
-                    totals[f][2] = own[2] + other.z, totals[f][3] = own[3] + other.w;
-                }
-#pragma unroll
-                for (int odd = 0; odd < 2; ++odd) {
-                    if (8 * r + 2 * t + odd >= rows) break;
-#pragma unroll
-                    for (int i = 0; i < 4; ++i)
-                        store<float>(to + (8 * r + odd) * 128 + 32 * adder + 8 * i, totals[i / 2][i % 2 * 2 + odd]);
-                }
-            }
-        }
     }
 }
 

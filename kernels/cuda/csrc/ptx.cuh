@@ -43,6 +43,22 @@ DEVICE unsigned pick_bytes(unsigned low, unsigned high, unsigned selector) {
     return __byte_perm(low, high, selector);
 }
 
+// The same, without the instruction that clears each nibble's top bit. A set one spreads the sign of the picked byte.
+DEVICE unsigned permute_bytes(unsigned low, unsigned high, unsigned selector) {
+    unsigned result;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+    return result;
+}
+
+// One half of a pair, twice. Arithmetic on pairs can read an operand that way, so it takes no instruction or register.
+DEVICE unsigned pair_repeat(unsigned pair, bool second) {
+    unsigned firsts, seconds;
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; mov.b32 %0, {low, low}; mov.b32 %1, {high, high}; }"
+        : "=r"(firsts), "=r"(seconds)
+        : "r"(pair));
+    return second ? seconds : firsts;
+}
+
 DEVICE unsigned pair_subtract(unsigned a, unsigned b) {
     unsigned result;
     asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));

@@ -144,10 +144,11 @@ extern "C" __global__ void __launch_bounds__(128)
 enum TableType { kFloat16, kBfloat16, kFloat32 };
 
 // The grid is (blocks of columns, rows).
-extern "C" __global__ void look_up(const void* table, int type, const int* entries, float* out, int width, int adds) {
+extern "C" __global__ void
+    look_up(const void* table, int type, int stride, float gain, const int* entries, float* out, int width, int adds) {
     const int column = blockIdx.x * blockDim.x + threadIdx.x;
     if (column >= width) return;
-    const long long i = (long long)load<int>(entries + blockIdx.y) * width + column;
+    const long long i = (long long)load<int>(entries + blockIdx.y) * stride + column;
     float value;
     if (type == kFloat32) {
         value = load<float>(static_cast<const float*>(table) + i);
@@ -156,7 +157,7 @@ extern "C" __global__ void look_up(const void* table, int type, const int* entri
         value = type == kFloat16 ? half_to_float(bits) : __int_as_float(unsigned(bits) << 16);
     }
     out += (long long)blockIdx.y * width + column;
-    store<float>(out, adds ? load<float>(out) + value : value);
+    store<float>(out, adds ? load<float>(out) + gain * value : gain * value);
 }
 
 // Moves rows to the top, in place. `kept` ascends, and a column stays with one thread, so no row is lost.

@@ -1,4 +1,4 @@
-// What the two fused products share: how work is divided, and how it is summed again. Needs ROWS.
+// What the fused products share: how work is divided, and how it is summed again. Needs ROWS.
 //
 // The stages of all tiles, end to end as they lie in memory, are cut into stripes that differ by one stage at most. The
 // grid is (blocks of ROWS rows, stripes). A block stores its sums for each tile that its stripe touches, and the block
@@ -7,7 +7,6 @@
 // A block has four warps: warp % 2 is its panel, and warp / 2 its half of each stage.
 #include "handoff.cuh"
 #include "output.cuh"
-#include "weights.cuh"
 
 constexpr int kThreads = 128;
 // Shared memory starts with the Factors of each row and the flag of arrives_last.

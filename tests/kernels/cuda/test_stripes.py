@@ -1,6 +1,7 @@
 """Products are divided evenly over a card's multiprocessors, and give the same results however divided."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 from halfbyte.kernels.cuda import CudaBackend
 from halfbyte.kernels.cuda.gpu import Card
 from halfbyte.kernels.cuda.stripes import divide, resident_blocks
+from halfbyte.kernels.cuda.variants import fused_kernel
 from halfbyte.kernels.cuda.workspace import MOST_SPLIT_BLOCKS
 from halfbyte.kernels.reference import ReferenceBackend
 from tests.kernels.cases import linear_op, random_weight, relative_error, run_rows
@@ -40,7 +42,7 @@ def loads_of(card, division, all_stages):
 def test_every_multiprocessor_gets_its_share(card, bits, outputs, inputs):
     tiles, stages = outputs // 128, inputs // 128
     for rows in (1, 4, 16, 32, 64, 128, 300, 512, 1700, 2048):
-        division = divide(card, bits, tiles, stages, rows)
+        division = divide(card, partial(fused_kernel, bits), tiles, stages, rows)
         loads = loads_of(card, division, tiles * stages)
         if division.row_blocks == 1:  # one wave
             blocks, left = divmod(division.stripes, card.processors)

@@ -71,6 +71,15 @@ inline unsigned pick_bytes(unsigned low, unsigned high, unsigned selector) {
     return result;
 }
 
+inline unsigned permute_bytes(unsigned low, unsigned high, unsigned selector) {
+    unsigned result = pick_bytes(low, high, selector);
+    for (int i = 0; i < 4; ++i)
+        if (selector >> 4 * i & 8) result = result >> 8 * i & 0x80 ? result | 0xFFu << 8 * i : result & ~(0xFFu << 8 * i);
+    return result;
+}
+
+inline unsigned pair_repeat(unsigned pair, bool second) { return (second ? pair >> 16 : pair & 0xFFFF) * 0x00010001; }
+
 inline float half_to_float(unsigned short half) { return __builtin_bit_cast(_Float16, half); }
 inline unsigned short float_to_half(float value) { return __builtin_bit_cast(unsigned short, _Float16(value)); }
 inline float2 pair_to_floats(unsigned pair) { return {half_to_float(pair), half_to_float(pair >> 16)}; }

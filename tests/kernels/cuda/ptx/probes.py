@@ -124,6 +124,8 @@ PROBES = {
     "pick_bytes": Probe(
         "OUT(0, pick_bytes(U(0), U(1), U(2))); OUT(1, pick_bytes(U(0), 0x64006400, 0x5150));"
     ),
+    "permute_bytes": Probe("OUT(0, permute_bytes(U(0), U(1), U(2)));"),
+    "pair_repeat": Probe("OUT(0, pair_repeat(U(0), false)); OUT(1, pair_repeat(U(0), true));"),
     "pair_subtract": Probe("OUT(0, pair_subtract(U(0), U(1)));", halves, np.float16),
     "pair_multiply": Probe("OUT(0, pair_multiply(U(0), U(1)));", halves, np.float16),
     "pair_fma": Probe("OUT(0, pair_fma(U(4), U(5), U(6)));", exact_terms, np.float16),

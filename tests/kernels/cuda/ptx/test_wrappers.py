@@ -126,6 +126,8 @@ FAULTS = [  # probe, text of the header, its replacement, the error
     ("and_or", "0xEA;", "0xE8;", DIFFER),
     ("and_or", '"r"(mask), "r"(bits)', '"r"(bits), "r"(mask)', DIFFER),
     ("pick_bytes", "__byte_perm(low, high", "__byte_perm(high, low", DIFFER),
+    ("permute_bytes", "prmt.b32 %0, %1, %2, %3", "prmt.b32 %0, %2, %1, %3", DIFFER),
+    ("pair_repeat", "mov.b32 %1, {high, high}", "mov.b32 %1, {high, low}", DIFFER),
     ("pair_subtract", "sub.rn.f16x2 %0, %1, %2", "sub.rn.f16x2 %0, %2, %1", DIFFER),
     ("pair_multiply", "mul.rn.f16x2", "mul.rn.ftz.f16x2", UNKNOWN),
     ("pair_fma", "f16x2 %0, %1, %2, %3", "f16x2 %0, %1, %3, %2", DIFFER),

@@ -18,6 +18,15 @@ class GgmlType:
         return values // self.block_values * self.block_bytes
 
 
+@dataclass(frozen=True, slots=True)
+class TypeTotal:
+    """How much of a model is in one type. The fields are keys of `inspect --json`."""
+
+    type: str
+    tensors: int
+    size_bytes: int
+
+
 # By the id that a file gives.
 GGML_TYPES = MappingProxyType(
     {

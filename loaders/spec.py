@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from halfbyte.kernels.ops import Norm, NormKind, Projection
+from halfbyte.kernels.weight import Weight
 from halfbyte.loaders.blocks import Block
 from halfbyte.loaders.blocks.block import BlockWeights
 
@@ -65,9 +66,10 @@ class DecoderSpec:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class InputWeights:
-    tokens: Tensor  # [vocab_size, embedding width]
-    positions: Tensor | None = None  # [max_position_embeddings, hidden_size], row 0 for position 0
+    tokens: Weight  # [vocab_size, embedding width]
+    positions: Weight | None = None  # [max_position_embeddings, hidden_size], row 0 for position 0
     project_in: Projection | None = None
+    tied: bool = False  # the head's weight will be this very `tokens`
 
 
 class LayerWeights(NamedTuple):

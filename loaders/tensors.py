@@ -52,6 +52,8 @@ class LazyTensor:
 class TensorStore:
     """The tensors of one file or of a set of shards. Opening it reads only their names and shapes."""
 
+    keeps_types = False  # each matrix's type was chosen for running it, so loading rounds none unasked
+
     def __init__(self, path: Path, shards: Sequence[Path]) -> None:
         self.path = path
         self.files = list(shards)

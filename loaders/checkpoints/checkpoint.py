@@ -12,9 +12,12 @@ from functools import cached_property
 from torch import Tensor
 
 from halfbyte.kernels.ops import Projection
+from halfbyte.kernels.weight import Weight
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.formats import awq, find_linear
-from halfbyte.loaders.formats.format import FLOAT_TYPES, LinearName, QuantizeConfig
+from halfbyte.loaders.formats.floats import require_finite
+from halfbyte.loaders.formats.format import FLOAT_TYPES, LazyLinear, LinearName, QuantizeConfig
+from halfbyte.loaders.ggml_types import GGML_TYPES
 from halfbyte.loaders.sources.source import Source
 from halfbyte.loaders.spec import ModelShape
 
@@ -26,6 +29,8 @@ STRAY_TENSOR = re.compile(
     r"|(self_)?attn\.(k|v|kv)_scale)"
 )
 
+FLOAT_NAMES = frozenset(one.name for one in GGML_TYPES.values() if not one.quantized)
+
 
 @dataclass(frozen=True, slots=True)
 class Quantization:
@@ -35,10 +40,13 @@ class Quantization:
     bits: int  # 16 for floats
     group_size: int | None  # -1 is per-channel; None for floats
     act_order: bool = False
+    file_type: str | None = None  # a GGUF's name for its mix of types, whose digit is then `bits`
 
     def __str__(self) -> str:
         if self.group_size is None:
             return "unquantized"
+        if self.file_type:
+            return f"GGUF {self.file_type}"
         groups = "per-channel" if self.group_size == -1 else f"group size {self.group_size}"
         return f"{self.bits}-bit, {groups}"
 
@@ -59,6 +67,7 @@ class Checkpoint(ABC):
         self.source = source
         self.name = source.name
         self.store = source.tensors
+        self.tables: dict[LinearName, LazyLinear] = {}  # the embeddings that a backend looks up
         self._quantize_config = quantize_config
 
     @property
@@ -77,9 +86,9 @@ class Checkpoint(ABC):
     def full_name(self, name: str) -> str:
         """A tensor's or module's name with the prefix that a file saved from the bare decoder omits."""
 
-    @abstractmethod
     def plain_bytes(self) -> int:
-        """The memory that whatever is large and is not a linear takes once loaded."""
+        """The memory that whatever is large and is not among `linears` or `tables` takes once loaded."""
+        return 0
 
     def bias_name(self, linear: LinearName) -> str:
         return f"{linear.name}.bias"
@@ -93,18 +102,37 @@ class Checkpoint(ABC):
     def has_real_bias(self, linear: LinearName) -> bool:
         return _role(self.bias_name(linear)) in self.biased_roles
 
-    def projection(self, linear: LinearName) -> Projection:
-        with self.store.naming_damage(linear.name):
-            weight = self.linears[linear].read()
+    @property
+    def shares_table(self) -> bool:
+        """Whether the head can be the token table itself. A folder's is apart, since it may be rounded."""
+        return self.store.keeps_types and self.head.name == self.token_table
+
+    def projection(self, linear: LinearName, weight: Weight | None = None) -> Projection:
+        """`weight` is the linear's, if that has been read already."""
+        if weight is None:
+            with self.store.naming_damage(linear.name):
+                weight = self.linears[linear].read()
         bias = self.vector(name) if (name := self.bias_name(linear)) in self.store else None
         # Many writers store zeros for a layer that has no bias.
         return Projection(weight, bias if bias is not None and bias.any() else None)
 
+    def is_plain(self, name: str) -> bool:
+        """Whether a tensor's stored values are its values, as those of a GGUF's matrix may not be."""
+        scaled = name.endswith(".weight") and f"{name.removesuffix('.weight')}.scale" in self.store
+        return not (self.store.keeps_types and (self.store[name].ggml_type or scaled))
+
+    def tensor(self, name: str) -> Weight:
+        """A tensor in the shape and the precision that it is stored in."""
+        if self.is_plain(name):
+            return self.store[name].read()
+        outputs, inputs = self.store[name].shape
+        matrix = LinearName(name.removesuffix(".weight"), outputs, inputs)
+        with self.store.naming_damage(name):
+            return find_linear(self.store, matrix, self._quantize_config).read()
+
     def vector(self, name: str) -> Tensor:
-        vector = self.store[name].read().float()
-        if not vector.isfinite().all():
-            raise LoadError(f"{self.store.path}: {name} is damaged: its values are not all finite")
-        return vector
+        with self.store.naming_damage(name):
+            return require_finite(self.store[name].read().float())
 
     def other_tensors(self) -> Iterator[str]:
         """The tensors that `projection` does not cover, less the strays."""
@@ -162,6 +190,8 @@ class Checkpoint(ABC):
 
     def _usual_quantization(self) -> Quantization:
         quantized = [found for found in self.linears.values() if found.group_size is not None]
+        if self.source.tensor_types:
+            return self._usual_type(quantized)
         if not quantized:
             return Quantization("float", 16, None)
         format_name = Counter(found.format for found in quantized).most_common(1)[0][0]
@@ -173,6 +203,15 @@ class Checkpoint(ABC):
             usual([size or -1 for size in sizes], self._quantize_config.group_size),
             any(found.act_order for found in quantized),
         )
+
+    def _usual_type(self, quantized: list[LazyLinear]) -> Quantization:
+        """A GGUF goes by the mix that it states, or if it states none, by its commonest type."""
+        types = [total.type for total in self.source.tensor_types]
+        if not quantized:
+            return Quantization("float", 16, None, file_type=next(filter(FLOAT_NAMES.__contains__, types)))
+        name = next(name for name in (self.source.file_type, *types) if name and name not in FLOAT_NAMES)
+        bits = int(next(filter(str.isdigit, name)))
+        return Quantization("gguf", bits, usual([found.group_size or -1 for found in quantized]), False, name)
 
 
 def _role(name: str) -> str:

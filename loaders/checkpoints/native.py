@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from halfbyte.kernels.ops import Norm
+from halfbyte.kernels.weight import Weight
 from halfbyte.loaders.blocks import Block
 from halfbyte.loaders.blocks.block import BlockWeights
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
 from halfbyte.loaders.families import Architecture
-from halfbyte.loaders.formats.floats import require_finite, to_16_bits
-from halfbyte.loaders.formats.format import FLOAT_TYPES, LinearName, QuantizeConfig
+from halfbyte.loaders.formats import floats, ggml
+from halfbyte.loaders.formats.format import FLOAT_TYPES, LazyLinear, LinearName, QuantizeConfig
 from halfbyte.loaders.sources.source import Source
 from halfbyte.loaders.spec import DecoderSpec, InputWeights, LayerWeights, OutputWeights
 
@@ -59,8 +60,9 @@ class NativeCheckpoint(Checkpoint):
         self.tied = layout.tied
 
         self._find_linears([*self.block_linears(), *filter(None, self._embedding_projections()), self.head])
-        modules = {layout.head}
-        for name, shape in self._plain_tensors():
+        self.tables = {table: self._find_table(table) for table in self._embeddings() if table}
+        modules = {layout.head, *(table.name for table in self.tables)}
+        for name, shape in self._norm_tensors():
             store.expect(name, *shape, dtypes=FLOAT_TYPES)
             modules.add(name.rpartition(".")[0])
         self._report_unused(modules, f"{self.base}{layout.layers}.")
@@ -73,11 +75,6 @@ class NativeCheckpoint(Checkpoint):
 
     def bias_name(self, linear: LinearName) -> str:
         return f"{self.layout.head if linear == self.head else linear.name}.bias"
-
-    def plain_bytes(self) -> int:
-        spec = self.spec
-        positions = spec.max_position_embeddings * spec.hidden_size if self.layout.positions else 0
-        return 2 * (spec.vocab_size * self.embedding_size + positions)
 
     def matrices(self, index: int, block: Block) -> list[Matrix]:
         """The matrices of one of a layer's blocks, in the order in which they run."""
@@ -98,25 +95,24 @@ class NativeCheckpoint(Checkpoint):
         ]
 
     def inputs(self) -> InputWeights:
-        layout, positions = self.layout, None
-        if layout.positions:
-            positions = self._table(self.base + layout.positions)[layout.position_offset :]
+        tokens, positions = self._embeddings()
         project_in, _ = self._embedding_projections()
         return InputWeights(
-            tokens=self._table(self.token_table),
-            positions=positions,
+            tokens=self._table(tokens),
+            positions=self._table(positions, self.layout.position_offset) if positions else None,
             project_in=self.projection(project_in) if project_in else None,
         )
 
     def layer(self, index: int) -> LayerWeights:
         return LayerWeights(*(self._block(index, block) for block in self.spec.layers[index]))
 
-    def outputs(self) -> OutputWeights:
+    def outputs(self, head: Weight | None = None) -> OutputWeights:
+        """`head` is the head's weight, if that has been read already."""
         _, project_out = self._embedding_projections()
         return OutputWeights(
             norm=self._norm(self.base + self.layout.final_norm) if self.layout.final_norm else None,
             project_out=self.projection(project_out) if project_out else None,
-            head=self.projection(self.head),
+            head=self.projection(self.head, head),
         )
 
     def _block(self, index: int, block: Block) -> BlockWeights:
@@ -148,13 +144,26 @@ class NativeCheckpoint(Checkpoint):
             LinearName(self.base + layout.project_out, narrow, hidden) if layout.project_out else None,
         )
 
-    def _plain_tensors(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        """The names and shapes of the embeddings and the norms."""
+    def _embeddings(self) -> tuple[LinearName, LinearName | None]:
+        """The tables of the tokens and of the positions, whose entries are a matrix's outputs."""
         spec, layout = self.spec, self.layout
-        yield f"{self.token_table}.weight", (spec.vocab_size, self.embedding_size)
-        if layout.positions:
-            rows = spec.max_position_embeddings + layout.position_offset
-            yield f"{self.base}{layout.positions}.weight", (rows, spec.hidden_size)
+        rows = spec.max_position_embeddings + layout.position_offset
+        return (
+            LinearName(self.token_table, spec.vocab_size, self.embedding_size),
+            LinearName(self.base + layout.positions, rows, spec.hidden_size) if layout.positions else None,
+        )
+
+    def _find_table(self, table: LinearName) -> LazyLinear:
+        """Of the quantized formats, only a GGUF's suit a lookup."""
+        store, config = self.store, self._quantize_config
+        store[f"{table.name}.weight"]  # refuses a file without it
+        found = ggml.find(store, table, config) or floats.find(store, table, config)
+        assert found
+        return found
+
+    def _norm_tensors(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        """The names and shapes of the norms."""
+        spec, layout = self.spec, self.layout
         norms = [(self.base, layout.final_norm, spec.hidden_size)]
         for index, layer in enumerate(spec.layers):
             for block in layer:
@@ -167,9 +176,10 @@ class NativeCheckpoint(Checkpoint):
                 if spec.norm_kind == "layer":
                     yield f"{prefix}{name}.bias", (width,)
 
-    def _table(self, module: str) -> Tensor:
-        with self.store.naming_damage(module):
-            return to_16_bits(require_finite(self.store[f"{module}.weight"].read()))
+    def _table(self, table: LinearName, first_entry: int = 0) -> Weight:
+        with self.store.naming_damage(table.name):
+            weight, entries = self.tables[table].read(), slice(first_entry, None)
+        return weight[entries] if isinstance(weight, Tensor) else weight.select_outputs(entries)
 
     def _norm(self, module: str) -> Norm:
         spec = self.spec

@@ -1,12 +1,13 @@
 """The registry of weight formats. Each layer's own tensors decide which one it is in."""
 
 from halfbyte.loaders.errors import LoadError
-from halfbyte.loaders.formats import awq, compressed_tensors, floats, gptq, gptq_legacy, marlin
+from halfbyte.loaders.formats import awq, compressed_tensors, floats, ggml, gptq, gptq_legacy, marlin
 from halfbyte.loaders.formats.format import Format, LazyLinear, LinearName, QuantizeConfig
 from halfbyte.loaders.tensors import TensorStore
 
 # The first to claim a layer has it. gptq claims any qweight, so formats that share the name go before it.
 FORMATS: tuple[Format, ...] = (
+    ggml.find,
     gptq_legacy.find,
     awq.find,
     gptq.find,

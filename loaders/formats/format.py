@@ -32,11 +32,12 @@ class LazyLinear:
     """A linear layer whose tensors are present and have the right shapes, but are not yet read."""
 
     format: str
-    bits: int  # 16 for floats
+    bits: int  # of a code or a float
     group_size: int | None  # -1 is per-channel; None for floats
     act_order: bool
     read: Callable[[], Weight]  # raises ValueError for values that make no sense
-    read_zeros: Callable[[], Tensor] | None = None  # the weight's zero-points alone; None for floats
+    read_zeros: Callable[[], Tensor] | None = None  # the weight's zero-points alone, if it has any
+    scale_bits: float | None = None  # with a table: what its scales and offsets take, for each weight
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

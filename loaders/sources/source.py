@@ -6,6 +6,7 @@ from pathlib import Path
 
 from halfbyte.loaders.config import Config
 from halfbyte.loaders.formats.format import QuantizeConfig
+from halfbyte.loaders.ggml_types import TypeTotal
 from halfbyte.loaders.tensors import TensorStore
 from halfbyte.loaders.tokenizer.tokenizer import Tokenizer, load_tokenizer
 from halfbyte.loaders.tokenizer.vocabulary import TOKENIZER_FILES, has_vocabulary
@@ -18,6 +19,8 @@ class Source(ABC):
     format: str | None = None  # set if the arrangement of the files is a format in itself
     variant = ""  # equal for the same weights in another container
     named_bits: int | None = None  # the bits that its file's name claims
+    file_type: str | None = None  # the name that it states for its mix of types, such as Q4_K_M
+    tensor_types: tuple[TypeTotal, ...] = ()  # with `file_type`; the most bytes first
 
     def __init__(self, folder: Path, config: Config) -> None:
         self.folder = folder

@@ -54,10 +54,7 @@ def _describe(found: "Inspection") -> str:
         "Weights": found.path,
         "Family": found.family + ("" if found.native else " (runs through transformers)"),
         "Format": found.format,
-        "Bits": f"{found.bits}{' (some layers differ)' * found.mixed}",
-        "Group size": {None: "none", -1: "-1 (per-channel)"}.get(found.group_size, str(found.group_size)),
-        "Act-order": "yes" if found.act_order else "no",
-        "Symmetric": {None: "", True: "yes", False: "no"}[found.symmetric],
+        **(_types(found) if found.file_type else _groups(found)),
         "Parameters": f"{found.parameters:,}",
         "Size": f"{size(found.size_bytes)} on disk",
         "Memory": f"{size(found.memory_bytes)}: {size(found.weights_bytes)} of weights, and "
@@ -65,3 +62,21 @@ def _describe(found: "Inspection") -> str:
         "Marlin": "yes" if found.marlin.fits else f"\n{'':12}- ".join(["no", *found.marlin.reasons]),
     }
     return "\n".join(f"{label:<12}{value}" for label, value in rows.items() if value)
+
+
+def _groups(found: "Inspection") -> dict[str, str]:
+    return {
+        "Bits": f"{found.bits}{' (some layers differ)' * found.mixed}",
+        "Group size": {None: "none", -1: "-1 (per-channel)"}.get(found.group_size, str(found.group_size)),
+        "Act-order": "yes" if found.act_order else "no",
+        "Symmetric": {None: "", True: "yes", False: "no"}[found.symmetric],
+    }
+
+
+def _types(found: "Inspection") -> dict[str, str]:
+    lines = (
+        f"{one.type:<8}{size(one.size_bytes):>10} in {one.tensors} tensor{'s' * (one.tensors > 1)}"
+        for one in found.tensor_types
+    )
+    bits = 8 * sum(one.size_bytes for one in found.tensor_types) / found.parameters
+    return {"File type": f"{found.file_type}, {bits:.2f} bits a weight", "Tensors": f"\n{'':12}".join(lines)}

@@ -120,7 +120,7 @@ def run(args: argparse.Namespace) -> None:
         calibration = spread_windows(tokenizer, text, args.calibration, args.windows, window)
     logger.info(
         "Quantizing %s on %s (%s) with %d windows of %d tokens from %s",
-        checkpoint.source.folder.name,
+        checkpoint.name,
         device.type.upper(),
         scheme,
         *calibration.shape,
@@ -174,7 +174,7 @@ def _open_float_model(args: argparse.Namespace) -> "NativeCheckpoint":
         return open_native_checkpoint(path, floats)
     except HalfbyteError:
         raise HalfbyteError(
-            f"{checkpoint.source.folder.name} is already quantized ({checkpoint.quantization}); "
+            f"{checkpoint.name} is already quantized ({checkpoint.quantization}); "
             "give the unquantized model, or use `convert` to change the format"
         ) from None
 

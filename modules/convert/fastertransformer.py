@@ -197,7 +197,7 @@ def _write_matrices(
 def _region(model: NativeCheckpoint, piece: Piece) -> Region | None:
     """Where a worker can read the matrix for itself, if it is stored plainly."""
     name = _stored_name(model, piece)
-    if name in model.store and (location := model.store[name].location):
+    if name in model.store and model.is_plain(name) and (location := model.store[name].location):
         return Region(*location, str(model.store[name].dtype).removeprefix("torch."))
     return None
 
@@ -205,8 +205,8 @@ def _region(model: NativeCheckpoint, piece: Piece) -> Region | None:
 def _decoded(model: NativeCheckpoint, piece: Piece, dtype: str) -> NDArray[Any]:
     name = _stored_name(model, piece)
     if name in model.store:
-        values = model.store[name].read()
+        weight = model.tensor(name)
     else:
         weight = model.projection(next(one for one in model.linears if f"{one.name}.weight" == name)).weight
-        values = dequantized(weight, getattr(torch, dtype)) if isinstance(weight, QuantizedWeight) else weight
+    values = dequantized(weight, getattr(torch, dtype)) if isinstance(weight, QuantizedWeight) else weight
     return (values.view(torch.uint16) if values.dtype == torch.bfloat16 else values).numpy()

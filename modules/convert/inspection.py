@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
 from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.checkpoints.selection import open_checkpoint
+from halfbyte.loaders.ggml_types import TypeTotal
 from halfbyte.loaders.sources.choice import ANY_WEIGHTS, WeightChoice
 from halfbyte.modules.convert import marlin
 from halfbyte.modules.convert.survey import survey
@@ -38,16 +40,19 @@ class Inspection:
     kv_cache_bytes: int  # for one full context
     memory_bytes: int  # the sum of the last two
     marlin: MarlinVerdict
+    file_type: str | None  # a GGUF's name for its mix of types
+    tensor_types: tuple[TypeTotal, ...]  # a GGUF's, the most bytes first
 
 
 def inspect_model(path: Path, choice: WeightChoice = ANY_WEIGHTS) -> Inspection:
     """Describes the model at `path`. The memory is what loading it with no other flags takes."""
     model = open_checkpoint(path, choice, rounds=False)
-    found, layers = model.quantization, survey(model)
+    found = model.quantization
     context_size = choose_context(model.spec, None, model.steady_positions)
-    weights_bytes = weight_memory(model, round_head=found.group_size is not None)
+    round_head = found.group_size is not None and not model.store.keeps_types
+    weights_bytes = weight_memory(model, round_head=round_head)
     kv_cache_bytes = context_size * model.spec.kv_bytes_per_token
-    reasons = marlin.obstacles(layers)
+    symmetric, mixed, reasons = _of_types(model) if found.format == "gguf" else _of_zero_points(model)
     return Inspection(
         name=model.name,
         path=str(model.store.path),
@@ -57,9 +62,8 @@ def inspect_model(path: Path, choice: WeightChoice = ANY_WEIGHTS) -> Inspection:
         bits=found.bits,
         group_size=found.group_size,
         act_order=found.act_order,
-        symmetric=None if found.group_size is None else all(layer.symmetric for layer in layers),
-        mixed=found.group_size is not None
-        and not all(layer.bits == found.bits and layer.has_groups_of(found.group_size) for layer in layers),
+        symmetric=symmetric,
+        mixed=mixed,
         parameters=model.parameters(),
         size_bytes=model.store.file_bytes,
         context_size=context_size,
@@ -67,4 +71,22 @@ def inspect_model(path: Path, choice: WeightChoice = ANY_WEIGHTS) -> Inspection:
         kv_cache_bytes=kv_cache_bytes,
         memory_bytes=weights_bytes + kv_cache_bytes,
         marlin=MarlinVerdict(not reasons, reasons),
+        file_type=found.file_type,
+        tensor_types=model.source.tensor_types,
     )
+
+
+def _of_zero_points(model: Checkpoint) -> tuple[bool | None, bool, list[str]]:
+    """Whether the layers are symmetric, whether they are mixed, and why Marlin cannot hold them."""
+    bits, group_size, layers = model.quantization.bits, model.quantization.group_size, survey(model)
+    if group_size is None:
+        return None, False, marlin.obstacles(layers)
+    mixed = not all(layer.bits == bits and layer.has_groups_of(group_size) for layer in layers)
+    return all(layer.symmetric for layer in layers), mixed, marlin.obstacles(layers)
+
+
+def _of_types(model: Checkpoint) -> tuple[None, bool, list[str]]:
+    """The same for a quantized GGUF, which has no zero-points to be symmetric."""
+    types = {model.store[f"{linear.name}.weight"].ggml_type for linear in model.block_linears()}
+    reason = f"the weights are {model.quantization}, and would have to be quantized again"
+    return None, len(types) > 1, [reason]

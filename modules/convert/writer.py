@@ -51,6 +51,11 @@ def write_quantized(
     `replacements` stand in for linears, by `LinearName.name`. Each is fetched twice and not kept, so the
     mapping may read them from disk. `settings` go into the quantization config, and may ask for "gptq_v2".
     """
+    if model.quantization.format == "gguf":
+        raise ConvertError(
+            f"{model.name} is {model.quantization}, which --to {format_name} would have to quantize again; "
+            "it runs as it is, or use `quantize` on the unquantized model"
+        )
     layers = survey(model, replacements)
     pack: Callable[[QuantizedWeight], dict[str, Tensor]]
     if format_name == "marlin":
@@ -113,8 +118,10 @@ def write_float(
 
 def exact_dtype(model: Checkpoint) -> str:
     """fp16 if that is how the model's float matrices are stored, and otherwise fp32, which holds any."""
-    tensors = (model.store[name] for name in model.store if name.endswith(".weight"))
-    return "fp16" if all(one.dtype == torch.float16 for one in tensors if len(one.shape) == 2) else "fp32"
+    store = model.store
+    matrices = (name for name in store if name.endswith(".weight") and len(store[name].shape) == 2)
+    is_half = all(store[name].dtype == torch.float16 and model.is_plain(name) for name in matrices)
+    return "fp16" if is_half else "fp32"
 
 
 def dequantized(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
@@ -136,7 +143,9 @@ def _modules(
     """The tensors to write, by full name: the embeddings and norms, then each linear's together."""
 
     def plain(name: str) -> Tensor:
-        tensor = model.store[name].read()
+        tensor = model.tensor(name)
+        if isinstance(tensor, QuantizedWeight):
+            tensor = dequantized(tensor, torch.float32)
         if not tensor.is_floating_point():
             return tensor
         with model.store.naming_damage(name):
@@ -145,7 +154,7 @@ def _modules(
     def linear_tensors(linear: LinearName) -> dict[str, Tensor]:
         weight = None if replacements is None else replacements.get(linear.name)
         keeps_bias = f"{linear.name}.bias" in model.store
-        if model.linears[linear].read_zeros is None and f"{linear.name}.weight" in model.store:
+        if model.linears[linear].group_size is None and f"{linear.name}.weight" in model.store:
             tensors = {"weight": plain(f"{linear.name}.weight")} if weight is None else encode(linear, weight)
         else:
             part = model.projection(linear)

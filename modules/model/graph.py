@@ -28,9 +28,9 @@ class DecoderGraph:
 
     def input_ops(self, weights: InputWeights) -> Iterator[Op]:
         if weights.project_in is None:
-            yield Lookup(self.hidden, weights.tokens)
+            yield Lookup(self.hidden, weights.tokens, tied=weights.tied)
         else:
-            yield Lookup(self.embedded, weights.tokens)
+            yield Lookup(self.embedded, weights.tokens, tied=weights.tied)
             yield Linear(self.embedded, self.hidden, (weights.project_in,))
         if weights.positions is not None:
             yield Lookup(self.hidden, weights.positions, by_position=True)

@@ -13,6 +13,7 @@ class ModelInfo:
     format: str  # float, rtn (rounded while loading), or the files' format, such as gptq or marlin
     bits: int  # 16 for float; with mixed bits, the model-wide setting
     group_size: int | None  # -1 is per-channel; None for float
+    file_type: str | None = None  # a GGUF's name for its mix of types, such as Q4_K_M
     kernels: str  # the backend's description
     context_size: int
     vocab_size: int
@@ -20,9 +21,16 @@ class ModelInfo:
     sampling_defaults: Mapping[str, float] = field(default_factory=dict)  # for what a request leaves unset
 
     @property
+    def precision(self) -> str:
+        """Such as "4-bit" or "Q4_K_M"."""
+        return self.file_type or f"{self.bits}-bit"
+
+    @property
     def summary(self) -> str:
-        """One line for the log, such as "llama, gptq, 4-bit, group size 128"."""
-        parts = [self.family, self.format, f"{self.bits}-bit"]
+        """One line for the log, such as "llama, gptq, 4-bit, group size 128" or "llama, GGUF Q4_K_M"."""
+        if self.file_type:
+            return f"{self.family}, GGUF {self.file_type}"
+        parts = [self.family, self.format, self.precision]
         if self.group_size is not None:
             parts.append("per-channel" if self.group_size == -1 else f"group size {self.group_size}")
         return ", ".join(parts)

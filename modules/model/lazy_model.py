@@ -5,9 +5,11 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 
 from halfbyte.kernels.backend import Backend, Limits
+from halfbyte.kernels.weight import TABLE_INPUTS
 from halfbyte.loaders.checkpoints.checkpoint import Quantization
 from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.checkpoints.selection import open_checkpoint
+from halfbyte.loaders.checkpoints.tied import TiedWeights
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.random_weights import RandomWeights, shape_spec
 from halfbyte.loaders.rtn import RoundedWeights, fitting_group_size
@@ -46,6 +48,11 @@ class LazyModel(ABC):
     @property
     def divisible(self) -> bool:
         return isinstance(self.spec, DecoderSpec)
+
+    @property
+    def input_multiple(self) -> int:
+        """Its matrices' inputs can be cut only at multiples of this."""
+        return 1
 
     def decoder_spec(self, flag: str) -> DecoderSpec:
         """The spec, for a `flag` that divides the model. A model that has none refuses that flag."""
@@ -88,6 +95,14 @@ class CheckpointModel(LazyModel):
         spec = self.spec
         return f"{spec.family} {spec.vocab_size} {self.quantization} {self.checkpoint.store.file_bytes}"
 
+    @property
+    def input_multiple(self) -> int:
+        return TABLE_INPUTS if self.quantization.format == "gguf" else 1
+
+    def rounds_head(self, backend: Backend) -> bool:
+        as_stored = self.checkpoint.store.keeps_types and not self.rounding
+        return super().rounds_head(backend) and not as_stored
+
     def footprint(self, backend: Backend) -> Footprint:
         return checkpoint_footprint(self.checkpoint, self.rounding, self.rounds_head(backend))
 
@@ -97,7 +112,7 @@ class CheckpointModel(LazyModel):
         checkpoint.source.restrict_to_rank(rank, ranks)
         if rounding and rounding.group_size:
             return RoundedWeights(checkpoint, rounding.bits, rounding.group_size)
-        return checkpoint
+        return TiedWeights(checkpoint) if checkpoint.shares_table else checkpoint
 
     def runner(self, backend: Backend, limits: Limits) -> Runner:
         if self.divisible:

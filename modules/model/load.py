@@ -72,6 +72,7 @@ def load_model(
         format=rounding.format if rounding else checkpoint.format,
         bits=quantization.bits,
         group_size=quantization.group_size,
+        file_type=quantization.file_type,
         kernels=runner.kernels,
         context_size=context_size,
         vocab_size=spec.vocab_size,
@@ -108,7 +109,8 @@ def build_runner(
     placement = plan.placement
     if isinstance(placement, Offload):
         return place_model(model, placement, plan.backend, backend, capacity)
-    split(model.decoder_spec("--tensor-parallel"), placement.ranks)  # refuses before any rank starts
+    spec = model.decoder_spec("--tensor-parallel")
+    split(spec, placement.ranks, model.input_multiple)  # refuses before any rank starts
     group = RankGroup(placement, plan.model_dirs, plan.backend, on_loss)
     try:
         return ParallelRunner(group, model, plan.backend, backend, capacity)

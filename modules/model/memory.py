@@ -2,12 +2,14 @@
 
 import logging
 from dataclasses import dataclass
+from itertools import starmap
 
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import PAGE_TOKENS, pages_for
 from halfbyte.kernels.step_profile import StepProfile
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint, Quantization
 from halfbyte.loaders.errors import LoadError
+from halfbyte.loaders.formats.format import LazyLinear, LinearName
 from halfbyte.loaders.spec import ModelShape
 from halfbyte.modules.model.head import HEAD_BITS
 
@@ -46,10 +48,11 @@ class Footprint:
     inputs: int
     layers: tuple[int, ...]
     head: int
+    shared: int = 0  # of both `inputs` and `head`, which a device that has both holds once
 
     @property
     def total(self) -> int:
-        return self.inputs + sum(self.layers) + self.head
+        return self.inputs + sum(self.layers) + self.head - self.shared
 
 
 def weight_memory(
@@ -64,14 +67,28 @@ def checkpoint_footprint(
     """The memory that a checkpoint takes once loaded. `rounding` applies to a float model's layers."""
     blocks, sizes = set(checkpoint.block_linears()), {}
     for linear, found in checkpoint.linears.items():
-        bits, group_size = found.bits, found.group_size
+        weights = linear.out_features * linear.in_features
         if rounding and linear in blocks:
-            bits, group_size = rounding.bits, rounding.group_size
-        elif round_head and linear == checkpoint.head and group_size is None:
-            bits, group_size = HEAD_BITS, 128
-        sizes[linear] = matrix_bytes(linear.out_features * linear.in_features, bits, group_size)
+            sizes[linear] = matrix_bytes(weights, rounding.bits, rounding.group_size)
+        elif round_head and linear == checkpoint.head and found.group_size is None:
+            sizes[linear] = matrix_bytes(weights, HEAD_BITS, 128)
+        else:
+            sizes[linear] = _stored_bytes(linear, found)
     layers = tuple(sum(sizes[linear] for linear in linears) for linears in checkpoint.linears_by_layer())
-    return Footprint(inputs=checkpoint.plain_bytes(), layers=layers, head=sum(sizes.values()) - sum(layers))
+    return Footprint(
+        inputs=checkpoint.plain_bytes() + sum(starmap(_stored_bytes, checkpoint.tables.items())),
+        layers=layers,
+        head=sum(sizes.values()) - sum(layers),
+        shared=sizes[checkpoint.head] if checkpoint.shares_table and not rounding else 0,
+    )
+
+
+def _stored_bytes(linear: LinearName, found: LazyLinear) -> int:
+    """A backend widens a table's codes to 4 bits, and holds its scales and offsets as they are."""
+    weights = linear.out_features * linear.in_features
+    if found.scale_bits is None:
+        return matrix_bytes(weights, found.bits, found.group_size)
+    return int(weights * (max(found.bits, 4) + found.scale_bits)) // 8
 
 
 def matrix_bytes(weights: int, bits: int, group_size: int | None) -> int:

@@ -70,4 +70,5 @@ def describe_stages(stages: Sequence[Stage]) -> list[str]:
 
 
 def _embedding(stage: Stage, model: Footprint) -> Stage:
-    return replace(stage, weight_bytes=stage.weight_bytes + model.inputs)
+    has_head = stage.layers.stop == len(model.layers)
+    return replace(stage, weight_bytes=stage.weight_bytes + model.inputs - model.shared * has_head)

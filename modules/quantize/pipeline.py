@@ -115,7 +115,7 @@ def _tokens(checkpoint: NativeCheckpoint, calibration: Tensor | OwnText, report:
     if isinstance(calibration, Tensor):
         if calibration.max() >= checkpoint.spec.vocab_size:
             raise HalfbyteError(
-                f"the tokenizer of {checkpoint.source.folder.name} has tokens that its weights lack; "
+                f"the tokenizer of {checkpoint.name} has tokens that its weights lack; "
                 "check that both come from the same model"
             )
         return calibration
@@ -138,6 +138,6 @@ def _check_memory(checkpoint: NativeCheckpoint, tokens: int, device: torch.devic
     needed, free = for_tokens + (for_matrices if device.type == "cpu" else 0), available_memory()
     if needed > free:
         raise HalfbyteError(
-            f"quantizing {checkpoint.source.folder.name} needs {needed / GIB:.2f} GiB of memory, "
+            f"quantizing {checkpoint.name} needs {needed / GIB:.2f} GiB of memory, "
             f"but {free / GIB:.2f} GiB is free; close other programs or lower --windows"
         )

@@ -6,15 +6,17 @@
 namespace halfbyte {
 namespace {
 
-// Every 64-bit processor has vectors of this size.
-typedef uint32_t Quad __attribute__((vector_size(16)));
+typedef uint32_t Quad __attribute__((vector_size(16), may_alias));  // every 64-bit processor has these
+typedef uint32_t Octet __attribute__((vector_size(32), may_alias));
 typedef uint64_t Pairs __attribute__((vector_size(16)));
 
 constexpr int kQuads = 8, kRows = 4 * kQuads;
 
 // One word of a record, in each of kRows rows.
-struct Word {
-    Quad quads[kQuads];
+struct alignas(kCacheLine) Word {
+    uint32_t rows[kRows];
+
+    Quad& quad(int index) { return reinterpret_cast<Quad*>(rows)[index]; }
 };
 
 void transpose(const Quad (&rows)[4], Word* words, int quad) {
@@ -22,10 +24,10 @@ void transpose(const Quad (&rows)[4], Word* words, int quad) {
     const auto high = [](Quad a, Quad b) { return Pairs(Quad{a[2], b[2], a[3], b[3]}); };
     const Pairs a = low(rows[0], rows[1]), b = low(rows[2], rows[3]);
     const Pairs c = high(rows[0], rows[1]), d = high(rows[2], rows[3]);
-    words[0].quads[quad] = Quad(Pairs{a[0], b[0]});
-    words[1].quads[quad] = Quad(Pairs{a[1], b[1]});
-    words[2].quads[quad] = Quad(Pairs{c[0], d[0]});
-    words[3].quads[quad] = Quad(Pairs{c[1], d[1]});
+    words[0].quad(quad) = Quad(Pairs{a[0], b[0]});
+    words[1].quad(quad) = Quad(Pairs{a[1], b[1]});
+    words[2].quad(quad) = Quad(Pairs{c[0], d[0]});
+    words[3].quad(quad) = Quad(Pairs{c[1], d[1]});
 }
 
 // Reads `bytes`, a multiple of 16, from each of kRows rows.
@@ -39,39 +41,58 @@ void load_words(const uint8_t* first, size_t stride, size_t bytes, Word* words) 
         }
 }
 
-void run_steps(const BitMoves& list, Word* words) {
-    const BitMove* move = list.moves.data();
-    Word* made = words + list.record_words();
-    for (const BitStep& step : list.steps) {
-        Quad sums[kQuads];
-        for (Quad& sum : sums) sum = Quad{} + step.flips;
-        for (const BitMove* end = move + step.moves; move < end; ++move) {
-            const auto [word, shift, mask] = *move;
-            const Quad* from = words[word].quads;
-            if (shift >= 0)
-                for (int quad = 0; quad < kQuads; ++quad) sums[quad] ^= (from[quad] << shift) & mask;
-            else
-                for (int quad = 0; quad < kQuads; ++quad) sums[quad] ^= (from[quad] >> -shift) & mask;
-        }
-        for (int quad = 0; quad < kQuads; ++quad) made->quads[quad] = sums[quad];
-        if (step.table_size) {
-            const uint32_t *table = &list.tables[step.table_start], last = step.table_size - 1;
-            for (Quad& quad : made->quads) {
-                const Quad at = quad & last;
-                quad = Quad{table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
+// Four vectors at a time, since more would not stay in 16 registers.
+template <class Vector>
+inline __attribute__((always_inline)) void run_steps_with(const BitMoves& list, Word* words) {
+    constexpr int kHeld = 4, kLanes = sizeof(Vector) / 4;
+    for (int row = 0; row < kRows; row += kHeld * kLanes) {
+        const BitMove* move = list.moves.data();
+        Word* made = words + list.record_words();
+        for (const BitStep step : list.steps) {
+            Vector sums[kHeld];
+            for (Vector& sum : sums) sum = Vector{} + step.flips;
+            for (const BitMove* end = move + step.moves; move < end; ++move) {
+                const Vector* from = reinterpret_cast<const Vector*>(words[move->word].rows + row);
+                const int shift = move->shift;
+                const uint32_t mask = move->mask;
+                if (shift >= 0)
+                    for (int index = 0; index < kHeld; ++index) sums[index] ^= (from[index] << shift) & mask;
+                else
+                    for (int index = 0; index < kHeld; ++index) sums[index] ^= (from[index] >> -shift) & mask;
+            }
+            uint32_t* results = made++->rows + row;
+            Vector* to = reinterpret_cast<Vector*>(results);
+            for (int index = 0; index < kHeld; ++index) to[index] = sums[index];
+            if (step.table_size) {
+                const uint32_t *table = &list.tables[step.table_start], last = step.table_size - 1;
+                for (int lane = 0; lane < kHeld * kLanes; ++lane) results[lane] = table[results[lane] & last];
             }
         }
-        ++made;
     }
 }
 
+#ifdef __x86_64__
+__attribute__((target("avx2"))) void run_steps_with_avx2(const BitMoves& list, Word* words) {
+    run_steps_with<Octet>(list, words);
+}
+#endif
+
+void run_steps(const BitMoves& list, Word* words) {
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx2")) return run_steps_with_avx2(list, words);
+#endif
+    run_steps_with<Quad>(list, words);
+}
+
+// Each value's next store will be `ahead` values further on.
 template <class Value>
-void store_values(const Word* words, int count, uint8_t* to, size_t columns, size_t rows) {
+void store_values(const Word* words, int count, uint8_t* to, size_t columns, size_t rows, size_t ahead) {
     for (int index = 0; index < count; ++index, to += columns * sizeof(Value)) {
-        uint32_t wide[kRows];
+        // The outputs are written in more streams than the processor follows by itself.
+        for (size_t line = 0; line < kRows * sizeof(Value); line += kCacheLine)
+            __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(to) + ahead * sizeof(Value) + line), 1);
         Value values[kRows];
-        std::memcpy(wide, &words[index], sizeof wide);
-        for (int row = 0; row < kRows; ++row) values[row] = Value(wide[row]);
+        for (int row = 0; row < kRows; ++row) values[row] = Value(words[index].rows[row]);
         if (rows == kRows)
             std::memcpy(to, values, sizeof values);
         else
@@ -128,7 +149,9 @@ void run_bit_moves(const BitMoves& list, const RecordRows& source, const std::ve
                 const auto store = output.value_bytes == 4   ? store_values<uint32_t>
                                    : output.value_bytes == 2 ? store_values<uint16_t>
                                                              : store_values<uint8_t>;
-                store(result, output.values, output.data + first * output.value_bytes, source.columns, rows);
+                const size_t next = row + kRows < source.rows ? kRows : output.values * source.columns - row;
+                store(result, output.values, output.data + first * output.value_bytes, source.columns, rows,
+                      next);
                 result += output.values;
             }
         }

@@ -1,10 +1,13 @@
 """The source that is a GGUF file, or the shards of one."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 from halfbyte.loaders.config import Config
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.formats.format import QuantizeConfig
+from halfbyte.loaders.ggml_types import TypeTotal
 from halfbyte.loaders.sources.choice import WeightChoice
 from halfbyte.loaders.sources.gguf.architectures import ARCHITECTURES, Architecture
 from halfbyte.loaders.sources.gguf.cursor import shown
@@ -47,6 +50,7 @@ class GgufSource(Source):
         super().__init__(first.path.parent, Config(str(first.path), fields))
         self.path = self.tokenizer_folder = first.path
         self.name = model_stem(first.path.name) or first.path.name
+        self.file_type, self.tensor_types = first.file_type, _type_totals(headers)
         self._store = GgufStore(headers, architecture, sizes, stored)
         self._metadata, self._rows = first.metadata, sizes.tokens
 
@@ -108,6 +112,14 @@ def _architecture(header: Header) -> Architecture:
                 "get another quantization, such as Q4_K_M"
             )
     return ARCHITECTURES[name]
+
+
+def _type_totals(headers: Sequence[Header]) -> tuple[TypeTotal, ...]:
+    sizes = defaultdict(list)
+    for entry in (entry for header in headers for entry in header.tensors.values()):
+        sizes[entry.type.name].append(entry.nbytes)
+    totals = (TypeTotal(name, len(each), sum(each)) for name, each in sizes.items())
+    return tuple(sorted(totals, key=lambda total: -total.size_bytes))
 
 
 def find(path: Path, choice: WeightChoice, ranks: int) -> list[Source]:

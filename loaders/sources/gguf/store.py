@@ -16,6 +16,8 @@ from halfbyte.loaders.tensors import LazyTensor, TensorStore
 class GgufStore(TensorStore):
     """Creating one checks every tensor's presence and shape, so that errors can use the file's own names."""
 
+    keeps_types = True
+
     def __init__(
         self, headers: Sequence[Header], architecture: Architecture, sizes: Sizes, stored: StoredTensors
     ) -> None:

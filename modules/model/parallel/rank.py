@@ -39,7 +39,7 @@ class Rank:
     def __init__(self, peers: Peers, model: LazyModel, backend: Backend) -> None:
         self._peers, self._model, self._backend = peers, model, backend
         self._spec = model.decoder_spec("--tensor-parallel")
-        shards = split(self._spec, peers.size)
+        shards = split(self._spec, peers.size, model.input_multiple)
         self._shard = shards[peers.rank]
         self._widths = [len(shard.vocabulary) for shard in shards]
 

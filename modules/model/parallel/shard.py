@@ -1,5 +1,6 @@
 """The sharder: one rank's narrower weights, and the ops that join the ranks' results."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import assert_never
@@ -18,7 +19,7 @@ from halfbyte.kernels.ops import (
     Projection,
 )
 from halfbyte.kernels.packing import pack_bits
-from halfbyte.kernels.weight import QuantizedWeight
+from halfbyte.kernels.weight import TABLE_INPUTS, QuantizedWeight
 from halfbyte.loaders.blocks.block import BlockWeights
 from halfbyte.loaders.spec import DecoderSpec, InputWeights, LayerWeights, OutputWeights, WeightReader
 from halfbyte.modules.model.graph import DecoderGraph
@@ -33,7 +34,7 @@ class ShardedWeights:
     shard: Shard
 
     def inputs(self) -> InputWeights:
-        return self.source.inputs()
+        return replace(self.source.inputs(), tied=False)  # the head is only some of the table
 
     def layer(self, index: int) -> LayerWeights:
         return LayerWeights(*map(self._block, self.source.layer(index), self.shard.layers[index]))
@@ -108,6 +109,9 @@ class ShardedGraph(DecoderGraph):
 def select_inputs(weight: QuantizedWeight, inputs: Tensor) -> QuantizedWeight:
     """The weight of some inputs alone, with the same codes. It keeps only the groups that they are in."""
     first, count, bits = int(inputs[0]), len(inputs), weight.bits
+    if weight.table is not None:
+        assert (first | count) % TABLE_INPUTS == 0 and torch.equal(inputs, torch.arange(first, first + count))
+        return _cut_table_weight(weight, first, first + count)
     if (first | count) % 32 == 0 and torch.equal(inputs, torch.arange(first, first + count)):
         codes = weight.codes[first * bits // 32 : (first + count) * bits // 32].clone()  # whole words
     else:
@@ -116,6 +120,27 @@ def select_inputs(weight: QuantizedWeight, inputs: Tensor) -> QuantizedWeight:
     size = min(weight.group_size, count)
     order = None if torch.equal(index, torch.arange(count) // size) else index
     return QuantizedWeight(codes, weight.scales[groups], weight.zero_points[groups], bits, count, size, order)
+
+
+def _cut_table_weight(weight: QuantizedWeight, start: int, stop: int) -> QuantizedWeight:
+    """If `start` is inside a block, blocks are shortened so that one starts there, and repeat its floats."""
+    groups = slice(start // weight.group_size, stop // weight.group_size)
+    block_groups = math.gcd(weight.block_groups, groups.start)
+    blocks = torch.arange(groups.start, groups.stop, block_groups) // weight.block_groups
+
+    def of_groups(integers: Tensor | None) -> Tensor | None:
+        return None if integers is None else integers[groups].clone()
+
+    return replace(
+        weight,
+        codes=weight.codes[start * weight.bits // 32 : stop * weight.bits // 32].clone(),
+        scales=weight.scales[blocks],
+        offsets=None if weight.offsets is None else weight.offsets[blocks],
+        subscales=of_groups(weight.subscales),
+        suboffsets=of_groups(weight.suboffsets),
+        in_features=stop - start,
+        block_groups=block_groups,
+    )
 
 
 def _group_order(weights: BlockWeights, shard: BlockShard) -> Tensor | None:

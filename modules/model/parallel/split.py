@@ -10,7 +10,7 @@ from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.spec import DecoderSpec, LayerSpec
 
 # A cut at a multiple of these leaves groups and the kernels' blocks whole.
-ALIGNMENTS = (128, 32, 1)
+ALIGNMENTS = (128, 32)
 FEWEST_UNITS = 8  # for each rank, where they do not divide evenly: one more is then a small imbalance
 
 
@@ -34,9 +34,12 @@ class Shard:
     vocabulary: range
 
 
-def split(spec: DecoderSpec, ranks: int) -> list[Shard]:
-    """Each rank's shard. Raises LoadError if some rank would have nothing to do."""
-    by_block = {block: split_block(block, ranks) for block in dict.fromkeys(spec.blocks)}
+def split(spec: DecoderSpec, ranks: int, input_multiple: int = 1) -> list[Shard]:
+    """Each rank's shard, with inputs cut only at multiples of `input_multiple`.
+
+    Raises LoadError if that cannot be, or if some rank would have nothing to do.
+    """
+    by_block = {block: split_block(block, ranks, input_multiple) for block in dict.fromkeys(spec.blocks)}
     shards = []
     for rank, vocabulary in enumerate(_columns(spec.vocab_size, ranks, "tokens")):
         layers = tuple(tuple(by_block[block][rank] for block in layer) for layer in spec.layers)
@@ -46,9 +49,10 @@ def split(spec: DecoderSpec, ranks: int) -> list[Shard]:
     return shards
 
 
-def split_block(block: Block, ranks: int) -> list[BlockShard]:
+def split_block(block: Block, ranks: int, input_multiple: int = 1) -> list[BlockShard]:
     match block:
         case SelfAttention():
+            _require_whole_groups(block, ranks, input_multiple)
             return [_attention_shard(block, *heads) for heads in _heads(block, ranks)]
         case Mlp():
             return [
@@ -58,7 +62,7 @@ def split_block(block: Block, ranks: int) -> list[BlockShard]:
                     {"down": columns},
                     any_order=True,
                 )
-                for columns in _columns(block.intermediate_size, ranks, "MLP columns")
+                for columns in _columns(block.intermediate_size, ranks, "MLP columns", input_multiple)
             ]
         case _:
             assert_never(block)
@@ -89,12 +93,26 @@ def _heads(block: SelfAttention, ranks: int) -> list[tuple[range, range]]:
     ]
 
 
-def _columns(count: int, ranks: int, what: str) -> list[range]:
+def _require_whole_groups(block: SelfAttention, ranks: int, input_multiple: int) -> None:
+    def suits(count: int) -> bool:
+        return all(heads.start * block.head_dim % input_multiple == 0 for heads, _ in _heads(block, count))
+
+    if not suits(ranks):
+        counts = ", ".join(map(str, filter(suits, range(1, block.num_attention_heads + 1))))
+        raise LoadError(
+            f"{ranks} ranks cannot share {block.num_attention_heads} attention heads of {block.head_dim} "
+            f"dimensions, since these weights are cut only at multiples of {input_multiple} inputs; "
+            f"use {counts} (--tensor-parallel)"
+        )
+
+
+def _columns(count: int, ranks: int, what: str, multiple: int = 1) -> list[range]:
     """Equal parts whenever there are such, as in a FasterTransformer export, and otherwise aligned ones."""
-    _require_enough(count, ranks, what)
-    if count % ranks == 0:
+    _require_enough(-(-count // multiple), ranks, what if multiple == 1 else f"groups of {multiple} {what}")
+    if count % (ranks * multiple) == 0:
         return _cut(count, ranks)
-    unit = next(unit for unit in ALIGNMENTS if unit == 1 or count >= FEWEST_UNITS * unit * ranks)
+    aligned = (unit for unit in ALIGNMENTS if unit % multiple == 0 and count >= FEWEST_UNITS * unit * ranks)
+    unit = next(aligned, multiple)
     return [range(own.start * unit, min(own.stop * unit, count)) for own in _cut(-(-count // unit), ranks)]
 
 

@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from halfbyte.loaders.sources import fastertransformer, folder
+from halfbyte.loaders.sources import fastertransformer, folder, gguf_source
 from halfbyte.loaders.sources.choice import WeightChoice
-from halfbyte.loaders.sources.gguf import source as gguf
 from halfbyte.loaders.sources.source import Source
 
 # Given a path, the flags and the number of ranks, a finder gives the copies there, or none if the path is
 # not of its kind. The first to give any has the path; the last takes every path.
 Finder = Callable[[Path, WeightChoice, int], list[Source]]
-FINDERS: tuple[Finder, ...] = (gguf.find, fastertransformer.find, folder.find)
+FINDERS: tuple[Finder, ...] = (gguf_source.find, fastertransformer.find, folder.find)
 
 
 def find_sources(path: Path, choice: WeightChoice, ranks: int = 1) -> list[Source]:

@@ -7,7 +7,10 @@ from pathlib import Path
 from halfbyte.loaders.config import Config
 from halfbyte.loaders.formats.format import QuantizeConfig
 from halfbyte.loaders.ggml_types import TypeTotal
+from halfbyte.loaders.sources.gguf.header import Header
+from halfbyte.loaders.sources.gguf.shards import is_gguf, read_shards
 from halfbyte.loaders.tensors import TensorStore
+from halfbyte.loaders.tokenizer.gguf import gguf_tokenizer, save_gguf_tokenizer
 from halfbyte.loaders.tokenizer.tokenizer import Tokenizer, load_tokenizer
 from halfbyte.loaders.tokenizer.vocabulary import TOKENIZER_FILES, has_vocabulary
 
@@ -26,7 +29,7 @@ class Source(ABC):
         self.folder = folder
         self.name = folder.name
         self.config = config
-        self.tokenizer_folder = folder  # or a file that has the tokenizer; --tokenizer replaces it
+        self.tokenizer_folder = folder  # or a GGUF; --tokenizer puts another in its place
 
     @property
     @abstractmethod
@@ -44,9 +47,13 @@ class Source(ABC):
 
     @property
     def has_tokenizer(self) -> bool:
+        if gguf := self._tokenizer_gguf():
+            return "tokenizer.ggml.tokens" in gguf.metadata
         return has_vocabulary(self.tokenizer_folder)
 
     def tokenizer(self) -> Tokenizer:
+        if gguf := self._tokenizer_gguf():
+            return gguf_tokenizer(gguf.metadata, gguf.path, self._embedding_rows)
         return load_tokenizer(self.tokenizer_folder, self.config)
 
     def sampling_defaults(self) -> dict[str, float]:
@@ -55,13 +62,23 @@ class Source(ABC):
 
     def save_tokenizer(self, folder: Path) -> None:
         """Writes the tokenizer and the generation config into a new model folder."""
-        self._copy_tokenizer(folder)
+        self._write_tokenizer(folder)
         if (path := self.folder / "generation_config.json").exists():
             shutil.copyfile(path, folder / path.name)
 
-    def _copy_tokenizer(self, folder: Path) -> None:
+    def _write_tokenizer(self, folder: Path) -> None:
+        if gguf := self._tokenizer_gguf():
+            save_gguf_tokenizer(gguf.metadata, gguf.path, folder, self._embedding_rows)
+            return
         for path in filter(Path.exists, (self.tokenizer_folder / name for name in TOKENIZER_FILES)):
             shutil.copyfile(path, folder / path.name)
+
+    def _tokenizer_gguf(self) -> Header | None:
+        return read_shards(self.tokenizer_folder)[0] if is_gguf(self.tokenizer_folder) else None
+
+    @property
+    def _embedding_rows(self) -> int | None:
+        return self.config.count("vocab_size") if "vocab_size" in self.config else None
 
     def restrict_to_rank(self, rank: int, ranks: int) -> None:  # noqa: B027
         """Lets files that are split for these ranks leave the other ranks' values unread, as zeros."""

@@ -1,1 +1,1 @@
-"""GGUF files: the container, which needs no torch, and the source that reads a model from it."""
+"""Reads and checks GGUF files. It imports no torch; `gguf_source` beside it reads their weights."""

@@ -21,7 +21,9 @@ def damaged(path: Path, reason: str) -> LoadError:
 
 def shown(value: object) -> str:
     """A file's own text or value, made short and printable for a message of one line."""
-    text = "".join(letter if letter.isprintable() else "?" for letter in str(value)[:100])
+    text = str(value)[:100]
+    if not text.isprintable():
+        text = "".join(letter if letter.isprintable() else "?" for letter in text)
     return text or '""'
 
 
@@ -92,14 +94,19 @@ class Cursor:
             self.position = self._window_start + offset
         return found
 
+    def read_at(self, offset: int, size: int) -> bytes:
+        """Bytes that are known to lie within the file."""
+        self._file.seek(offset)
+        if len(data := self._file.read(size)) < size:
+            raise damaged(self.path, "it shrank while it was being read")
+        return data
+
     def _fill(self, size: int, what: str) -> int:
         """Makes the window hold the next `size` bytes, and gives their offset in it."""
         self.require(size, what)
         if self.position + size > self._window_start + len(self._window):
-            self._file.seek(self.position)
-            self._window, self._window_start = self._file.read(max(size, WINDOW_BYTES)), self.position
-            if len(self._window) < size:
-                raise damaged(self.path, "it shrank while it was being read")
+            ahead = min(WINDOW_BYTES, self.file_bytes - self.position)
+            self._window, self._window_start = self.read_at(self.position, max(size, ahead)), self.position
         return self.position - self._window_start
 
 

@@ -37,7 +37,7 @@ class TensorEntry:
 
 @dataclass(frozen=True, slots=True)
 class Header:
-    """What a file says of itself. The properties are for listings: they read no array and never raise."""
+    """What a file says of itself. The properties read no array, and give None for a wrong value."""
 
     path: Path
     metadata: Metadata

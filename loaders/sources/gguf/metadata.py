@@ -1,4 +1,4 @@
-"""A GGUF's keys and values. Arrays stay in the file until asked for, since vocabularies are large."""
+"""A GGUF's keys and values. Arrays and long strings stay in the file until they are asked for."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from typing import Any
 from halfbyte.loaders.sources.gguf.cursor import Cursor, damaged, open_cursor, shown
 
 MAX_NAME_BYTES = 1024
+LONG_STRING_BYTES = 1 << 16
 MAX_ARRAY_ITEMS = 4_000_000  # in all; Gemma's tokens, scores, types and merges come to 1.3 million
 
 # Value types by their ids: the numbers' `struct` letters and sizes, and the two others.
@@ -34,6 +35,11 @@ class StoredArray:
     offset: int
 
 
+@dataclass(frozen=True, slots=True)
+class StoredString:
+    offset: int
+
+
 class Metadata(Mapping[str, Any]):
     """Numbers, booleans, strings and lists of them. A list is read from the file anew on each access."""
 
@@ -42,9 +48,11 @@ class Metadata(Mapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         value = self._values[key]
-        if not isinstance(value, StoredArray):
+        if not isinstance(value, StoredArray | StoredString):
             return value
         with open_cursor(self._path, value.offset) as cursor:
+            if isinstance(value, StoredString):
+                return cursor.string(shown(key))
             if value.item_type == STRING:
                 return cursor.strings(value.count, shown(key))
             return list(cursor.numbers(f"{value.count}{NUMBERS[value.item_type][0]}", shown(key)))
@@ -65,8 +73,7 @@ class Metadata(Mapping[str, Any]):
 
     def text(self, key: str) -> str | None:
         """The value, if it is a string."""
-        value = self._values.get(key)
-        return value if isinstance(value, str) else None
+        return self[key] if isinstance(self._values.get(key), str | StoredString) else None
 
     def integer(self, key: str) -> int | None:
         """The value, if it is an integer."""
@@ -89,7 +96,7 @@ def read_metadata(cursor: Cursor, count: int) -> Metadata:
 def _read_value(cursor: Cursor, key: str, items_left: int) -> Any:
     value_type = _read_type(cursor, key)
     if value_type == STRING:
-        return cursor.string(key)
+        return _read_string(cursor, key)
     if value_type != ARRAY:
         return cursor.numbers(NUMBERS[value_type][0], key)[0]
     if (item_type := _read_type(cursor, key)) == ARRAY:
@@ -105,6 +112,15 @@ def _read_value(cursor: Cursor, key: str, items_left: int) -> Any:
     else:
         cursor.skip(least_bytes, what)
     return array
+
+
+def _read_string(cursor: Cursor, key: str) -> str | StoredString:
+    start = cursor.position
+    cursor.skip_strings(1, key)
+    if cursor.position - start > LONG_STRING_BYTES:
+        return StoredString(start)
+    cursor.position = start
+    return cursor.string(key)
 
 
 def _read_type(cursor: Cursor, key: str) -> int:

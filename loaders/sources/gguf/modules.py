@@ -4,23 +4,22 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from halfbyte.loaders.sources.gguf.settings import Sizes
 
 # Given a tensor's number of rows, it gives the stored row for each of Hugging Face's.
-RowOrder = Callable[[int, Sizes], Tensor]
+RowOrder = Callable[[int, Sizes], np.ndarray]
 
 
-def from_adjacent_pairs(rows: int, sizes: Sizes) -> Tensor:
+def from_adjacent_pairs(rows: int, sizes: Sizes) -> np.ndarray:
     """Rows that rotate together are stored side by side, and belong half a head apart."""
-    return torch.arange(rows).view(-1, sizes.pairs, 2).transpose(1, 2).flatten()
+    return np.arange(rows).reshape(-1, sizes.pairs, 2).swapaxes(1, 2).flatten()
 
 
-def from_whole_qkv(rows: int, sizes: Sizes) -> Tensor:
+def from_whole_qkv(rows: int, sizes: Sizes) -> np.ndarray:
     """All queries are stored first, then keys, then values, and each head's three belong together."""
-    return torch.arange(rows).view(3, sizes.heads, -1).transpose(0, 1).flatten()
+    return np.arange(rows).reshape(3, sizes.heads, -1).swapaxes(0, 1).flatten()
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,7 @@ from halfbyte.loaders.sources.gguf.cursor import shown
 from halfbyte.loaders.sources.gguf.header import Header
 
 MAX_BLOCKS = 4096
+MAX_HEAD_DIM = 1 << 16
 MAX_COUNT = 1 << 27  # of any size; the longest contexts are about 10 million
 
 # What has no bearing on text, or repeats what the tensors show. Text gives every rotary section one position.
@@ -120,7 +121,7 @@ class Sizes:
             raise settings.wrong("attention.head_count_kv", f"a divisor of the {heads} heads")
         if hidden % heads and "attention.key_length" not in settings:
             raise settings.wrong("attention.head_count", f"a divisor of the width, {hidden}")
-        head_dim = settings.count("attention.key_length", hidden // heads)
+        head_dim = settings.count("attention.key_length", hidden // heads, most=MAX_HEAD_DIM)
         for key in ("attention.value_length", "attention.head_dim"):  # the second is Ollama's
             if settings.count(key, head_dim) != head_dim:
                 raise settings.wrong(key, f"the keys' length, {head_dim}")

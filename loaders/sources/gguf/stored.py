@@ -1,31 +1,20 @@
 """The tensors of a model's shards under the file's own names, each taken once and checked as it is."""
 
+import math
 import re
+import struct
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
-
 from halfbyte.loaders.errors import LoadError
-from halfbyte.loaders.sources.gguf.cursor import damaged, shown
+from halfbyte.loaders.sources.gguf.cursor import damaged, open_cursor, shown
 from halfbyte.loaders.sources.gguf.header import Header, TensorEntry
 from halfbyte.loaders.sources.gguf.settings import Sizes
-from halfbyte.loaders.tensors import LazyTensor, tensor_at
 
-FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # Text needs neither the towers and draft layers that Ollama keeps in the same file, nor the scales with
 # which other programs round activations to 4 or 8 bits.
 PASSED_OVER = re.compile(r"(v|a|mm|mtp)\..*|.*\.input_scale")
 DIVISORS = "rope_freqs.weight"
-
-
-def lazy_tensor(entry: TensorEntry) -> LazyTensor:
-    if not entry.type.quantized:
-        layout = torch.empty(entry.shape, dtype=FLOATS[entry.type.name], device="meta")
-        return tensor_at(entry.path, entry.offset, layout)
-    rows, inputs = entry.shape
-    layout = torch.empty(rows, entry.type.row_bytes(inputs), dtype=torch.uint8, device="meta")
-    return replace(tensor_at(entry.path, entry.offset, layout), shape=entry.shape, ggml_type=entry.type)
 
 
 class StoredTensors:
@@ -64,27 +53,27 @@ class StoredTensors:
         if DIVISORS not in self:
             return None
         entry = self.take(DIVISORS, (count,))
-        if count > 1 << 16:
-            raise damaged(entry.path, f"{DIVISORS} has {count:,} values, more than any head has pairs")
-        divisors = lazy_tensor(entry).read().float()
-        if not (divisors.isfinite() & (divisors > 1e-6)).all():
+        if entry.type.name != "F32":
+            raise LoadError(f"{entry.path}: {DIVISORS} is {entry.type.name}, but must be F32")
+        with open_cursor(entry.path) as cursor:
+            divisors = struct.unpack(f"<{count}f", cursor.read_at(entry.offset, entry.nbytes))
+        if not all(1e-6 < divisor < math.inf for divisor in divisors):
             raise damaged(entry.path, f"the values of {DIVISORS} are not all positive numbers")
-        return divisors.tolist()
+        return list(divisors)
 
     def split_qkv(self, layer: str, sizes: Sizes) -> None:
         """Stands attn_q, attn_k and attn_v in for a layer's attn_qkv, which the converter may have fused."""
-        parts = {"attn_q": sizes.queries, "attn_k": sizes.keys, "attn_v": sizes.keys}
+        parts = {f"{layer}attn_q": sizes.queries, f"{layer}attn_k": sizes.keys, f"{layer}attn_v": sizes.keys}
         for suffix, shape in (("weight", (sizes.qkv, sizes.hidden)), ("bias", (sizes.qkv,)), ("scale", (1,))):
             name = f"{layer}attn_qkv.{suffix}"
-            if name not in self or any(f"{layer}{part}.{suffix}" in self for part in parts):
+            if name not in self or any(f"{part}.{suffix}" in self for part in parts):
                 continue
-            entry = self.take(name, shape)
+            whole = self.take(name, shape)
+            offset = whole.offset
             for part, rows in parts.items():
-                if suffix != "scale":
-                    entry = replace(entry, shape=(rows, *shape[1:]))
-                self._left[f"{layer}{part}.{suffix}"] = entry
-                if suffix != "scale":
-                    entry = replace(entry, offset=entry.offset + entry.nbytes)
+                own_rows = replace(whole, shape=(rows, *shape[1:]), offset=offset)
+                self._left[f"{part}.{suffix}"] = whole if suffix == "scale" else own_rows
+                offset += own_rows.nbytes
 
     def refuse_rest(self, layers: int) -> None:
         for name, entry in self._left.items():

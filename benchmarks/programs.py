@@ -45,7 +45,7 @@ def four_bits(model: str | Path) -> list[str]:
 
 
 def run_halfbyte(model: str | Path, work: Work, threads: int, *flags: str) -> dict:
-    """`model` is a folder, a shape or a GGUF. The result is bench's JSON, with the work's own rate as "rate"."""
+    """`model` is a folder, a shape or a GGUF. Gives bench's JSON, with the work's own rate as "rate"."""
     result = json.loads(
         output_of(
             *HALFBYTE,

@@ -116,11 +116,12 @@ struct TableProducts {
                 Ints held[Vectors][kBlockLines];
                 if (kHoldsCodes) std::memcpy(held, block.lines + v, sizeof held);
                 const auto* lines = kHoldsCodes ? held : block.lines + v;
-                for (int row = 0; row < most; row += Rows) {
+                const TableInputs* row = x;
+                for (float* to = totals + v * kLanes; row != x + most; row += Rows, to += Rows * kPanel) {
                     if (!kHoldsCodes) hide(lines);
-                    add_block<Kind, Offsets, Rows, Vectors>(lines, x + row, scales + v * kLanes,
-                                                            offsets + v * kLanes,
-                                                            totals + row * kPanel + v * kLanes);
+                    hide(row), hide(to);
+                    add_block<Kind, Offsets, Rows, Vectors>(lines, row, scales + v * kLanes,
+                                                            offsets + v * kLanes, to);
                 }
             }
             x += most, totals += most * kPanel, rows -= most;

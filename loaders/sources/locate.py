@@ -1,6 +1,5 @@
 """Finds a model by what the user typed, downloading it if need be. It imports no torch."""
 
-import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,8 +17,6 @@ from halfbyte.loaders.sources.local.walk import walk
 from halfbyte.loaders.sources.model_folders import has_weights, is_model
 from halfbyte.loaders.sources.quantizations import GgufFiles, has_suffix, split_tag
 from halfbyte.loaders.tokenizer.vocabulary import has_vocabulary
-
-logger = logging.getLogger(__name__)
 
 ModelDirs = Path | Sequence[Path]  # --model-dir, once or several times. Downloads go to the first
 
@@ -50,11 +47,13 @@ def locate_model(
         return found
     hub = _hub_model(name, folders)
     if existing := _places(name, folders):
-        inside = list(models_under(existing[0]))
+        if inside := local_models(existing[:1], stores=()):
+            raise LoadError(
+                f"{existing[0]} is a folder of models; make it a --model-dir, "
+                f"and give one of {some_names(inside)}"
+            )
         raise LoadError(
-            f"{existing[0]} holds several models; give one of {some_names(inside)} in it"
-            if inside
-            else f"{existing[0]} has no config.json or GGUF, so it is no model; copy the model's there"
+            f"{existing[0]} has no config.json or GGUF, so it is no model; copy the model's there"
         )
     if hub:
         from halfbyte.loaders.sources.hub.download import (
@@ -84,10 +83,13 @@ def find_local(name: str, model_dirs: ModelDirs, choice: WeightChoice = ANY_WEIG
     if found := named(models, name.rstrip("/"), choice.bits):
         return found
     path, _, tag = name.rpartition(":")
-    if tag and not _hub_model(name, folders):
-        for place in filter(os.path.isdir, _places(path, folders)):
+    for place in filter(os.path.isdir, _places(path, folders) if tag else ()):
+        try:
             if found := _inside(place, tag, choice.bits):
                 return found
+        except LoadError:
+            if not _hub_model(name, folders):  # whose repository may have what this folder lacks
+                raise
     return _without_suffix(Path(os.path.abspath(os.path.expanduser(name)))) if name else None
 
 
@@ -158,12 +160,7 @@ def _inside(folder: Path, tag: str | None, bits: int | None) -> LocalModel | Non
     found = list(models_under(folder.parent, only=folder.name)) if folder.name else []
     group = folder.name.removeprefix(hf_cache.PREFIX).replace("--", "/")
     members = [model for model in found if model.group in (folder.name, group)]
-    if not members and len({model.group for model in found}) == 1:  # such as an archive's one folder
-        members = found
-    chosen = pick(members, str(folder), tag, bits)
-    if chosen and len(members) > 1 and not tag:
-        logger.info("Using %s; %s:TAG chooses another quantization", chosen.path.name, folder.name)
-    return chosen or (_at(folder) if not tag and is_model(folder) else None)
+    return pick(members, str(folder), tag, bits) or (_at(folder) if not tag and is_model(folder) else None)
 
 
 def _without_suffix(path: Path) -> LocalModel | None:

@@ -23,6 +23,7 @@ from halfbyte.modules.engine.sampling.constraints import Grammars
 from halfbyte.modules.engine.scheduler import Scheduler, Sequence
 from halfbyte.modules.engine.speculation import Guesser, PromptLookup
 from halfbyte.modules.engine.steps import Step, Work, finish_step, start_step
+from halfbyte.modules.model.info import ChatDefaults
 
 if TYPE_CHECKING:
     from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
@@ -57,6 +58,7 @@ class Engine:
         speculate: int = 0,
         draft: "Runner | None" = None,
         sampling_defaults: Mapping[str, float] | None = None,
+        chat_defaults: ChatDefaults | None = None,
     ) -> None:
         limits = runner.limits
         self.context_size = min(limits.max_positions, limits.pages * PAGE_TOKENS)
@@ -71,6 +73,7 @@ class Engine:
         self._tokenizer = tokenizer
         self._name = name
         self._sampling_defaults = sampling_defaults or {}
+        self._chat_defaults = chat_defaults or ChatDefaults()
         self._scheduler = Scheduler(
             self.pool, limits.max_rows, runner.profile.prefill_rows_beside_decode, reuse_prefixes
         )
@@ -95,7 +98,7 @@ class Engine:
 
     def prepare(self, request_id: int, request: Request) -> Generation:
         """The slow half of `submit`: the template, the tokenizer and the grammar."""
-        request = request.with_defaults(self._sampling_defaults)
+        request = request.with_defaults(self._sampling_defaults).with_chat_defaults(self._chat_defaults)
         context_size = self._context_for(request)
         prompt = prepare(request, self._tokenizer, self._vocab_size, context_size)
         logger.debug("Prompt: %r", prompt.tokens if prompt.text is None else prompt.text)
@@ -113,6 +116,7 @@ class Engine:
         )
 
     def render(self, request: Request) -> Prompt:
+        request = request.with_chat_defaults(self._chat_defaults)
         return render(request, self._tokenizer, self._context_for(request))
 
     def tokenize(self, text: str, add_bos: bool) -> list[int]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from halfbyte.modules.engine.errors import RequestError
+from halfbyte.modules.model.info import ChatDefaults
 
 MAX_ALTERNATIVES = 1000
 MAX_STRINGS = 256  # stop strings, or DRY's breakers
@@ -155,6 +156,14 @@ class Request:
         """With a model's sampler values for those left to it. Only the engine knows which model runs it."""
         values = {name: value for name, value in defaults.items() if name in self.unset_samplers}
         return replace(self, sampling=replace(self.sampling, **values)) if values else self
+
+    def with_chat_defaults(self, defaults: ChatDefaults) -> "Request":
+        """With a model's system prompt and stops, if this is a chat that has none."""
+        if not isinstance(chat := self.prompt, Chat) or not (defaults.system or defaults.stop):
+            return self
+        if defaults.system and all(message.role != "system" for message in chat.messages):
+            chat = replace(chat, messages=(Message("system", defaults.system), *chat.messages))
+        return replace(self, prompt=chat, stop=self.stop or defaults.stop)
 
 
 def require_between(param: str, value: float, lowest: float, highest: float) -> None:

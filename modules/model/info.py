@@ -5,9 +5,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 
+@dataclass(frozen=True, slots=True)
+class ChatDefaults:
+    """What a model brings to a chat that has none of its own."""
+
+    system: str = ""
+    stop: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelInfo:
-    name: str  # the folder's
+    name: str  # the one that it is listed under, or else its folder's or file's
     folder: Path
     family: str
     format: str  # float, rtn (rounded while loading), or the files' format, such as gptq or marlin
@@ -19,6 +27,7 @@ class ModelInfo:
     vocab_size: int
     weight_bytes: int  # what one step reads
     sampling_defaults: Mapping[str, float] = field(default_factory=dict)  # for what a request leaves unset
+    chat_defaults: ChatDefaults = field(default_factory=ChatDefaults)
 
     @property
     def precision(self) -> str:

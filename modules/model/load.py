@@ -10,9 +10,10 @@ from halfbyte.kernels.backend import Backend
 from halfbyte.kernels.choice import choose_backend
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
+from halfbyte.loaders.sources.local.modelfile import Modelfile, read_modelfile
 from halfbyte.loaders.sources.locate import ModelDirs, as_listed, find_tokenizer, locate_model
 from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
-from halfbyte.modules.model.info import ModelInfo
+from halfbyte.modules.model.info import ChatDefaults, ModelInfo
 from halfbyte.modules.model.lazy_model import CheckpointModel, LazyModel, RandomModel
 from halfbyte.modules.model.memory import Capacity, choose_context
 from halfbyte.modules.model.offload import place_model
@@ -65,6 +66,7 @@ def load_model(
             rounding,
         )
     runner = build_runner(model, plan, backend, Capacity(context_size, max_rows, sequences), on_loss)
+    modelfile = read_modelfile(found.manifest) if found.manifest else Modelfile()
     info = ModelInfo(
         name=name,
         folder=checkpoint.source.folder,
@@ -77,7 +79,8 @@ def load_model(
         context_size=context_size,
         vocab_size=spec.vocab_size,
         weight_bytes=runner.weight_bytes,
-        sampling_defaults=checkpoint.source.sampling_defaults(),
+        sampling_defaults=checkpoint.source.sampling_defaults() | modelfile.sampling,
+        chat_defaults=ChatDefaults(modelfile.system, modelfile.stop),
     )
     seconds = time.perf_counter() - started
     logger.info(

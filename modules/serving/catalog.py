@@ -26,6 +26,7 @@ class CatalogEntry:
     format: str
     bits: int
     group_size: int | None  # None for float
+    file_type: str | None  # a GGUF's
     size_bytes: int
     memory_bytes: int  # with no loading options
 

@@ -49,10 +49,10 @@ class ModelJobs:
 
         async def work(job: Job) -> str:
             if not (is_chosen or hub.quantization or TAG.search(hub.branch or "")):
-                job.note = "Listing its files"
+                job.note, self.offered = "Listing its files", None
                 if len(offers := await _offers(typed)) > 1:
                     self.offered = RepositoryOffers(hub.repo_id, offers)
-                    return f"It has {len(offers)} to choose from"
+                    return f"It has {len(offers)} sets of weights; choose one under Download"
             await run_command(["download", typed, "--model-dir", self._models.folder], job)
             own = await asyncio.to_thread(local_models, [self._models.folder], ())
             return f"Downloaded {found.name if (found := held(own, hub)) else hub.repo_id}"

@@ -8,7 +8,7 @@ from huggingface_hub import scan_cache_dir
 
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.hub.id import HubModel
-from halfbyte.loaders.sources.locate import find_model, list_models, locate_model
+from halfbyte.loaders.sources.locate import find_model, find_tokenizer, list_models, locate_model
 from halfbyte.modules.cli.flags import loading
 from halfbyte.modules.cli.main import main
 from tests.loaders.mock_hub import MockHub
@@ -140,6 +140,12 @@ def test_a_repository_of_both_kinds_keeps_them_apart(hub, tmp_path):
     assert download(tmp_path, "Org/Name", "--force") == 0
     requests = hub.requests
     assert find_model("Org/Name:Q8_0", tmp_path) == gguf and hub.requests == requests
+
+
+def test_a_tokenizer_inside_a_gguf_is_not_downloaded_unasked(hub, tmp_path):
+    with pytest.raises(LoadError, match="download one first"):
+        find_tokenizer("Org/Name", tmp_path)
+    assert hub.fetches == [] and find_model("Org/Name", tmp_path) == find_tokenizer("Org/Name", tmp_path)
 
 
 def test_the_list_has_each_quantizations_size_and_a_name_that_fetches_it(hub, tmp_path, capsys):

@@ -114,6 +114,12 @@ def test_a_folder_of_quantizations_has_a_default_and_tags(repository):
         assert find_model(start, folder, WeightChoice(bits=0)).name == "x-BF16.gguf"
 
 
+def test_a_relative_path_with_a_tag_is_not_taken_for_a_hub_id(repository, monkeypatch):
+    monkeypatch.chdir(repository.parents[1])
+    name = f"{repository.parent.name}/repo:Q8_0"
+    assert find_model(name, repository / "absent") == repository / "x-Q8_0.gguf"
+
+
 def test_a_folder_with_other_weights_too_loads_those(repository):
     beside = put(repository.parent, "repo-4bit.pt")
     assert find_model("repo", repository.parent) == repository

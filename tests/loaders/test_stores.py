@@ -57,7 +57,7 @@ def test_ollamas_models_go_by_its_names(user_home, tmp_path):
         assert find_model(name, tmp_path) == blob, name
     assert locate_model("llama3.2", tmp_path).name == "llama3.2:latest"
     assert as_listed(locate_model(str(small), tmp_path), tmp_path).name == "llama3.2:1b"
-    with pytest.raises(LoadError, match="give one of llama3.2:1b, llama3.2:3b, llama3.2:latest$"):
+    with pytest.raises(LoadError, match=r"give one of llama3\.2:1b, llama3\.2:3b, llama3\.2:latest$"):
         find_model("llama3.2:70b", tmp_path)
 
 
@@ -119,6 +119,8 @@ def test_a_cache_is_where_its_variable_says(user_home, tmp_path, monkeypatch, va
 def test_ollamas_variable_and_its_store_as_a_model_folder(user_home, tmp_path, monkeypatch):
     blob = ollama_pull(tmp_path / "store", "a/b", model=STUB)
     assert listed() == {} and listed(tmp_path / "store") == {"a:b": blob}
+    with pytest.raises(LoadError, match="give one of a:b"):
+        find_model(str(tmp_path / "store"), tmp_path / "models")
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "store"))
     assert listed() == listed(tmp_path / "store") == listed(tmp_path) == {"a:b": blob}
 

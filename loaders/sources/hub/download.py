@@ -64,7 +64,15 @@ def download_model(
 
 def download_tokenizer(hub: HubModel, folder: Path) -> Path:
     with hub_errors(hub):
-        return _download_folder(open_repository(hub), (), folder, force=False, report=None)
+        repository = open_repository(hub)
+        if repository.hub.quantization or (
+            repository.ggufs() and repository.files.keys().isdisjoint(TOKENIZER_FILES)
+        ):
+            raise LoadError(
+                f"the tokenizer of {hub.repo_id} is inside its GGUFs; "
+                "download one first, or give --tokenizer the original model"
+            )
+        return _download_folder(repository, (), folder, force=False, report=None)
 
 
 def _require(repository: Repository, names: tuple[str, ...]) -> None:

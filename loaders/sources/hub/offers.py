@@ -9,7 +9,7 @@ from halfbyte.loaders.sources.quantizations import by_default, labels
 from halfbyte.loaders.sources.weight_files import by_preference
 
 # Memory for each byte of a file, by the bits of its tag. Fewer than 4 are held as 4.
-GROWTH = {1: 2.6, 2: 1.9, 3: 1.45}
+GROWTH = {1: 2.6, 2: 1.9, 3: 1.35}
 USUAL_GROWTH = 1.1
 CONTEXT_BYTES = 1 << 30  # the KV cache of an 8B model's default context; a small model's is far less
 

@@ -15,6 +15,7 @@ class LocalModel:
     aliases: tuple[str, ...] = ()
     store: str | None = None  # the program that holds it; None in a folder of the user's
     root: Path | None = None  # the model folder or store that it was listed in
+    manifest: Path | None = None  # Ollama's
     problem: str | None = None  # why it cannot load, if its listing shows that
 
     @property

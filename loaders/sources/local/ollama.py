@@ -25,17 +25,17 @@ def ollama_models(store: Path) -> Iterator[LocalModel]:
     for folder in walk(store / "manifests"):
         if len(folder.parts) == 3:
             folder.folders.clear()
-            yield from (_model(store, folder, tag) for tag in folder.files)
+            yield from (_model(folder, tag) for tag in folder.files)
 
 
-def _model(store: Path, folder: Folder, tag: str) -> LocalModel:
+def _model(folder: Folder, tag: str) -> LocalModel:
     host, owner, model = folder.parts
     spellings = [f"{host}/{owner}/{model}"]
     if host == HOST:
         spellings += [f"{owner}/{model}", model] if owner == OWNER else [f"{owner}/{model}"]
     name = f"{spellings[-1]}:{tag}"
     aliases = [f"{each}:{tag}" for each in spellings] + (spellings if tag == LATEST else [])
-    layers = _layers(store, folder.path / tag)
+    layers = read_layers(folder.path / tag)
     problem = _problem(name, layers)
     blob = next(iter((layers or {}).get("model", ())), None)
     return LocalModel(
@@ -45,13 +45,14 @@ def _model(store: Path, folder: Folder, tag: str) -> LocalModel:
         group=f"{owner}/{model}" if host in ("hf.co", "huggingface.co") else "",
         gguf=GgufFiles((tag,), (), split_tag(tag)[1], model),
         aliases=tuple(aliases),
+        manifest=folder.path / tag,
         problem=problem,
     )
 
 
-def _layers(store: Path, manifest: Path) -> dict[str, list[Path]] | None:
+def read_layers(manifest: Path) -> dict[str, list[Path]] | None:
     """The blobs of each kind, or None if the manifest is damaged. A digest can name nothing but a blob."""
-    document = read_object(manifest)
+    document, store = read_object(manifest), manifest.parents[4]
     listed = document.get("layers") or []
     if "layers" not in document or not isinstance(listed, list):
         return None

@@ -37,14 +37,15 @@ def known_stores() -> list[Store]:
 def is_store(folder: Path) -> bool:
     """Whether a folder is another program's, by where it is or by what it holds."""
     real = Path(os.path.realpath(folder))
-    if any(real.is_relative_to(os.path.realpath(store.folder)) for store in known_stores()):
+    is_cached = any(part.startswith(hf_cache.PREFIX) for part in real.parts)
+    if is_cached or any(str(real) == os.path.realpath(store.folder) for store in known_stores()):
         return True
     top = next(walk(folder), None)
     if top is None or not top.folders:
         return False
     # A models folder of the user's own may have had a repository cached into it.
     is_cache = all(name.startswith((hf_cache.PREFIX, *hf_cache.OTHER_PREFIXES)) for name in top.folders)
-    return is_cache or hf_cache.is_repository(top) or ollama.is_store(top)
+    return is_cache or ollama.is_store(top)
 
 
 def _variable(name: str) -> Path | None:

@@ -122,6 +122,7 @@ def _load(options: LoadOptions, channel: Channel) -> Engine:
         speculate=plan.speculate,
         draft=guessing,
         sampling_defaults=model.info.sampling_defaults,
+        chat_defaults=model.info.chat_defaults,
     )
     if defaults := model.info.sampling_defaults:
         logger.info("The model's sampling defaults: %s", ", ".join(f"{k} {v}" for k, v in defaults.items()))

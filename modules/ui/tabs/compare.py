@@ -34,13 +34,13 @@ class CompareTab:
         self._stream = callbacks.site.settings.stream
         self._running: dict[str, Comparison] = {}  # by owner
         heading("Compare", "Both models always take their likeliest token, so any difference is their own.")
-        self.models, precisions = [], []
+        self.models, self.precisions = [], []
         with gr.Column(elem_classes="card"):
             with gr.Row():
                 for letter, bits in (("A", ""), ("B", 4)):
                     with gr.Column(min_width=280), gr.Row():
                         self.models.append(dropdown(f"Model {letter}", scale=2, min_width=150))
-                        precisions.append(
+                        self.precisions.append(
                             dropdown(f"Precision {letter}", PRECISIONS, value=bits, min_width=110)
                         )
             prompt = gr.Textbox("Explain why the sky is blue.", label="Prompt", lines=2, max_lines=8)
@@ -54,17 +54,28 @@ class CompareTab:
             self.plot = markup()
 
         on = callbacks.on
-        on(tab.select, self._refresh, self.models, [*self.models, self.plot])
-        inputs = [prompt, kind, length, *self.models, *precisions]
+        on(tab.select, self._refresh, self.models, [*self.models, *self.precisions, self.plot])
+        on([picker.select for picker in self.models], self._fit_precisions, self.models, self.precisions)
+        inputs = [prompt, kind, length, *self.models, *self.precisions]
         on(start.click, self._compare, inputs, [self.result, self.plot])
         on(stop.click, self._stop)
 
     def _refresh(self, interaction: Interaction, *picked: str | None) -> Updates:
         names, info = self._workspace.models.names(), self._workspace.engine.info
         first = info.name if info and info.name in names else next(iter(names), None)
-        return {self.plot: speed_plot(interaction.visitor.account.speeds())} | {
-            picker: gr.update(choices=names, value=name if name in names else first)
-            for picker, name in zip(self.models, picked, strict=True)
+        picked = tuple(name if name in names else first for name in picked)
+        updates: Updates = {self.plot: speed_plot(interaction.visitor.account.speeds())}
+        for picker, name in zip(self.models, picked, strict=True):
+            updates[picker] = gr.update(choices=names, value=name)
+        return updates | self._fit_precisions(interaction, *picked)
+
+    def _fit_precisions(self, interaction: Interaction, *picked: str | None) -> Updates:
+        """A quantized GGUF runs only as it is stored."""
+        models = self._workspace.models.listing(recent=True)
+        fixed = [name in models and models[name].is_quantized_gguf for name in map(str, picked)]
+        return {
+            field: gr.update(value="", interactive=False) if is_fixed else gr.update(interactive=True)
+            for field, is_fixed in zip(self.precisions, fixed, strict=True)
         }
 
     async def _compare(

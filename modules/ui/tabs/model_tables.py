@@ -29,13 +29,15 @@ def model_row(
         action = '<button class="button" data-name="">Unload</button>'
     else:
         action = _button("Load", model.name, model.name)
-    if problem := model.problem or (entry if isinstance(entry, str) else None):
+    if problem := model.problem or (isinstance(entry, str) and entry.replace(str(model.path), model.name)):
         cells = f'<td colspan="5" class="failure">{escape(problem)}</td>'
     elif isinstance(entry, CatalogEntry):
-        kind = f"GGUF {model.gguf.tag}".strip() if model.gguf else entry.format
+        kind = f"GGUF {model.gguf.tag or entry.file_type or ''}".strip() if model.gguf else entry.format
         texts = entry.family, kind, f"{entry.bits}-bit", size(entry.size_bytes)
         cells = "".join(f"<td>{escape(text)}</td>" for text in texts)
-        cells += _need(entry.memory_bytes, free, is_short=entry.memory_bytes > free and not info)
+        is_short = entry.memory_bytes > free and not info
+        need = bar(entry.memory_bytes / max(free, 1)) + size(entry.memory_bytes) + ", too much" * is_short
+        cells += f'<td class="need{" failure" * is_short}">{need}</td>'
     else:
         cells = '<td colspan="5" class="quiet">Reading…</td>'
     action = "" if model.problem and not info else action
@@ -51,15 +53,16 @@ def offers_table(repository: RepositoryOffers, here: Collection[str], free: int)
         action = _button("Download", offer.model, offer.label)
         if offer.model in here:
             action = '<span class="quiet">On disk</span>'
+        verdict = f"{size(offer.memory_bytes)}, {'too much' if is_short else 'fits'}"
         rows.append(
             f'<tr><th scope="row">{label}{note}</th><td>{size(offer.size_bytes)}</td>'
-            f"{_need(offer.memory_bytes, free, is_short, ', fits')}"
+            f'<td class="need{" failure" * is_short}">{verdict}</td>'
             f'<td class="action">{action}</td></tr>'
         )
     return (
         f'<div class="heading"><h2>{escape(repository.name)}</h2>'
         "<p>Choose one. Larger ones are more accurate and slower. Their memory is an estimate.</p></div>"
-        + _table("models quantizations", ("Quantization", "Download"), rows, free)
+        + _table("models quantizations", ("Quantization", "Size"), rows, free)
     )
 
 
@@ -72,8 +75,3 @@ def _table(classes: str, labels: Sequence[str], rows: Sequence[str], free: int) 
     head = "".join(f"<th>{label}</th>" for label in labels)
     head += f'<th class="free">Memory, of {size(free)} free</th><th></th>'
     return f'<table class="{classes}"><thead><tr>{head}</tr></thead><tbody>{"".join(rows)}</tbody></table>'
-
-
-def _need(memory: int, free: int, is_short: bool, otherwise: str = "") -> str:
-    text = bar(memory / max(free, 1)) + size(memory) + (", too much" if is_short else otherwise)
-    return f'<td class="need{" failure" * is_short}">{text}</td>'

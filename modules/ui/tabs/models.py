@@ -48,7 +48,6 @@ class ModelsTab:
             "Models", "Load one that is on this machine, download another, or make one smaller and faster."
         )
         jobs = widget("jobs", html_template="", elem_id="jobs")
-        self.offers = widget("choices", elem_id="offers")
         self.table = widget("choices", elem_id="models")
         with gr.Row(elem_classes="split"):
             with gr.Column(min_width=300):
@@ -60,6 +59,7 @@ class ModelsTab:
                     example = "ORG/NAME, ORG/NAME:Q4_K_M or an address"
                     hub_id = gr.Textbox(label="Hugging Face id", placeholder=example, max_lines=1)
                     download = button("Download")
+                    self.offers = widget("choices", elem_id="offers")
                 with gr.Column(elem_classes="card"):
                     heading("Load with options", "They are remembered for each model.")
                     self.to_load = dropdown("Model to load")

@@ -1,0 +1,63 @@
+"""GGUFs in the Models tab: a repository's quantizations, and a model of Ollama's."""
+
+import threading
+
+import pytest
+import yaml
+from playwright.sync_api import expect
+
+from tests.gguf_writer import from_folder
+from tests.loaders.mock_hub import MockHub
+from tests.loaders.stores import ollama_pull, state_of
+from tests.server_process import ServerProcess
+from tests.ui.driving import button, open_tab, pick, say
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_quantization_is_chosen_and_downloaded_and_ollamas_model_chats(
+    shared_context, scripted_model, user_home, tmp_path
+):
+    data = from_folder(scripted_model, "Q8_0").write(tmp_path / "scripted.gguf").read_bytes()
+    store = user_home / ".ollama/models"
+    ollama_pull(store, "talker/1b", model=data)
+    ollama_pull(store, "<i>tuned/latest", model=data, adapter=b"GGUF")
+    before = state_of(store)
+    flags = "--model-dir", tmp_path / "models", "--user-data-dir", tmp_path, "--gptq-bits", 4, "--threads", 1
+    with (
+        MockHub(dict.fromkeys(["x-Q4_K_M.gguf", "x-Q8_0.gguf", "x-BF16.gguf", "<b>x #1.gguf"], data)) as hub,
+        ServerProcess(*flags, env={"HF_ENDPOINT": hub.url}) as server,
+        shared_context.new_page() as page,
+    ):
+        hub.sizes["x-BF16.gguf"] = 2**50
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+        page.goto(server.url)
+        open_tab(page, "Models")
+        page.get_by_label("Hugging Face id").fill("https://huggingface.co/Org/Name/tree/main")
+        button(page, "Download").click()
+        offers, models = page.locator("#offers"), page.locator("#models")
+        expect(offers.get_by_role("row", name="Q4_K_M")).to_contain_text("fits")
+        expect(offers.get_by_role("row", name="BF16")).to_contain_text("too much")
+        button(page, "Download Q8_0").click()
+        expect(offers.get_by_role("row", name="Q8_0")).to_contain_text("On disk")
+        assert hub.fetches == [("x-Q8_0.gguf", 0)]
+        button(page, "Download <b>x #1.gguf").click()
+        expect(offers.get_by_role("row", name="<b>x #1.gguf")).to_contain_text("On disk")
+        hub.shutdown()
+
+        expect(models.get_by_role("row", name="talker:1b")).to_contain_text("From OllamallamaGGUF Q8_0")
+        expect(models.get_by_role("row", name="<i>tuned:latest")).to_contain_text("has a LoRA adapter")
+        pick(page, "Model to load", "talker:1b")
+        expect(page.get_by_label("Precision", exact=True)).to_be_disabled()
+        page.get_by_label("Context size").fill("300")
+        button(page, "Load with these options").click()
+        expect(page.locator("#model")).to_contain_text("talker:1b")
+        open_tab(page, "Compare")
+        expect(page.get_by_label("Precision B")).to_have_value("As stored")
+        open_tab(page, "Chat")
+        say(page, "hello")
+        expect(page.locator(".last .reply")).to_have_text("Good day to you.")
+    assert yaml.safe_load((tmp_path / "models.yaml").read_text())["models"] == {
+        "talker:1b": {"context_size": 300, "threads": 1}
+    }
+    assert state_of(store) == before

@@ -173,9 +173,10 @@ def _open_float_model(args: argparse.Namespace) -> "NativeCheckpoint":
     try:  # a folder may hold both
         return open_native_checkpoint(path, floats)
     except HalfbyteError:
+        other_way = ", or use `convert` to change the format" * (checkpoint.quantization.format != "gguf")
         raise HalfbyteError(
             f"{checkpoint.name} is already quantized ({checkpoint.quantization}); "
-            "give the unquantized model, or use `convert` to change the format"
+            f"give the unquantized model{other_way}"
         ) from None
 
 

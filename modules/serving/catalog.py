@@ -32,7 +32,7 @@ class CatalogEntry:
 
 
 def model_label(info: ModelInfo) -> str:
-    return f"{info.name} · {info.bits}-bit"
+    return f"{info.name} · {info.precision}"
 
 
 class Catalog:

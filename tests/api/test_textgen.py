@@ -69,7 +69,8 @@ def events_of(socket):
 
 
 def test_sillytaverns_whole_session(server):
-    assert server.http.get("/v1/internal/model/info").json()["model_name"] == "tiny"
+    info = server.http.get("/v1/internal/model/info").json()
+    assert info["model_name"] == "tiny" and info["summary"].startswith("llama, ")
     lines = server.http.post("/v1/completions", json=SILLY_TAVERN).text.split("\n\n")[:-2]
     chunks = [json.loads(line.removeprefix("data: ")) for line in lines]
     assert not any("warnings" in chunk for chunk in chunks)

@@ -17,6 +17,7 @@ from halfbyte.modules.model import offload
 from halfbyte.modules.model.load import build_runner
 from halfbyte.modules.model.memory import Capacity
 from halfbyte.modules.model.offload import OffloadRunner
+from tests.gguf_writer import tiny_llama
 from tests.scale.steps import LIMITS, lazy_model, logits_of_steps, plan_of
 from tests.tiny_models import build_model, logit_error
 
@@ -60,6 +61,14 @@ def test_stages_change_no_bit(tmp_path, kind, config):
     staged = OffloadRunner(model, [(backend, range(*ends)) for ends in [(0, 0), (0, 1), (1, 2)]], LIMITS)
     assert torch.equal(logits_of_steps(staged), logits_of_steps(whole))
     assert staged.weight_bytes == whole.weight_bytes
+
+
+@pytest.mark.slow
+def test_a_gguf_with_tied_embeddings_runs_on_both_devices(place, tmp_path):
+    path = tiny_llama({"token_embd": "Q6_K", "": "Q4_0"}, layers=2, tied=True).write(tmp_path / "a.gguf")
+    runner, whole = place(path, [GIB], gpu_layers=(1,)), lazy_model(path).runner(ReferenceBackend(), LIMITS)
+    assert [name.split()[0] for name in runner.kernels.split(" + ")] == ["cpu", "cuda"]
+    assert logit_error(logits_of_steps(runner), logits_of_steps(whole)) < 8e-2
 
 
 @pytest.mark.parametrize(

@@ -60,3 +60,10 @@ def test_the_printed_plan():
         "GPU 1: layer 1; 1.00 GiB of weights, 0.25 GiB of KV cache",
         "GPU 0: layers 2-3, the head; 2.50 GiB of weights, 0.50 GiB of KV cache",
     ]
+
+
+def test_tied_embeddings_count_once_on_one_device_and_twice_on_two():
+    model = Footprint(inputs=20, layers=(8,) * 10, head=20, shared=20)
+    assert model.total == 100
+    for gpu_bytes, weights in (([], [100]), ([120], [100]), ([119], [28, 92])):
+        assert [stage.weight_bytes for stage in plan_stages(model, 2, gpu_bytes)] == weights

@@ -23,6 +23,7 @@ from halfbyte.modules.model.parallel.leader import ParallelRunner, RankGroup
 from halfbyte.modules.model.parallel.peers import Peers, RankLost
 from halfbyte.modules.model.plan import BackendChoice, ModelRequest, TensorParallel
 from halfbyte.modules.model.rank_info import RankInfo
+from tests.gguf_writer import tiny_llama
 from tests.scale.steps import LIMITS, TOKENS, lazy_model, logits_of_steps
 from tests.shared import SHARED, shared_path
 from tests.tiny_models import build_model, logit_error
@@ -89,6 +90,16 @@ def test_awkward_shapes_give_one_ranks_logits(group, models, name):
     for options in ({}, {"bits": 3, "group_size": 64}):
         actual = logits_of_steps(load_on(group, models[name], **options))
         assert logit_error(actual, alone(models[name], **options)) < 1e-5
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_gguf_gives_one_ranks_logits_though_its_blocks_are_cut(group, tmp_path, tied):
+    types = {"token_embd": "Q6_K", "attn_output": "IQ2_XS", "attn_v": "Q5_0", "": "Q4_K"}
+    path = tiny_llama(types, tied=tied).write(tmp_path / "a.gguf")
+    assert logit_error(logits_of_steps(load_on(group, path)), alone(path)) < 1e-3
+    whole = logits_of_steps(lazy_model(path).runner(choose_backend("cpu", 1), LIMITS))
+    rounding = logit_error(whole, alone(path))
+    assert logit_error(logits_of_steps(load_on(group, path, "cpu")), whole) < rounding / 2
 
 
 def test_a_row_does_not_depend_on_its_batch(group, models):

@@ -23,6 +23,7 @@ from halfbyte.modules.model.parallel.shard import ShardedGraph, ShardedWeights, 
 from halfbyte.modules.model.parallel.split import split
 from halfbyte.modules.model.plan import ModelRequest
 from halfbyte.modules.model.rank_info import RankInfo
+from tests.kernels.table_weights import FORMS, random_table_weight
 from tests.scale.steps import lazy_model
 from tests.shared import shared_path
 
@@ -61,6 +62,36 @@ def test_fifteen_heads_over_five_go_by_whole_groups():
     assert [(own.num_attention_heads, own.num_key_value_heads) for own in mixers] == [(6, 2), (9, 3)]
     with pytest.raises(LoadError, match=r"16 ranks cannot share .* from 1 to 15"):
         split(spec, 16)
+
+
+@given(st.integers(1, 400), st.integers(1, 8))
+def test_a_table_weights_columns_are_cut_at_whole_groups(groups, ranks):
+    attention = SelfAttention(num_attention_heads=8, num_key_value_heads=8, head_dim=32)
+    spec = replace(TINY, layers=(LayerSpec(attention, Mlp(32 * groups, "silu", True)),))
+    if groups < ranks:
+        with pytest.raises(LoadError, match=f"{groups} groups of 32 MLP columns; use from 1 to {groups}"):
+            split(spec, ranks, 32)
+        return
+    ranges = [shard.layers[0][1].inputs["down"] for shard in split(spec, ranks, 32)]
+    assert [own.start for own in ranges] == [0, *(own.stop for own in ranges[:-1])]
+    assert all(own and own.start % 32 == 0 for own in ranges) and ranges[-1].stop == 32 * groups
+
+
+def test_heads_that_end_inside_a_group_are_refused_with_the_counts_that_work():
+    attention = SelfAttention(num_attention_heads=6, num_key_value_heads=6, head_dim=80)
+    spec = replace(TINY, layers=(LayerSpec(attention, TINY.layers[0].feed_forward),))
+    assert len(split(spec, 2)) == 2 and len(split(spec, 3, 32)) == 3
+    with pytest.raises(LoadError, match=r"2 ranks cannot share 6 attention heads of 80 .*; use 1, 3 \("):
+        split(spec, 2, 32)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_some_inputs_of_a_table_weight_keep_their_values(form):
+    weight = random_table_weight(form, 5, 800)
+    for start, stop in [(0, 96), (32, 800), (64, 352), (128, 160), (256, 768), (416, 800)]:
+        part = select_inputs(weight, torch.arange(start, stop))
+        assert torch.equal(part.dequantize(), weight.dequantize()[:, start:stop])
+        assert start % 256 or part.block_groups == weight.block_groups
 
 
 @given(st.sampled_from([2, 3, 4, 8]), st.sampled_from([16, 48, 128, 200]), st.booleans(), st.data())

@@ -44,6 +44,7 @@ class ModelDescription(BaseModel):
     model_name: str
     lora_names: list[str] = []
     loader: str | None
+    summary: str | None  # such as "llama, GGUF Q4_K_M"
 
 
 class ModelNames(BaseModel):
@@ -75,7 +76,9 @@ def internal_routes(service: Service) -> APIRouter:
     @router.get("/model/info")
     async def model_info() -> ModelDescription:
         info = engine.info
-        return ModelDescription(model_name=info.name if info else "None", loader="halfbyte" if info else None)
+        if info:
+            return ModelDescription(model_name=info.name, loader="halfbyte", summary=info.summary)
+        return ModelDescription(model_name="None", loader=None, summary=None)
 
     @router.get("/model/list")
     async def model_list(connection: HTTPConnection) -> ModelNames:

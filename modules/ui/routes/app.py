@@ -59,7 +59,7 @@ def _status_routes(site: Site) -> APIRouter:
             "state": engine.state,
             "status": engine.status,
             "model": info
-            and {"name": info.name, "bits": info.bits, "summary": info.summary, "context": limit},
+            and {"name": info.name, "precision": info.precision, "summary": info.summary, "context": limit},
             "local": None if info else await asyncio.to_thread(models.names, recent=True),
             "recommended": RECOMMENDED,
             "jobs": [dataclasses.asdict(job) for job in model_jobs.jobs.listing() if visitor.admin],

@@ -26,7 +26,7 @@ export function mount(element) {
         pill.title = model ? `${status.status} (${model.summary})` : status.status;
         pill.replaceChildren(
             make("span.name", {}, model?.name ?? WORDS[status.state]),
-            model ? make("span.quiet", {}, WORDS[status.state] ?? `${model.bits}-bit`) : "");
+            model ? make("span.quiet", {}, WORDS[status.state] ?? model.precision) : "");
         leave.hidden = !status.signedIn;
         leave.title = status.user ? `Signed in as ${status.user}` : "";
         theme = status.theme ?? theme;

@@ -13,7 +13,7 @@ from halfbyte.kernels.weight import TABLE_SCALE_TYPES, QuantizedWeight, Weight
 
 PANEL = 32  # kPanel and kBlock in csrc/types.h
 BLOCK = 32
-LEVELS = ("scales", "offsets", "subscales", "suboffsets")  # as add_table_matrix takes them
+TABLE_TENSORS = ("codes", "scales", "offsets", "subscales", "suboffsets")  # as add_table_matrix takes them
 
 
 class PackedMatrix(NamedTuple):
@@ -30,28 +30,31 @@ def pack_matrix(native: ModuleType, program: object, weights: Sequence[Weight], 
         if values.dtype != torch.float32:
             add, (values, gain) = native.add_half_matrix, to_halves(values)
         return PackedMatrix(*add(program, values.shape[1], len(values), gain, as_bytes(values)))
+    if parts[0].table is None:
+        return PackedMatrix(*native.add_quantized_matrix(program, *_with_zero_points(parts, gated)))
+    return PackedMatrix(*native.add_table_matrix(program, *_with_table(parts), gated))
+
+
+def _with_zero_points(parts: Sequence[QuantizedWeight], gated: bool) -> tuple[object, ...]:
     first = parts[0]
-    joined = {
-        name: join_outputs([part.tensors()[name] for part in parts], 1, gated) for name in first.tensors()
-    }
-    codes, sizes = as_bytes(joined["codes"]), (first.in_features, joined["codes"].shape[1])
-    if first.table is None:
-        scales, gain = to_halves(joined["scales"])
-        group_blocks, order = input_blocks(first)
-        tensors = (
-            None if one is None else as_bytes(one) for one in (scales, joined["zeros"], group_blocks, order)
+    codes = join_outputs([part.codes for part in parts], 1, gated)
+    scales, gain = to_halves(join_outputs([part.scales for part in parts], 1, gated))
+    zeros = join_outputs([part.zero_points for part in parts], 1, gated)
+    arrays = (None if one is None else as_bytes(one) for one in (codes, scales, zeros, *input_blocks(first)))
+    return first.in_features, codes.shape[1], gain, first.bits, *arrays
+
+
+def _with_table(parts: Sequence[QuantizedWeight]) -> tuple[object, ...]:
+    def arrays(part: QuantizedWeight) -> tuple[object, ...]:
+        tensors = part.tensors()
+        return part.out_features, *(
+            as_bytes(tensors[name]) if name in tensors else None for name in TABLE_TENSORS
         )
-        return PackedMatrix(*native.add_quantized_matrix(program, *sizes, gain, first.bits, codes, *tensors))
+
+    first = parts[0]
     table = as_bytes(torch.tensor(first.table, dtype=torch.int8))
-    form = (
-        first.bits,
-        table,
-        first.group_size,
-        first.block_groups,
-        TABLE_SCALE_TYPES.index(first.scales.dtype),
-    )
-    levels = (as_bytes(joined[name]) if name in joined else None for name in LEVELS)
-    return PackedMatrix(*native.add_table_matrix(program, *sizes, first.gain, *form, codes, *levels))
+    levels = first.group_size, first.block_groups, TABLE_SCALE_TYPES.index(first.scales.dtype)
+    return first.in_features, first.gain, first.bits, table, *levels, [arrays(part) for part in parts]
 
 
 def as_bytes(tensor: Tensor) -> NDArray[Any]:

@@ -122,12 +122,34 @@ PyObject* add_quantized_matrix(PyObject* arguments) {
                       [&](Arena& arena, Pool& pool) { pack_quantized(matrix, source, arena, pool); });
 }
 
+// From (outputs, codes, scales, offsets, subscales, suboffsets).
+TablePart parse_table_part(PyObject* fields, const Matrix& matrix, int bits, std::deque<View>& views) {
+    PyObject *codes, *scales, *offsets, *subscales, *suboffsets;
+    int outputs;
+    parse(fields, "iOOOOO", &outputs, &codes, &scales, &offsets, &subscales, &suboffsets);
+    require(
+        outputs > 0 && codes != Py_None && scales != Py_None && (offsets != Py_None || suboffsets == Py_None),
+        "a part of a matrix is incomplete");
+    const auto bytes_of = [&](PyObject* array, size_t count, const char* name) -> const uint8_t* {
+        return array == Py_None ? nullptr : views.emplace_back(array).exactly<uint8_t>(count * outputs, name);
+    };
+    const Table& table = matrix.table;
+    const size_t groups = matrix.inputs / table.group_size;
+    const size_t floats = ceil_div(groups, table.block_groups) * table.scale_bytes();
+    return {outputs,
+            bytes_of(codes, size_t(matrix.inputs) / 8 * bits, "the codes"),
+            bytes_of(scales, floats, "the scales"),
+            bytes_of(offsets, floats, "the offsets"),
+            bytes_of(subscales, groups, "the subscales"),
+            bytes_of(suboffsets, groups, "the suboffsets")};
+}
+
 PyObject* add_table_matrix(PyObject* arguments) {
-    PyObject *handle, *values, *codes, *levels[4];
-    int inputs, outputs, bits, group_size, block_groups, scale_type;
+    PyObject *handle, *values, *parts;
+    int inputs, bits, group_size, block_groups, scale_type, gated;
     float gain;
-    parse(arguments, "OiifiOiiiOOOOO", &handle, &inputs, &outputs, &gain, &bits, &values, &group_size,
-          &block_groups, &scale_type, &codes, &levels[0], &levels[1], &levels[2], &levels[3]);
+    parse(arguments, "OifiOiiiO!p", &handle, &inputs, &gain, &bits, &values, &group_size, &block_groups,
+          &scale_type, &PyList_Type, &parts, &gated);
     require(bits == 8 || (1 <= bits && bits <= 6), "unsupported bits");
     require((group_size == kSmallestGroup || group_size == kBlock) && inputs % kBlock == 0,
             "wrong size of a group");
@@ -135,25 +157,23 @@ PyObject* add_table_matrix(PyObject* arguments) {
         0 < block_groups && block_groups <= kChunkInputs && kChunkInputs % (block_groups * group_size) == 0,
         "wrong size of a block");
     require(0 <= scale_type && scale_type <= int(ScaleType::float8), "no such type of scale");
-    require(levels[0] != Py_None && (levels[1] != Py_None || levels[3] == Py_None), "a level is missing");
-    Matrix matrix = empty_matrix(inputs, outputs, gain);
+    Matrix matrix = empty_matrix(inputs, kPanel, gain);
     Table& table = matrix.table;
     table.group_size = group_size, table.block_groups = block_groups,
     table.scale_type = ScaleType(scale_type);
 
     std::deque<View> views;
-    const auto bytes_of = [&](PyObject* array, size_t count, const char* name) -> const uint8_t* {
-        return array == Py_None ? nullptr : views.emplace_back(array).exactly<uint8_t>(count * outputs, name);
-    };
-    const size_t groups = inputs / group_size, floats = ceil_div(groups, block_groups) * table.scale_bytes();
-    const TableSource source{
-        views.emplace_back(codes).exactly<uint32_t>(size_t(inputs) / 32 * bits * outputs, "the codes"),
-        bytes_of(levels[0], floats, "the scales"),
-        bytes_of(levels[1], floats, "the offsets"),
-        bytes_of(levels[2], groups, "the subscales"),
-        bytes_of(levels[3], groups, "the suboffsets"),
-        bits,
-        views.emplace_back(values).exactly<int8_t>(1 << bits, "the table")};
+    TableSource source{
+        {}, bool(gated), bits, views.emplace_back(values).exactly<int8_t>(1 << bits, "the table")};
+    for (Py_ssize_t index = 0; index < PyList_Size(parts); ++index) {
+        const TablePart part = parse_table_part(PyList_GetItem(parts, index), matrix, bits, views);
+        source.parts.push_back(part);
+        const TablePart& first = source.parts[0];
+        require(!part.offsets == !first.offsets && !part.subscales == !first.subscales &&
+                    !part.suboffsets == !first.suboffsets && (!gated || part.outputs == first.outputs),
+                "the parts of a matrix differ");
+    }
+    require(gated ? source.parts.size() == 2 : !source.parts.empty(), "wrong count of parts");
     return add_matrix(unwrap<ProgramHandle>(handle).program, matrix,
                       [&](Arena& arena, Pool& pool) { pack_table(matrix, source, arena, pool); });
 }

@@ -3,14 +3,6 @@
 namespace halfbyte {
 namespace {
 
-// Nibbles 0 1 2 3 4 5 6 7 become 0 4 1 5 2 6 3 7.
-uint32_t interleave_nibbles(uint32_t word) {
-    uint32_t swapped = (word ^ word >> 8) & 0x0000FF00;
-    word ^= swapped | swapped << 8;
-    swapped = (word ^ word >> 4) & 0x00F000F0;
-    return word ^ (swapped | swapped << 4);
-}
-
 // ORs one input's codes for a panel's outputs into `line`, at `position` bits.
 void gather_input(const uint32_t* codes, size_t outputs, int bits, int input, int position, uint32_t* line) {
     const uint32_t* words = codes + size_t(input) * bits / 32 * outputs;
@@ -75,58 +67,8 @@ void pack_panel(const Matrix& matrix, const QuantizedSource& source, int panel) 
     for (int block = 0; block < matrix.blocks; ++block) pack(matrix, source, panel, block);
 }
 
-// For codes of 5 or 6 bits, which lie in pieces.
-template <int Bits>
-void pack_pieces(const Matrix& matrix, const QuantizedSource& source, int panel, int block) {
-    const size_t outputs = size_t(matrix.panels) * kPanel;
-    uint32_t words[Bits][kPanel], lines[Bits][kPanel] = {};
-    for (int word = 0; word < Bits; ++word)
-        std::copy_n(source.codes + (size_t(block) * Bits + word) * outputs + panel * kPanel, kPanel,
-                    words[word]);
-    for (int quad = 0; quad < kBlock / 4; ++quad) {
-        uint32_t codes[kPanel] = {};
-        for (int i = 0; i < 4; ++i) gather_input(words[0], kPanel, Bits, 4 * quad + i, 8 * i, codes);
-        const Pieces to = pieces_of(Bits, quad);
-        for (int i = 0; i < to.count; ++i) {
-            const Piece piece = to.pieces[i];
-            const uint32_t mask = ((1u << piece.count) - 1) * 0x01010101u;
-            for (int n = 0; n < kPanel; ++n)
-                lines[piece.line][n] |= (codes[n] >> piece.first_bit & mask) << piece.shift;
-        }
-    }
-    for (int plane = 0; plane < Bits; ++plane)
-        std::memcpy(matrix.panel(panel) + plane * matrix.plane_stride + block * kLineBytes, lines[plane],
-                    kLineBytes);
-}
+}  // namespace
 
-void pack_record(const Matrix& matrix, const TableSource& source, int panel, int record) {
-    const Table& table = matrix.table;
-    const size_t outputs = size_t(matrix.panels) * kPanel;
-    uint8_t* to = table.levels + panel * table.panel_level_bytes + record * table.record_bytes() * kPanel;
-    const auto copy_row = [&](const uint8_t* from, size_t row, size_t size) {
-        to = std::copy_n(from + (row * outputs + panel * kPanel) * size, kPanel * size, to);
-    };
-    for (const uint8_t* floats : {source.scales, source.offsets})
-        if (floats) copy_row(floats, record, table.scale_bytes());
-    // A short record repeats its last group.
-    const int last = matrix.inputs / table.group_size - 1;
-    for (const uint8_t* integers : {source.subscales, source.suboffsets})
-        for (int i = 0; integers && i < table.block_groups; ++i)
-            copy_row(integers, std::min(record * table.block_groups + i, last), 1);
-}
-
-void describe_values(Table& table, const int8_t* values, int bits) {
-    const int count = 1 << bits;
-    table.bits = std::max(bits, 4);
-    table.lowest = *std::min_element(values, values + count);
-    table.highest = *std::max_element(values, values + count);
-    for (int code = 0; bits <= 4 && code < count; ++code) {
-        table.bytes[code] = uint8_t(values[code] - table.lowest);
-        table.looked_up |= table.bytes[code] != code;
-    }
-}
-
-// Gives the bytes that the codes take.
 size_t allocate_planes(Matrix& matrix, int bits, Arena& arena) {
     const size_t planes = bits / plane_lines(bits);
     matrix.panel_stride = size_t(matrix.blocks) * kLineBytes * plane_lines(bits);
@@ -137,41 +79,12 @@ size_t allocate_planes(Matrix& matrix, int bits, Arena& arena) {
     return planes * plane_bytes;
 }
 
-}  // namespace
-
 void pack_quantized(Matrix& matrix, const QuantizedSource& source, Arena& arena, Pool& pool) {
     matrix.coding = source.bits <= 4 ? Coding::nibbles : Coding::bytes;
     const size_t header_bytes = size_t(matrix.panels) * matrix.groups() * sizeof(GroupHeader);
     matrix.headers = reinterpret_cast<GroupHeader*>(arena.allocate(header_bytes));
     matrix.bytes = header_bytes + allocate_planes(matrix, std::max(source.bits, 4), arena);
     pool.for_each(matrix.panels, [&](int panel, int) { pack_panel(matrix, source, panel); });
-}
-
-void pack_table(Matrix& matrix, const TableSource& source, Arena& arena, Pool& pool) {
-    Table& table = matrix.table;
-    matrix.coding = Coding::table;
-    matrix.blocks = matrix.inputs / kBlock;
-    describe_values(table, source.values, source.bits);
-    table.subscales = source.subscales, table.offsets = source.offsets, table.suboffsets = source.suboffsets;
-    const int records = int(ceil_div(matrix.inputs, table.group_size * table.block_groups));
-    table.panel_level_bytes = records * table.record_bytes() * kPanel;
-    table.levels = arena.allocate(matrix.panels * table.panel_level_bytes);
-    matrix.bytes = matrix.panels * table.panel_level_bytes + allocate_planes(matrix, table.bits, arena);
-
-    const QuantizedSource codes{source.codes, nullptr, nullptr, source.bits};
-    const auto pack = table.bits == 4   ? pack_block<4>
-                      : table.bits == 5 ? pack_pieces<5>
-                      : table.bits == 6 ? pack_pieces<6>
-                                        : pack_block<8>;
-    // Neighbouring panels lie side by side in the source, so a task takes several, a block at a time.
-    constexpr int together = 8;
-    pool.for_each(int(ceil_div(matrix.panels, together)), [&](int task, int) {
-        const int first = task * together, end = std::min(matrix.panels, first + together);
-        for (int record = 0; record < records; ++record)
-            for (int panel = first; panel < end; ++panel) pack_record(matrix, source, panel, record);
-        for (int block = 0; block < matrix.blocks; ++block)
-            for (int panel = first; panel < end; ++panel) pack(matrix, codes, panel, block);
-    });
 }
 
 template <class Value>

@@ -1,0 +1,153 @@
+// Repacks weights with a table. They are read where they lie, since joining them first would cost a pass over
+// the whole model.
+#include "pack.h"
+
+namespace halfbyte {
+namespace {
+
+// Consecutive outputs of a part, and where they go in a panel.
+struct Segment {
+    const TablePart* part;
+    int first, count, column;
+};
+
+using Panel = std::vector<Segment>;
+
+// Parts lie end to end, or if gated in alternating half panels.
+std::vector<Panel> place_outputs(const TableSource& source) {
+    std::vector<Panel> panels;
+    int place = 0;
+    for (const TablePart& part : source.parts) {
+        if (source.gated) place = &part == &source.parts[0] ? 0 : kPanel / 2;
+        for (int first = 0; first < part.outputs;) {
+            const int room = source.gated ? kPanel / 2 : kPanel - place % kPanel;
+            const int count = std::min(room, part.outputs - first);
+            panels.resize(std::max<size_t>(panels.size(), place / kPanel + 1));
+            panels[place / kPanel].push_back({&part, first, count, place % kPanel});
+            first += count;
+            place += source.gated ? kPanel : count;
+        }
+    }
+    return panels;
+}
+
+// Copies a panel's share of one row of a tensor, and fetches that of the row `ahead` further on. Outputs that
+// no part fills are left as they are.
+template <int Size>
+void copy_row(const Panel& panel, const uint8_t* TablePart::* tensor, size_t row, size_t ahead, void* to) {
+    for (const Segment& segment : panel) {
+        const size_t stride = size_t(segment.part->outputs) * Size;
+        const uint8_t* from = segment.part->*tensor + row * stride + segment.first * Size;
+        uint8_t* column = static_cast<uint8_t*>(to) + segment.column * Size;
+        for (int byte = 0; byte < segment.count * Size; byte += kCacheLine)
+            __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(from) + ahead * stride + byte));
+        if (segment.count == kPanel)  // a constant size needs no call
+            std::memcpy(column, from, kPanel * Size);
+        else if (segment.count == kPanel / 2)
+            std::memcpy(column, from, kPanel / 2 * Size);
+        else
+            std::memcpy(column, from, segment.count * Size);
+    }
+}
+
+// Moves code `Input` of a block, and those after it, from the packed words to their pieces.
+template <int Bits, int StoredBits, int Input = 0>
+inline void place_codes(const uint32_t (&words)[Bits][kPanel], uint32_t (&lines)[StoredBits][kPanel]) {
+    constexpr int word = Input * Bits / 32, shift = Input * Bits % 32;
+    constexpr Pieces to = pieces_of(StoredBits, Input / 4);
+    for (int n = 0; n < kPanel; ++n) {
+        uint32_t code = words[word][n] >> shift;
+        if constexpr (shift + Bits > 32) code |= words[word + 1][n] << (32 - shift);
+        code &= (1u << Bits) - 1;
+        for (int i = 0; i < to.count; ++i) {
+            const Piece piece = to.pieces[i];
+            lines[piece.line][n] |= (code >> piece.first_bit & ((1u << piece.count) - 1))
+                                    << (Input % 4 * 8 + piece.shift);
+        }
+    }
+    if constexpr (Input + 1 < kBlock) place_codes<Bits, StoredBits, Input + 1>(words, lines);
+}
+
+template <int Bits>
+void pack_block(const Matrix& matrix, const Panel& panel, int index, int block) {
+    constexpr int stored = std::max(Bits, 4), plane_bytes = plane_lines(stored) * kLineBytes;
+    uint32_t words[Bits][kPanel] = {}, lines[stored][kPanel] = {};
+    for (int word = 0; word < Bits; ++word)
+        copy_row<4>(panel, &TablePart::codes, size_t(block) * Bits + word, Bits, words[word]);
+    if constexpr (Bits == 4 || Bits == 8) {
+        for (int line = 0; line < Bits; ++line)
+            for (int n = 0; n < kPanel; ++n)
+                lines[line][n] = Bits == 4 ? interleave_nibbles(words[line][n]) : words[line][n];
+    } else {
+        place_codes(words, lines);
+    }
+    uint8_t* to = matrix.panel(index) + size_t(block) * plane_bytes;
+    for (int line = 0; line < stored; line += plane_lines(stored), to += matrix.plane_stride) {
+        for (int byte = 0; byte < plane_bytes; byte += kCacheLine)
+            __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(to) + plane_bytes + byte), 1);
+        std::memcpy(to, lines[line], plane_bytes);
+    }
+}
+
+void pack_record(const Matrix& matrix, const Panel& panel, int index, int record) {
+    const Table& table = matrix.table;
+    const TablePart& part = *panel[0].part;
+    uint8_t* to = table.levels + index * table.panel_level_bytes + record * table.record_bytes() * kPanel;
+    std::memset(to, 0, table.record_bytes() * kPanel);
+    for (const auto floats : {&TablePart::scales, &TablePart::offsets}) {
+        if (!(part.*floats)) continue;
+        (table.scale_bytes() == 1 ? copy_row<1> : copy_row<2>)(panel, floats, record, 1, to);
+        to += table.scale_bytes() * kPanel;
+    }
+    const int first = record * table.block_groups;
+    const int groups = std::min(table.block_groups, matrix.inputs / table.group_size - first);
+    for (const auto integers : {&TablePart::subscales, &TablePart::suboffsets}) {
+        if (!(part.*integers)) continue;
+        for (int i = 0; i < groups; ++i) copy_row<1>(panel, integers, first + i, groups, to + i * kPanel);
+        to += table.block_groups * kPanel;
+    }
+}
+
+void describe_values(Table& table, const int8_t* values, int bits) {
+    const int count = 1 << bits;
+    table.bits = std::max(bits, 4);
+    table.lowest = *std::min_element(values, values + count);
+    table.highest = *std::max_element(values, values + count);
+    for (int code = 0; bits <= 4 && code < count; ++code) {
+        table.bytes[code] = uint8_t(values[code] - table.lowest);
+        table.looked_up |= table.bytes[code] != code;
+    }
+}
+
+}  // namespace
+
+void pack_table(Matrix& matrix, const TableSource& source, Arena& arena, Pool& pool) {
+    const std::vector<Panel> panels = place_outputs(source);
+    matrix.coding = Coding::table;
+    matrix.panels = int(panels.size());
+    matrix.blocks = matrix.inputs / kBlock;
+    Table& table = matrix.table;
+    describe_values(table, source.values, source.bits);
+    const TablePart& part = source.parts[0];
+    table.subscales = part.subscales, table.offsets = part.offsets, table.suboffsets = part.suboffsets;
+    const int records = int(ceil_div(matrix.inputs, table.group_size * table.block_groups));
+    table.panel_level_bytes = records * table.record_bytes() * kPanel;
+    table.levels = arena.allocate(matrix.panels * table.panel_level_bytes);
+    matrix.bytes = matrix.panels * table.panel_level_bytes + allocate_planes(matrix, table.bits, arena);
+
+    constexpr decltype(&pack_block<4>) by_bits[] = {pack_block<1>, pack_block<2>, pack_block<3>,
+                                                    pack_block<4>, pack_block<5>, pack_block<6>,
+                                                    nullptr,       pack_block<8>};
+    const auto pack = by_bits[source.bits - 1];
+    // Neighbouring panels lie side by side in the source, so a task takes several, a block at a time.
+    constexpr int together = 8;
+    pool.for_each(int(ceil_div(matrix.panels, together)), [&](int task, int) {
+        const int first = task * together, end = std::min(matrix.panels, first + together);
+        for (int record = 0; record < records; ++record)
+            for (int panel = first; panel < end; ++panel) pack_record(matrix, panels[panel], panel, record);
+        for (int block = 0; block < matrix.blocks; ++block)
+            for (int panel = first; panel < end; ++panel) pack(matrix, panels[panel], panel, block);
+    });
+}
+
+}  // namespace halfbyte

@@ -2,6 +2,7 @@
 
 import logging
 import reprlib
+from contextlib import suppress
 from functools import partial
 
 import tokenizers
@@ -93,10 +94,16 @@ def _listed_bpe(fields: Fields, tokens: Tokens, rule: Rule) -> models.BPE:
         models.BPE, tokens.ids, ignore_merges=rule.ignore_merges, byte_fallback=not rule.byte_level
     )
     listed = fields.strings("merges")
-    try:
-        return build([tuple(merge.split(" ")) for merge in listed])  # type: ignore[misc]
-    except Exception:  # tokenizers raises plain ones. Checking each merge first would take as long again
-        return build(_usable_merges(fields, tokens, listed))
+    # Checking each merge here would double the time, so tokenizers does it first. It raises plain Exceptions,
+    # and panics on a merge that is longer than every token.
+    if _most_bytes(listed) <= _most_bytes(tokens.texts) + len(" "):
+        with suppress(Exception):
+            return build([tuple(merge.split(" ")) for merge in listed])  # type: ignore[misc]
+    return build(_usable_merges(fields, tokens, listed))
+
+
+def _most_bytes(texts: list[str]) -> int:
+    return max(map(len, map(str.encode, texts)), default=0)
 
 
 def _usable_merges(fields: Fields, tokens: Tokens, listed: list[str]) -> list[tuple[str, str]]:

@@ -160,6 +160,7 @@ def test_a_letter_that_is_named_as_the_bos_stays_a_letter_when_saved(tmp_path):
     assert load_tokenizer(tmp_path).encode("the") == load(metadata).encode("the") == load(bpe()).encode("the")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "pre", "model_type"),
     [*((kind, "gpt-2", "llama") for kind in KINDS), (bpe, "qwen2", "qwen2"), (bpe, "smollm", "gpt2")],

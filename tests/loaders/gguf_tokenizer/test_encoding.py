@@ -85,6 +85,7 @@ def test_scores_that_a_converter_lost_follow_from_the_ids():
     assert scoreless.encode(text) == tokenizer.encode(text)
 
 
+@pytest.mark.slow
 def test_bpe_equals_the_tokenizer_that_it_was_written_from():
     tokenizer = load(bpe())
 
@@ -234,6 +235,7 @@ def test_empty_repeated_and_undecodable_tokens_keep_every_id(kind, tmp_path):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_a_grammar_allows_only_tokens_whose_text_fits(kind):
     tokenizer = load(kind(["<|x|>"], normal=["", "he"]))
     schema = {"type": "string", "maxLength": 30}
@@ -271,6 +273,7 @@ def without(metadata, key):
         (sentencepiece(add_bos_token="yes"), "should be true or false"),
         (sentencepiece(normal=["a" * 1025]), "1025 characters, and the limit is 1024"),
         (sentencepiece() | {"tokenizer.chat_template": 3}, "chat_template is 3, but should be a string"),
+        (bpe(normal=["é" * 30], merges=[f"{'é' * 30} e"]), "need tokens that it lacks"),
         (bpe(merges=["h e", "he"]), "the merge 'he' is not two tokens"),
         (bpe(merges=["h e", "q q"]), "1 of its 2 merges, such as 'q q', need tokens that it lacks"),
     ],
@@ -290,6 +293,7 @@ SCALARS = st.integers(-2, 2**32) | st.floats() | st.booleans() | st.text(max_siz
 NAMES = [*bpe(), *keys(scores=0, eos_token_ids=0, add_bos_token=0, unknown_token_id=0), "general.name"]
 
 
+@pytest.mark.slow
 @given(st.sampled_from(KINDS), st.sampled_from(NAMES), SCALARS | st.lists(SCALARS, max_size=4))
 def test_any_value_of_any_key_gives_a_tokenizer_or_one_line(kind, key, value):
     try:

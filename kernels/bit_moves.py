@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 # and a name xor 1 is that bit's inverse.
 Bits = NDArray[np.int64]
 ZERO, ONE = 0, 1
+CACHE_LINE = 64
 
 
 def inverse(bits: Bits) -> Bits:
@@ -34,8 +35,8 @@ class BitMoves:
     outputs: tuple[tuple[int, int], ...]  # the bytes of each one's values, and how many a record has
 
     def empty_outputs(self, records: int, columns: int) -> list[np.ndarray]:
-        """Signed integers [records * values, columns]. numpy asks for huge pages, which fill much faster."""
-        return [np.empty((records * values, columns), f"i{size}") for size, values in self.outputs]
+        """Signed integers [records * values, columns]."""
+        return [_aligned(records * values, columns, size) for size, values in self.outputs]
 
     def run(
         self, rows: NDArray[np.uint8], outputs: Sequence[np.ndarray], first: int, native: ModuleType | None
@@ -111,6 +112,13 @@ class Record:
         self._moves += [(word, shift, mask) for (word, shift), mask in masks.items()]
         self._steps.append((flips, len(masks), table_start, table_size))
         return _names(32 * (self._words + len(self._steps) - 1), 32)
+
+
+def _aligned(rows: int, columns: int, value_bytes: int) -> np.ndarray:
+    """An empty array that starts on a cache line. numpy asks for huge pages, which fill faster."""
+    size = rows * columns * value_bytes
+    memory = np.empty(size + CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % CACHE_LINE :][:size].view(f"i{value_bytes}").reshape(rows, columns)
 
 
 def _names(first: int, count: int) -> Bits:

@@ -49,6 +49,7 @@ def test_transformers_gets_the_same_logits_tokens_and_template_from_the_floats(t
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "qwen2", "qwen3"])
+@pytest.mark.slow
 def test_each_family_converts_to_floats(tmp_path, kind):
     path = from_folder(build_model(tmp_path / kind, kind), "Q8_0").write(tmp_path / "a.gguf")
     assert convert(path, "--to", "float", "--out", tmp_path / "out") == 0

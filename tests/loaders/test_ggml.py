@@ -65,6 +65,7 @@ def test_random_bytes_decode_to_the_oracles_bits(name, rows, blocks, seed):
 
 
 @pytest.mark.parametrize("name", TYPES)
+@pytest.mark.slow
 def test_both_ways_to_decode_agree_over_every_entry_of_a_grid(name, monkeypatch):
     stored, found = random_rows(name, 600, 3), decoder_of(TYPES[name])
     native = found.read(lazy(stored, name))

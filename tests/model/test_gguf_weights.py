@@ -83,6 +83,7 @@ def test_tied_embeddings_are_read_once_and_are_one_object(tmp_path, monkeypatch,
 @pytest.mark.parametrize(
     "name", [one.name for one in GGML_TYPES.values() if one.name not in ("Q1_0", "Q2_0")]
 )
+@pytest.mark.slow
 def test_the_estimate_is_what_the_cpu_backend_holds(tmp_path, name):
     contents = tiny_llama(name, tied=True)
     table = contents.tensors["token_embd.weight"]

@@ -23,7 +23,7 @@ from halfbyte.loaders.tensors import LazyTensor
 logger = logging.getLogger(__name__)
 
 # A chunk is decoded while it is still in the cache from being read, and fills whole lines of the outputs.
-CHUNK_BYTES = 2 << 20
+CHUNK_BYTES = 1 << 20
 ROW_MULTIPLE = 128
 
 

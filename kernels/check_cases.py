@@ -21,7 +21,7 @@ from halfbyte.kernels.ops import (
     Rotary,
 )
 from halfbyte.kernels.packing import packed_length
-from halfbyte.kernels.weight import QuantizedWeight
+from halfbyte.kernels.weight import QuantizedWeight, counting_table
 
 INPUTS, OUTPUTS = 1024, 72  # enough inputs to be split between blocks, and outputs that need padding
 WIDE = 4096, 1664  # enough for every multiprocessor of an H100
@@ -32,6 +32,28 @@ SHORT = 16  # the longest span that counts as decoding
 # The new tokens of three sequences in each step: prompts of one more than a tile, with and without a cached
 # prefix; a prompt beside short spans; and decode steps, of which the second may be a replay.
 ATTENTION_STEPS = ((17, 33, 65), (65, 17, 33), (17, 1, 3), (1, 1, 1), (1, 1, 1))
+RAGGED = 736, 136  # inputs and outputs of a weight with a table: neither fills its last tile
+UNEVEN = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+
+@dataclass(frozen=True, slots=True)
+class TableForm:
+    table: tuple[int, ...]
+    group_size: int = 32
+    block_groups: int = 1  # above 1, there are subscales
+    offsets: bool = False
+    scale_type: torch.dtype = torch.float16
+    gain: float = 1.0
+
+
+# Between them they have each kind of code, and each way to hold scales.
+TABLE_FORMS = {
+    "4-bit table": TableForm(counting_table(4, 0), 32, 8, offsets=True),
+    "5-bit table": TableForm(counting_table(5, 0), offsets=True),
+    "6-bit table": TableForm(counting_table(6, -32), 16, 16),
+    "8-bit table": TableForm(counting_table(8, -128)),
+    "uneven table": TableForm(UNEVEN, 16, scale_type=torch.float8_e4m3fn, gain=1e-4),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +90,8 @@ def cases(row_counts: Sequence[int]) -> Iterator[Case]:
     reply = random.conversation([(17,), (1,), (1,)])
     yield _layer_case("LLaMA layer", random, "rms", decoding + reply)
     yield _layer_case("OPT layer", random, "layer", decoding[:2] + reply)
+    yield from _table_cases(random, row_counts)
+    yield _mixed_layer_case(random, decoding[:2] + reply)
 
 
 def replay_case() -> Case:
@@ -114,6 +138,30 @@ class _Random:
         )
         return Projection(weight, bias)
 
+    def table_weight(self, inputs: int, outputs: int, form: TableForm) -> QuantizedWeight:
+        bits, groups = len(form.table).bit_length() - 1, inputs // form.group_size
+        largest, two_levels = max(map(abs, form.table)), form.block_groups > 1
+        size = 1 / (form.gain * largest * (32 if two_levels else 1) * inputs**0.5)
+        scales = self.integers(100, 300, -(-groups // form.block_groups), outputs) / 400 * size
+        subscales = self.integers(0 if form.offsets else -64, 64, groups, outputs).char()
+        return QuantizedWeight(
+            self.integers(-(2**31), 2**31, packed_length(inputs, bits), outputs).int(),
+            scales.to(form.scale_type),
+            None,
+            bits,
+            inputs,
+            form.group_size,
+            table=form.table,
+            block_groups=form.block_groups,
+            subscales=subscales if two_levels else None,
+            offsets=(-scales * largest / 2).to(form.scale_type) if form.offsets else None,
+            suboffsets=subscales.flip(0) if two_levels and form.offsets else None,
+            gain=form.gain,
+        )
+
+    def steps(self, *row_counts: int) -> list[list[Span]]:
+        return [[Span(self.tokens(rows), 0, [], rows)] for rows in row_counts]
+
     def conversation(self, steps: Sequence[Sequence[int]]) -> list[list[Span]]:
         """Sequences that start empty and grow by these counts of tokens, on scattered pages."""
         pages = torch.randperm(PAGES, generator=self._generator).view(-1, 4).tolist()
@@ -128,9 +176,6 @@ class _Random:
 
 
 def _row_cases(random: _Random, row_counts: Sequence[int]) -> Iterator[Case]:
-    def steps_of(*counts: int) -> list[list[Span]]:
-        return [[Span(random.tokens(rows), 0, [], rows)] for rows in counts]
-
     x, out = Buffer("x", INPUTS), Buffer("out", OUTPUTS)
     lookup, norm = Lookup(x, random.normal(ENTRIES, INPUTS).half()), random.norm("layer", INPUTS)
     positions = Lookup(x, random.normal(ENTRIES, INPUTS), True)
@@ -143,11 +188,48 @@ def _row_cases(random: _Random, row_counts: Sequence[int]) -> Iterator[Case]:
         parts = tuple(random.projection(INPUTS, OUTPUTS, bits, act_order=True) for _ in range(2))
         ops: list[Op] = [lookup, Linear(x, out, parts, norm, "silu", gated=True)]
         # The first count comes twice, because a backend may replay a step that it has seen.
-        yield Case(f"{bits}-bit linear", ops, out, steps_of(*row_counts, row_counts[0]))
+        yield Case(f"{bits}-bit linear", ops, out, random.steps(*row_counts, row_counts[0]))
 
     x, out = Buffer("x", WIDE[0]), Buffer("out", WIDE[1])
     ops = [Lookup(x, random.normal(ENTRIES, x.width)), Linear(x, out, (random.projection(*WIDE, 4, False),))]
-    yield Case("wide linear", ops, out, steps_of(row_counts[0]))
+    yield Case("wide linear", ops, out, random.steps(row_counts[0]))
+
+
+def _table_cases(random: _Random, row_counts: Sequence[int]) -> Iterator[Case]:
+    x, out = Buffer("x", RAGGED[0]), Buffer("out", RAGGED[1])
+    lookup = Lookup(x, random.normal(ENTRIES, x.width))
+    for name, form in TABLE_FORMS.items():
+        weight = random.table_weight(x.width, out.width, form)
+        linear = Linear(x, out, (Projection(weight),))
+        yield Case(f"{name} linear", [lookup, linear], out, random.steps(*row_counts))
+        yield Case(f"{name} lookup", [Lookup(x, weight)], x, random.steps(9))
+
+    x, out = Buffer("x", 99), Buffer("out", ENTRIES)
+    table = random.normal(ENTRIES, x.width).bfloat16()
+    ops: list[Op] = [Lookup(x, table, tied=True), Linear(x, out, (Projection(table),))]
+    yield Case("tied floats", ops, out, random.steps(3))
+
+
+def _mixed_layer_case(random: _Random, steps: Sequence[Sequence[Span]]) -> Case:
+    """The parts of a linear differ in form, and the head is the embeddings."""
+    hidden, expanded, out = Buffer("hidden", HIDDEN), Buffer("expanded", EXPANDED), Buffer("out", ENTRIES)
+    attention = _attention(4, 2, 64)
+    four, five, six, eight, uneven = TABLE_FORMS.values()
+
+    def parts(x: Buffer, *kinds: tuple[int, TableForm]) -> tuple[Projection, ...]:
+        return tuple(Projection(random.table_weight(x.width, *kind)) for kind in kinds)
+
+    norms, head = [random.norm("rms", HIDDEN) for _ in range(3)], parts(hidden, (ENTRIES, six))
+    ops: list[Op] = [
+        Lookup(hidden, head[0].weight, tied=True),
+        Linear(hidden, attention.qkv, parts(hidden, (256, four), (128, four), (128, six)), norms[0]),
+        attention,
+        Linear(attention.out, hidden, parts(attention.out, (HIDDEN, five)), accumulate=True),
+        Linear(hidden, expanded, parts(hidden, (EXPANDED, uneven), (EXPANDED, four)), norms[1], "silu", True),
+        Linear(expanded, hidden, parts(expanded, (HIDDEN, eight)), accumulate=True),
+        Linear(hidden, out, head, norms[2]),
+    ]
+    return Case("layer of mixed tables", ops, out, steps)
 
 
 def _attention(heads: int, kv_heads: int, head_dim: int) -> Attention:

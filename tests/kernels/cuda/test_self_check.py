@@ -76,6 +76,14 @@ def parameters_of(launch):
             "",
             id="fragments are swapped on sm_75",
         ),
+        pytest.param(
+            "5-bit table linear",
+            TURING,
+            "word << (4 - shift)",
+            "word << 4",
+            "",
+            id="the fifth bit is another output's",
+        ),
     ],
 )
 def test_a_fault_in_a_kernel(compiler, finding, case, card, old, new, where):
@@ -99,6 +107,14 @@ def test_a_fault_in_a_kernel(compiler, finding, case, card, old, new, where):
         ("LLaMA layer", "attend", "next_places", None),
         ("LLaMA layer", "product", "next_weights", None),
         ("OPT layer", "product", "mean_weights", None),
+        ("4-bit table linear", "table_product", "center", 0.0),
+        ("5-bit table linear", "table_product", "levels", 1),
+        ("6-bit table linear", "table_dequantize", "stage_groups", 4),
+        ("8-bit table linear", "table_product", "zero", 127.0),
+        ("uneven table linear", "table_product", "table3", 0),
+        ("6-bit table lookup", "table_look_up", "bits", 5),
+        ("tied floats", "look_up", "stride", 99),
+        ("layer of mixed tables", "table_product", "next_weights", None),
     ],
 )
 def test_a_setting_that_a_kernel_does_not_get(compiler, finding, case, kernel, parameter, value):
@@ -110,7 +126,9 @@ def test_a_setting_that_a_kernel_does_not_get(compiler, finding, case, kernel, p
         return replace(launch, arguments=tuple((arguments | {parameter: value}).values()))
 
     # The fused path is the same on both cards, and sm_75's takes fewer rows to check.
-    assert finding(EmulatedGpu(compiler, TURING if "layer" in case else H100, edit_launch=edit), case)
+    assert finding(
+        EmulatedGpu(compiler, TURING if "layer" in case or "table" in case else H100, edit_launch=edit), case
+    )
 
 
 def test_a_second_block_of_rows_that_is_left_out(compiler, finding):

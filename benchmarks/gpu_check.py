@@ -14,10 +14,12 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 CARD_TESTS = [
-    f"tests/kernels/cuda/test_{name}.py" for name in ("linear", "attention", "handoff", "layout", "models")
+    f"tests/kernels/cuda/test_{name}.py"
+    for name in ("linear", "tables", "attention", "handoff", "layout", "models")
 ]
 EMULATOR_ONLY = "tests/kernels/cuda/test_handoff.py::test_every_size_of_block_in_either_order"
-OWN_KERNELS = ("product", "attend", "attend_prompts", "prepare", "normalize")  # those that use shared memory
+# Those that use shared memory.
+OWN_KERNELS = ("product", "table_product", "attend", "attend_prompts", "prepare", "normalize")
 
 
 def main() -> int:
@@ -48,7 +50,7 @@ def main() -> int:
 
 
 def _parts(device: str) -> list[tuple[str, int, list[str]]]:
-    """Names, limits in seconds (465 in all) and commands."""
+    """Names, limits in seconds (570 in all) and commands."""
     work = [sys.executable, "-m", "benchmarks.gpu_work", "--device", device]
     tests = [
         sys.executable,
@@ -70,12 +72,13 @@ def _parts(device: str) -> list[tuple[str, int, list[str]]]:
     sanitizer = [program, "--error-exitcode", "9", "--report-api-errors", "no", "--tool"]
     only_ours = [word for kernel in OWN_KERNELS for word in ("--kernel-name", f"kne={kernel}")]
     return [
-        ("check", 55, [*work, "check"]),
-        ("tests", 100, tests),
+        ("check", 65, [*work, "check"]),
+        ("tests", 120, tests),
         ("products", 60, [*work, "products"]),
         ("decode", 120, [*work, "decode"]),
-        ("memcheck", 65, [*sanitizer, "memcheck", *work, "small"]),
-        ("racecheck", 65, [*sanitizer, "racecheck", *only_ours, *work, "small"]),
+        ("tables", 55, [*work, "tables"]),
+        ("memcheck", 75, [*sanitizer, "memcheck", *work, "small"]),
+        ("racecheck", 75, [*sanitizer, "racecheck", *only_ours, *work, "small"]),
     ]
 
 

@@ -28,6 +28,16 @@ def target(gpu: Gpu, name: str, value: float, least: float) -> dict[str, Any]:
     }
 
 
+def microseconds(gpu: Gpu, work: Callable[[int], object]) -> float:
+    """For one turn of `work`, which is told what copy to use."""
+
+    def several() -> None:
+        for turn in range(2 * COPIES if gpu.device.type == "cuda" else 1):
+            work(turn % COPIES)
+
+    return 1000 * gpu.milliseconds(gpu.record(several), 9) / (2 * COPIES)
+
+
 def time_products(gpu: Gpu) -> dict[str, Any]:
     real = gpu.device.type == "cuda"
     narrow, wide, row_counts = (
@@ -59,13 +69,6 @@ def _timings(gpu: Gpu, inputs: int, outputs: int, row_counts: tuple[int, ...]) -
     halves = [weight.dequantize().half().contiguous() for _ in range(COPIES)]
     int4pack = [_torch_int4(weight) for _ in range(COPIES)]
 
-    def microseconds(work: Callable[[int], object]) -> float:
-        def several() -> None:
-            for turn in range(2 * COPIES if gpu.device.type == "cuda" else 1):
-                work(turn % COPIES)
-
-        return 1000 * gpu.milliseconds(gpu.record(several), 9) / (2 * COPIES)
-
     def timing(rows: int) -> dict[str, Any]:
         x = program.buffer(op.x)[:rows].normal_().half()
         x_bfloat, out = x.bfloat16(), x.new_empty(rows, outputs)
@@ -75,10 +78,12 @@ def _timings(gpu: Gpu, inputs: int, outputs: int, row_counts: tuple[int, ...]) -
             "outputs": outputs,
             "rows": rows,
             "path": "fused" if rows <= products[0].most_fused_rows else "dequantized",
-            "whole_op_us": microseconds(lambda i: (products[i].prepare(rows), products[i].multiply(rows))),
-            "cublas_us": microseconds(lambda i: torch.mm(x, halves[i].T, out=out)),
-            "product_alone_us": microseconds(lambda i: products[i].multiply(rows)),
-            "int4pack_us": microseconds(lambda i: int4pack[i](x_bfloat)) if rows <= 64 else None,
+            "whole_op_us": microseconds(
+                gpu, lambda i: (products[i].prepare(rows), products[i].multiply(rows))
+            ),
+            "cublas_us": microseconds(gpu, lambda i: torch.mm(x, halves[i].T, out=out)),
+            "product_alone_us": microseconds(gpu, lambda i: products[i].multiply(rows)),
+            "int4pack_us": microseconds(gpu, lambda i: int4pack[i](x_bfloat)) if rows <= 64 else None,
         }
         return {**result, "error": float((program.buffer(op.out)[:rows] - out).abs().max() / out.abs().max())}
 

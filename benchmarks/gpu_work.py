@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import cache, partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -13,14 +14,20 @@ from typing import Any
 import torch
 
 from benchmarks.gpu_products import target, time_products
+from benchmarks.gpu_tables import MixedWeights, time_tables, weight_on
+from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import Batch, Span
 from halfbyte.kernels.cuda import CudaBackend
 from halfbyte.kernels.cuda.gpu import Gpu, Work, load_cupy, open_gpu
 from halfbyte.kernels.cuda.variants import OLDEST_CAPABILITY
 from halfbyte.kernels.errors import HalfbyteError
+from halfbyte.loaders.random_weights import shape_spec
 from halfbyte.modules.engine.request import Sampling
 from halfbyte.modules.engine.speed import Stopwatch
+from halfbyte.modules.model.device_runner import DeviceRunner
+from halfbyte.modules.model.graph import DecoderGraph
 from halfbyte.modules.model.load import load_shape
+from halfbyte.modules.model.memory import ENGINE_OUTPUTS
 from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.model.plan import plan_load
 from halfbyte.modules.model.runner import Runner
@@ -80,6 +87,22 @@ def decode(gpu: Gpu) -> dict[str, Any]:
     return {"passed": passed, "errors": errors, "tokens_per_second": rates, "targets": targets}
 
 
+def tables(gpu: Gpu) -> dict[str, Any]:
+    """Weights with a table: large linears, then whole engine steps of a model like Q4_K_M."""
+    real, products = gpu.device.type == "cuda", time_tables(gpu)
+    spec = shape_spec("llama-7b" if real else "llama-tiny")
+    weights = MixedWeights(spec, cache(partial(weight_on, gpu)))
+    limits = Limits(2048, 2048, 256, ENGINE_OUTPUTS)
+    runner = DeviceRunner(DecoderGraph(spec), weights, CudaBackend(gpu), limits)
+    error = max(_decode_error(runner, streams) for streams in (1, 32 if real else 3))
+    return {
+        "passed": products["passed"] and error < MOST_DECODE_ERROR,
+        "timings": products["timings"],
+        "decode_error": error,
+        "tokens_per_second": _decode_rates(runner, 128 if real else 2),
+    }
+
+
 def _decode_error(runner: Runner, streams: int) -> float:
     """How far a fused decode step is from the same tokens as prompts; 1 if its replays differ."""
 
@@ -110,7 +133,7 @@ def _decode_rates(runner: Runner, tokens: int) -> dict[str, float]:
 
 
 def main() -> int:
-    parts = {"check": check, "small": small, "products": time_products, "decode": decode}
+    parts = {"check": check, "small": small, "products": time_products, "decode": decode, "tables": tables}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--device", default="cuda", help="a CUDA device, or `emulator`")

@@ -9,9 +9,9 @@
 //   bytes   [tile][stage][level][panel][g][group][i]: integers plus 128, or with no floats, unsigned E4M3 scales
 //
 // A unit is 8 inputs of one output; unit 8 q + i has the owner's inputs 8 q + (0 to 7). At 8 bits it is two words of
-// bytes in order. Otherwise word u has the low four bits of unit u: in order if they are looked up, and else with inputs
-// 2 v and 2 v + 1 in nibbles v and v + 4. The words from 16 on have the higher bits in the same nibbles, with four units
-// side by side in a nibble at 5 bits, and two at 6.
+// bytes in order. Otherwise word u has the low four bits of unit u: in order if they are looked up, and else with
+// inputs 2 v and 2 v + 1 in nibbles v and v + 4. The words from 16 on have the higher bits in the same nibbles, with
+// four units side by side in a nibble at 5 bits, and two at 6.
 #include "ptx.cuh"
 
 constexpr int kStageInputs = 128;
@@ -92,8 +92,8 @@ struct Levels {
         for (int j = 0; j < 4; ++j) scale[j] = pair_multiply(d[j], s[j]);
         if (matrix.levels == 1) return;
 
-        // scale * code and the offset nearly cancel, which would magnify their roundings. So codes are taken about their
-        // center, and the offset becomes the weight there, from the scale and from what its rounding lost.
+        // scale * code and the offset nearly cancel, which would magnify their roundings. So codes are taken about
+        // their center, and the offset becomes the weight there, from the scale and from what its rounding lost.
         unsigned m[4], t[4];
         read(m, t, floats + 256 * matrix.stage_blocks, bytes + 128 * matrix.stage_groups, matrix.stage_groups);
         const unsigned center = floats_to_pair(matrix.center, matrix.center);
@@ -175,12 +175,13 @@ struct Codes {
             constexpr int kHigh = BITS - 4, kUnits = 4 / kHigh;
             const unsigned word = words[8 + i / kUnits];
             const int shift = i % kUnits * kHigh;
-            return and_or(c ? word >> (4 + shift) : word << (4 - shift), ((1 << kHigh) - 1) * 0x00010001 << at, kPair1024);
+            const unsigned mask = ((1 << kHigh) - 1) * 0x00010001 << at;
+            return and_or(c ? word >> (4 + shift) : word << (4 - shift), mask, kPair1024);
         }
     }
 };
 
-// Calls `work` with an empty Codes of the form's kind. All threads take the same branch.
+// Calls `work` with an empty Codes of the matrix's kind. All threads take the same branch.
 template <class Work>
 DEVICE void with_codes(const Matrix& matrix, Work work) {
     if (matrix.looks_up) work(Codes<4, true>{});

@@ -1,4 +1,5 @@
-// The layout of weights with zero-points, as matrices.py writes it, and their conversion to float16. Needs BITS, 4 or 8.
+// The layout of weights with zero-points, as matrices.py writes it, and their conversion to float16.
+// Needs BITS, 4 or 8.
 //
 // A tile is 128 outputs, and is one stream in memory. A stage is 128 inputs of a tile: two panels of 64 outputs,
 // each eight steps of 16 inputs. A step holds four 16 x 16 fragments, each the A operand of one mma:

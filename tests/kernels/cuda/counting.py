@@ -2,9 +2,11 @@
 
 import gc
 from contextlib import nullcontext
+from functools import cache
 
 import torch
 
+from benchmarks.gpu_tables import MixedWeights
 from halfbyte.kernels.cuda import CudaBackend
 from halfbyte.kernels.cuda.gpu import Gpu
 from halfbyte.kernels.ops import Projection
@@ -15,6 +17,7 @@ from halfbyte.loaders.spec import InputWeights, OutputWeights
 from halfbyte.modules.model.device_runner import DeviceRunner
 from halfbyte.modules.model.graph import DecoderGraph
 from tests.kernels.cuda.emulator import H100
+from tests.kernels.table_weights import random_table_weight
 
 
 class CountingGpu(Gpu):
@@ -89,3 +92,14 @@ def hollow_runner(gpu, spec, limits, act_order=False):
     return DeviceRunner(
         DecoderGraph(spec), HollowWeights(spec, act_order=act_order), CudaBackend(gpu), limits
     )
+
+
+def hollow_table_weight(form, outputs, inputs):
+    one = random_table_weight(form, 1, inputs)
+    return one.with_tensors({name: column.expand(-1, outputs) for name, column in one.tensors().items()})
+
+
+def hollow_mixed_runner(gpu, spec, limits):
+    """With the types of a Q4_K_M file."""
+    weights = MixedWeights(spec, cache(hollow_table_weight))
+    return DeviceRunner(DecoderGraph(spec), weights, CudaBackend(gpu), limits)

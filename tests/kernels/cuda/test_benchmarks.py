@@ -25,14 +25,17 @@ esac
 """
 
 
-@pytest.mark.parametrize(("part", "targets"), [("time_products", 3), ("decode", 3), ("small", 0)])
+@pytest.mark.parametrize(
+    ("part", "targets"), [("time_products", 3), ("decode", 3), ("tables", 0), ("small", 0)]
+)
 def test_each_part_runs_in_the_emulator_and_claims_no_target(compiler, part, targets):
     result = json.loads(json.dumps(getattr(gpu_work, part)(EmulatedGpu(compiler))))
     assert result["passed"]
     assert [target["met"] for target in result.get("targets", [])] == [None] * targets
 
 
-def test_a_wrong_fused_decode_step_fails_the_check(compiler, monkeypatch):
+@pytest.mark.parametrize("part", [gpu_work.decode, gpu_work.tables])
+def test_a_wrong_fused_decode_step_fails_the_check(compiler, monkeypatch, part):
     monkeypatch.setattr(gpu_work, "_decode_rates", lambda *_: defaultdict(lambda: 1.0))
     receive = handoff._Linear.receive
 
@@ -41,7 +44,7 @@ def test_a_wrong_fused_decode_step_fails_the_check(compiler, monkeypatch):
         return receive(linear, measure)
 
     monkeypatch.setattr(handoff._Linear, "receive", with_another_gain)
-    assert not gpu_work.decode(EmulatedGpu(compiler))["passed"]
+    assert not part(EmulatedGpu(compiler))["passed"]
 
 
 def test_failures_timeouts_and_results_all_reach_the_report(tmp_path, monkeypatch, capsys):
@@ -52,14 +55,14 @@ def test_failures_timeouts_and_results_all_reach_the_report(tmp_path, monkeypatc
     monkeypatch.setattr(sys, "executable", str(program))
     monkeypatch.setattr(sys, "argv", ["gpu_check", "--out", str(out), "--device", "cuda:1"])
     parts = gpu_check._parts("cuda:1")
-    assert sum(seconds for _, seconds, _ in parts) < 8 * 60
+    assert sum(seconds for _, seconds, _ in parts) < 10 * 60
     hurried = [(name, 0.2 if name == "decode" else seconds, command) for name, seconds, command in parts]
     monkeypatch.setattr(gpu_check, "_parts", lambda device: hurried)
 
     assert gpu_check.main() == 1
     report = json.loads(out.read_text())
     statuses = [part["status"] for part in report["parts"].values()]
-    assert statuses == ["passed", "passed", "passed", "timed out", "passed", "failed"]
+    assert statuses == ["passed", "passed", "passed", "timed out", "passed", "passed", "failed"]
     assert report["parts"]["tests"]["output"] == ["on cuda:1"]
     assert "MISSED    speed: 3.00, target 3.2" in capsys.readouterr().out
 

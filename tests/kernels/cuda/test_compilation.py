@@ -15,6 +15,7 @@ from halfbyte.kernels.cuda.variants import (
     fused_kernel,
     fused_rows,
     prompt_kernel,
+    table_kernel,
     variants_for,
 )
 
@@ -61,6 +62,10 @@ def test_every_variant_compiles_with_no_warning_and_no_spill(capability):
 @pytest.mark.parametrize(("capability", "kilobytes"), BLOCK_SHARED_KB.items())
 def test_every_kernel_fits_the_cards_shared_memory(capability, kilobytes):
     kernels = [fused_kernel(bits, rows) for bits in BITS for rows in fused_rows(capability)]
+    for rows in fused_rows(capability):  # from 4 bits and no scales to 8 bits and the most
+        tables = [table_kernel(size, rows) for size in range(8192, 16384 + 6144 + 1, 128)]
+        assert all(one.shared_bytes <= (one.most_shared_bytes or DEFAULT_SHARED_BYTES) for one in tables)
+        assert tables[0].most_shared_bytes <= kilobytes * 1024
     for width in range(8, 513, 8):
         kernels.append(prompt_kernel(width, capability))
         # Its size varies between launches, and a kernel asks for more than the default only at its first.

@@ -14,7 +14,7 @@ import torch
 
 from halfbyte.kernels.cuda import CudaBackend
 from halfbyte.kernels.cuda.gpu import Launch, load_cupy, open_gpu
-from halfbyte.kernels.cuda.variants import COMPILER_OPTIONS, fused_kernel, variants_for
+from halfbyte.kernels.cuda.variants import COMPILER_OPTIONS, fused_kernel, table_kernel, variants_for
 from halfbyte.kernels.errors import BackendError
 
 
@@ -122,6 +122,15 @@ def test_launches_and_graphs_follow_the_device_and_torchs_stream(machine):
     assert raw.call_args.args == ((1, 2, 3), (128,), (tensor.data_ptr() + 4, 0, 5, 1, 0.5))
     assert list(map(type, raw.call_args.args[2])) == [np.uint64, np.uint64, np.int32, np.int32, np.float32]
     assert CudaBackend(gpu).description == "cuda (card 1, cuda:1, sm_86, tensor cores)"
+
+
+def test_a_kernel_whose_shared_memory_varies_asks_for_the_most_at_its_first_launch(machine):
+    gpu, small, large = open_gpu("cuda:1"), table_kernel(9216, 8), table_kernel(17408, 8)
+    with gpu.active():
+        for one in (small, large):
+            gpu.launch(Launch(one.variant, one.name, (1,), 128, one.shared_bytes, (), one.most_shared_bytes))
+    [raw] = machine.kernels
+    assert small.shared_bytes < 48 * 1024 < large.shared_bytes <= raw.max_dynamic_shared_size_bytes
 
 
 def test_every_graph_shares_one_stream_and_one_pool_even_when_the_earlier_ones_are_dropped(machine):

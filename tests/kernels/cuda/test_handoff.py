@@ -14,8 +14,9 @@ from halfbyte.kernels.reference import ReferenceBackend
 from halfbyte.kernels.weight import QuantizedWeight
 from halfbyte.loaders.random_weights import shape_spec
 from tests.kernels.cases import random_norm, random_weight
-from tests.kernels.cuda.counting import hollow_runner
+from tests.kernels.cuda.counting import hollow_mixed_runner, hollow_runner
 from tests.kernels.cuda.emulator import EmulatedGpu
+from tests.kernels.table_weights import random_table_weight
 from tests.kernels.test_cpu_attention import attention_op
 
 ROUNDING = 3e-3  # of three linears in a row
@@ -39,6 +40,17 @@ def test_a_layer_takes_five_launches_or_with_parallel_branches_six(counting_gpu,
         counting_gpu.launches.clear()
         runner.forward(Batch.of([Span([0] * tokens, 9, [page], tokens) for page in range(streams)]))
         assert Counter(counting_gpu.launches) == {"product": 4 * layers + 1, "attend": layers, **others}
+
+
+@pytest.mark.slow
+def test_values_of_another_type_cost_a_layer_one_more_launch(counting_gpu):
+    spec = shape_spec("llama-7b")
+    runner = hollow_mixed_runner(counting_gpu, replace(spec, layers=spec.layers[:4]), Limits(64, 64, 32))
+    for streams in (1, 32):
+        counting_gpu.launches.clear()
+        runner.forward(Batch.of([Span([0], 9, [page]) for page in range(streams)]))
+        others = {"attend": 4, "table_look_up": 1, "prepare": 1}
+        assert Counter(counting_gpu.launches) == {"table_product": 2 * 4 + 2 * 5 + 1, **others}
 
 
 def linear(x, out, norm=None, size=1.0, bias=1.0, layout=(), **options):
@@ -85,6 +97,7 @@ def test_every_norm_and_order_of_inputs(any_gpu, norm, gated, layout):
 
 
 @pytest.mark.parametrize("rows", [1, 9, 31, 64])
+@pytest.mark.slow
 def test_every_size_of_block_in_either_order(compiler, rows):
     ops, x = mlp("layer", (4, 64, True)), torch.randn(rows, HIDDEN.width)
     check(EmulatedGpu(compiler, reverse=rows % 2), ops, x * torch.logspace(-2, 2, rows)[:, None])
@@ -144,6 +157,7 @@ def test_linears_with_different_padding_do_not_share_their_input(gpu):
 
 @pytest.mark.parametrize(("norm", "prepares"), [(None, 1), ("layer", 2)])
 @pytest.mark.parametrize(("heads", "head_dim"), [(10, 6), (2, 300)])
+@pytest.mark.slow
 def test_attention_hands_on_to_a_linear_with_no_norm(any_gpu, heads, head_dim, norm, prepares):
     op, layout = attention_op(heads, 2, head_dim), (4, 32, True)
     ops = [linear(HIDDEN, op.qkv), op, linear(op.out, HIDDEN, norm, layout=layout, accumulate=True)]
@@ -172,3 +186,37 @@ def test_attention_hands_on_to_a_linear_with_no_norm(any_gpu, heads, head_dim, n
 def test_whatever_comes_between_a_maker_and_its_reader(gpu, between, prepares):
     *branch, reader = mlp("rms")
     check(gpu, [*branch, between(), reader], torch.randn(3, HIDDEN.width), prepares)
+
+
+def table_linear(x, out, forms, norm=None, gain=1.0, **options):
+    """It has a part for each form."""
+    outputs = out.width if options.get("gated") else out.width // len(forms)
+    weights = [random_table_weight(form, outputs, x.width) for form in forms]
+    parts = tuple(Projection(replace(one, gain=one.gain * gain), torch.randn(outputs)) for one in weights)
+    return Linear(x, out, parts, norm and random_norm(norm, x.width), **options)
+
+
+@pytest.mark.parametrize("gates", [["Q4_K", "Q4_K"], ["IQ4_XS", "Q5_0"]], ids=["alike", "different"])
+@pytest.mark.parametrize(("norm", "gain"), [("rms", 1.0), ("layer", -300.0), (None, 1e-3)])
+def test_parts_with_different_tables_share_their_input_and_hand_on(any_gpu, norm, gain, gates):
+    hidden, expanded = Buffer("hidden", 160), Buffer("expanded", 96)
+    branch = [
+        table_linear(hidden, expanded, gates, norm, gain, activation="silu", gated=True),
+        table_linear(expanded, hidden, ["Q6_K"], gain=gain, accumulate=True),
+    ]
+    reader = table_linear(hidden, Buffer("out", 45), ["Q4_K", "Q8_0", "NVFP4"], norm)
+    check(any_gpu, [*branch, *branch, reader], torch.randn(3, hidden.width))
+
+
+@pytest.mark.parametrize("gain", [37.0, -37.0])
+def test_a_gate_and_values_with_different_tables_do_not_overflow_at_the_bound(gpu, gain):
+    """Every weight is the same, and the row is parallel to them."""
+    x, expanded = Buffer("x", 256), Buffer("expanded", 32)
+    first = table_linear(x, expanded, ["Q4_0", "Q8_0"], activation="relu", gated=True)
+    flat = [
+        replace(one, codes=one.codes * 0, scales=torch.full_like(one.scales, -size / gain), gain=gain)
+        for one, size in zip((part.weight for part in first.parts), (5000, 3), strict=True)
+    ]
+    ops = [replace(first, parts=tuple(map(Projection, flat))), table_linear(expanded, OUT, ["Q5_K"])]
+    for size in (1, 1.3, 1.7):
+        check(gpu, ops, torch.full((1, 256), 1000.0 * size))

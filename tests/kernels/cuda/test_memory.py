@@ -20,7 +20,7 @@ from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.model.plan import plan_load
 from halfbyte.modules.model.transformers_path.runner import KernelLinear
 from tests.kernels.cases import linear_op, random_weight, relative_error, run_rows
-from tests.kernels.cuda.counting import held_bytes, hollow_runner, hollow_weight
+from tests.kernels.cuda.counting import held_bytes, hollow_mixed_runner, hollow_runner, hollow_weight
 
 pytestmark = pytest.mark.slow
 
@@ -53,6 +53,20 @@ def test_a_7b_model_fits_the_card_that_it_was_planned_for(counting_gpu, monkeypa
     assert 0 < other_bytes(runner, before) < GIB
     assert 1 <= (footprint.total - footprint.inputs) / runner.weight_bytes < 1.02
     assert backend.free_bytes() < held_bytes() - before < 8 * GIB - CUBLAS_BYTES
+
+
+def test_a_7b_model_with_tables_takes_about_the_bytes_of_its_file(counting_gpu):
+    spec, before = shape_spec("llama-7b"), held_bytes()
+    runner = hollow_mixed_runner(counting_gpu, spec, Limits(2048, 2048, 64, ENGINE_OUTPUTS))
+    runner.forward(Batch.of([Span([0] * 2048, 0, range(64), ENGINE_OUTPUTS)]))
+
+    table, square, wide = 32000 * 4096, 4096 * 4096, 4096 * 11008
+    six_bits = table + 16 * (square + wide)
+    four_bits = 2 * table + 32 * (4 * square + 3 * wide) - six_bits
+    weights = runner.weight_bytes + runner._program.lookups[0].table.nbytes
+    assert 1 < weights / (four_bits * 144 / 256 + six_bits * 210 / 256) < 1.025
+    others = held_bytes() - before - weights - 64 * PAGE_TOKENS * spec.kv_bytes_per_token
+    assert 0 < others < GIB / 2
 
 
 @pytest.mark.parametrize(("rows", "outputs"), [(512, None), (2048, ENGINE_OUTPUTS)])

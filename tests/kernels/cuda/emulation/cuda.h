@@ -73,8 +73,10 @@ inline unsigned pick_bytes(unsigned low, unsigned high, unsigned selector) {
 
 inline unsigned permute_bytes(unsigned low, unsigned high, unsigned selector) {
     unsigned result = pick_bytes(low, high, selector);
-    for (int i = 0; i < 4; ++i)
-        if (selector >> 4 * i & 8) result = result >> 8 * i & 0x80 ? result | 0xFFu << 8 * i : result & ~(0xFFu << 8 * i);
+    for (int i = 0; i < 4; ++i) {
+        const unsigned byte = 0xFFu << 8 * i;
+        if (selector >> 4 * i & 8) result = result >> 8 * i & 0x80 ? result | byte : result & ~byte;
+    }
     return result;
 }
 

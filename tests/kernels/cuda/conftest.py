@@ -18,9 +18,11 @@ DEVICE = os.environ.get("HALFBYTE_TEST_DEVICE")
 
 
 @pytest.fixture(scope="session")
-def compiler(tmp_path_factory):
+def compiler(request, tmp_path_factory):
+    """The slow tests launch every variant. The quick ones launch a few, which are built when needed."""
     compiler = Compiler(tmp_path_factory.mktemp("emulation"))
-    compiler.build_ahead(variants_for(H100.capability) + variants_for(TURING.capability))
+    if any(item.get_closest_marker("slow") for item in request.session.items):
+        compiler.build_ahead(variants_for(H100.capability) + variants_for(TURING.capability))
     return compiler
 
 

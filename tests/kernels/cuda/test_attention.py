@@ -58,12 +58,14 @@ def test_attention_matches_the_reference(any_gpu, options):
     assert largest_error(any_gpu, attention_op(**options), STEPS) < 3e-3
 
 
+@pytest.mark.slow
 def test_one_graph_serves_a_short_and_a_long_sequence(gpu):
     op = attention_op(heads=1, kv_heads=1, head_dim=64, rotary=rotary(32))
     assert largest_error(gpu, op, [(1,), (700,), (1,), (700,), (700,), (1,)]) < 3e-3
 
 
 @pytest.mark.parametrize("window", [None, 33, 64])
+@pytest.mark.slow
 def test_prompts_of_awkward_lengths_share_one_launch(any_gpu, window):
     op = attention_op(heads=3, kv_heads=1, head_dim=16, window=window)
     assert largest_error(any_gpu, op, [(17, 33, 65), (65, 17, 33), (64, 63, 5), (33, 129, 17)]) < 3e-3
@@ -75,6 +77,7 @@ def test_a_span_that_crosses_a_split_appends_each_of_its_tokens(any_gpu):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_a_soft_cap_and_sinks_match_transformers(any_gpu, family):
     assert error_against_transformers(CudaBackend(any_gpu), family) < 3e-3
 

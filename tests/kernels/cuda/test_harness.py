@@ -10,6 +10,8 @@ from halfbyte.kernels.reference import ReferenceBackend
 from tests.kernels.cases import linear_op, random_weight, relative_error, run_rows
 from tests.kernels.cuda.emulator import EmulatedGpu, EmulationError
 
+pytestmark = pytest.mark.slow
+
 
 def error_with(compiler, **options):
     op, x = linear_op(random_weight(200, 1664, group_size=128)), torch.randn(3, 1664)
@@ -56,7 +58,7 @@ def test_a_wait_for_too_few_copies(compiler):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("2 * kStageInputs + 16;", "2 * kStageInputs + 8;", "misaligned"),
+        ("2 * 128 + 16;", "2 * 128 + 8;", "misaligned"),
         ("    __threadfence();\n    __syncthreads();", "__syncthreads();", "without a fence"),
     ],
 )

@@ -22,6 +22,7 @@ def error(gpu, op, x, most_fused_rows=FUSED):
 
 @pytest.mark.parametrize("rows", [1, 2, 8, 9, 15, 16, 17, 33, 64, 65])
 @pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.slow
 def test_fused_products_match_the_reference(any_gpu, rows, bits):
     op = linear_op(random_weight(136, 1152, bits, 128), bias=True, accumulate=True)
     assert error(any_gpu, op, torch.randn(rows, 1152)) < ROUNDING
@@ -39,6 +40,7 @@ def test_a_long_input_is_split_many_ways_and_repeats_exactly(any_gpu, rows):
 @pytest.mark.parametrize("most_fused_rows", [FUSED, CUBLAS])
 @pytest.mark.parametrize("act_order", [False, True])
 @pytest.mark.parametrize("group_size", [32, 64, 128, 576])
+@pytest.mark.slow
 def test_every_group_size_with_and_without_act_order(any_gpu, group_size, act_order, most_fused_rows):
     op = linear_op(random_weight(200, 576, 4, group_size, act_order))
     assert error(any_gpu, op, torch.randn(3, 576), most_fused_rows) < ROUNDING
@@ -54,6 +56,7 @@ def test_every_group_size_with_and_without_act_order(any_gpu, group_size, act_or
     act_order=st.booleans(),
     most_fused_rows=st.sampled_from([FUSED, CUBLAS]),
 )
+@pytest.mark.slow
 def test_any_shape(any_gpu, rows, outputs, inputs, bits, group_size, act_order, most_fused_rows):
     op = linear_op(random_weight(outputs, inputs, bits, group_size, act_order), bias=True, accumulate=True)
     assert error(any_gpu, op, torch.randn(rows, inputs), most_fused_rows) < ROUNDING
@@ -135,6 +138,7 @@ def test_parts_may_differ_in_layout(gpu, layouts, gated, width):
 
 @pytest.mark.parametrize("kind", ["rms", "layer"])
 @pytest.mark.parametrize("width", [75, 4200])
+@pytest.mark.slow
 def test_norms_alone_and_before_a_linear(any_gpu, kind, width):
     norm, x, buffer = random_norm(kind, width), torch.randn(3, width) * 1e5 + 2e5, Buffer("x", width)
     assert error(any_gpu, Normalize(buffer, buffer, norm), x) < 1e-5

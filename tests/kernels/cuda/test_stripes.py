@@ -67,6 +67,7 @@ def test_every_multiprocessor_gets_its_share(card, bits, outputs, inputs):
         (2, 300, 600, 70),  # two blocks of rows
     ],
 )
+@pytest.mark.slow
 def test_any_division_gives_the_same_bits_in_any_order_of_blocks(
     compiler, card, processors, outputs, inputs, rows
 ):

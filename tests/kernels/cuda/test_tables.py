@@ -45,15 +45,17 @@ def looked_up(gpu, table, tokens, **options):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_in_a_fused_product(any_gpu, form):
-    op = linear_op(random_table_weight(form, 136, 960), bias=True, accumulate=True)
-    assert error(any_gpu, op, torch.randn(3, 960)) < ROUNDING
+    op = linear_op(random_table_weight(form, 136, 480), bias=True, accumulate=True)
+    assert error(any_gpu, op, torch.randn(3, 480)) < ROUNDING
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 8, 9, 17, 33, 65])
 @pytest.mark.parametrize("form", KINDS)
 def test_every_size_of_block(any_gpu, form, rows):
-    assert error(any_gpu, linear_op(random_table_weight(form, 136, 576)), torch.randn(rows, 576)) < ROUNDING
+    inputs = 960 if rows < 9 else 576
+    op = linear_op(random_table_weight(form, 136, inputs))
+    assert error(any_gpu, op, torch.randn(rows, inputs)) < ROUNDING
 
 
 @pytest.mark.parametrize("form", FORMS)

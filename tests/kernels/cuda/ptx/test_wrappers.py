@@ -14,6 +14,8 @@ from tests.kernels.cuda.ptx.interpreter import PtxError, run, statements
 from tests.kernels.cuda.ptx.probes import BLOCKS, PROBES, SHARED_BYTES, kernels
 from tests.kernels.cuda.test_compilation import BLOCK_SHARED_KB, CUPY_OPTIONS, require_compiler_for
 
+pytestmark = pytest.mark.slow
+
 VARIANT = Variant("ptx.cuh")
 HEADER = VARIANT.source()
 CAPABILITIES = tuple(BLOCK_SHARED_KB)

@@ -104,11 +104,14 @@ def main() -> NoReturn:
 
 def _load(options: LoadOptions, channel: Channel) -> Engine:
     # These take seconds to import, and by now the worker can already notice that its parent has gone.
+    gc.disable()  # they make many objects and no garbage, so collecting would only add half a second
     import torch
 
     from halfbyte.modules.model.draft import load_draft, suits
     from halfbyte.modules.model.load import load_model
 
+    gc.freeze()
+    gc.enable()
     plan = plan_load(options)
     draft = plan.draft and load_draft(plan.draft)  # first, since the model's KV pages take what is left
     model = load_model(plan, sequences=SEQUENCES, on_loss=channel.give_up)

@@ -61,7 +61,7 @@ def offers_table(repository: RepositoryOffers, here: Collection[str], free: int)
         )
     return (
         f'<div class="heading"><h2>{escape(repository.name)}</h2>'
-        "<p>Choose one. Larger ones are more accurate and slower. Their memory is an estimate.</p></div>"
+        "<p>Larger ones are more accurate and slower. Memory is an estimate.</p></div>"
         + _table("models quantizations", ("Quantization", "Size"), rows, free)
     )
 

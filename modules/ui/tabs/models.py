@@ -86,6 +86,7 @@ class ModelsTab:
         self._pickers = [self.to_load, self.to_quantize, self.to_convert]
         shown = [self.table, self.offers, self.note, *self._pickers, *fields]
         on([tab.select, jobs.submit], self._refresh, self._pickers, shown, trigger_mode="always_last")
+        on([tab.select, jobs.submit], self._read, [], [self.table], trigger_mode="always_last")
         on(self.table.select, self._load_or_unload, [], [self.table])
         on(
             self.to_load.select,
@@ -99,13 +100,10 @@ class ModelsTab:
         on(quantize.click, self._as_admin(work.quantize), [self.to_quantize, bits, group_size, calibration])
         on(convert.click, self._as_admin(work.convert), [self.to_convert, target])
 
-    async def _refresh(self, interaction: Interaction, *picked: str | None) -> AsyncGenerator[Updates, None]:
+    async def _refresh(self, interaction: Interaction, *picked: str | None) -> Updates:
         models, info = await asyncio.to_thread(self._models.listing), self._engine.info
         names = [name for name, model in models.items() if not model.problem]
-        updates: Updates = {
-            self.table: self._table(interaction, models),
-            self.offers: self._offers(interaction, models),
-        }
+        updates: Updates = {}
         for picker, name in zip(self._pickers, picked, strict=True):
             choices = [
                 each for each in names if picker is not self.to_quantize or not models[each].is_quantized_gguf
@@ -115,11 +113,21 @@ class ModelsTab:
             updates[picker] = gr.update(choices=choices, **kept)
             if picker is self.to_load and first and kept:
                 updates |= await self._show_choices(first)
-        yield updates
-        unread = [models[name].path for name in names if not self._models.catalog.cached(models[name].path)]
+        return updates | {
+            self.table: self._table(interaction, models),
+            self.offers: self._offers(interaction, models),
+        }
+
+    async def _read(self, interaction: Interaction) -> AsyncGenerator[Updates, None]:
+        """Fills in the table. It runs apart from `_refresh`, which many unread models must not hold up."""
+        catalog, models = self._models.catalog, await asyncio.to_thread(self._models.listing)
+        unread = [
+            model.path for model in models.values() if not (model.problem or catalog.cached(model.path))
+        ]
+        yield {}  # Gradio empties the outputs of a handler that yields nothing
         for start in range(0, len(unread), READ_TOGETHER):
-            await self._models.catalog.inspect(unread[start : start + READ_TOGETHER])
-            yield {self.table: self._table(interaction, models)}
+            await catalog.inspect(unread[start : start + READ_TOGETHER])
+            yield {self.table: self._table(interaction, await asyncio.to_thread(self._models.listing))}
 
     async def _show_choices(self, name: str) -> Updates:
         """The model's options. Those that choose among a folder's files give way to a note for a GGUF."""

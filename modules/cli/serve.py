@@ -26,7 +26,7 @@ from halfbyte.modules.cli.ranks import run_as_rank
 from halfbyte.modules.engine.errors import EngineUnavailable, LoadInterrupted
 from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.model.options import LoadOptions
-from halfbyte.modules.serving.models import ModelManager
+from halfbyte.modules.serving.models import ModelManager, refuse_bad_gguf
 
 if TYPE_CHECKING:
     from halfbyte.modules.model.parallel.torchrun import TorchrunJob
@@ -151,7 +151,10 @@ async def _fail_with(job: "TorchrunJob | None", engine: EngineClient) -> None:
 async def _serve(engine: EngineClient, settings: Settings, listeners: Sequence[socket.socket]) -> None:
     models = ModelManager(engine, settings.loading, settings.ui.user_data)
     chosen = choose_model(settings.loading)
-    loading = asyncio.create_task(models.load(models.startup_options(chosen.model))) if chosen else None
+    options = models.startup_options(chosen.model) if chosen else None
+    if options:
+        refuse_bad_gguf(options)
+    loading = asyncio.create_task(models.load(options)) if options else None
     try:
         # The worker is already importing torch while this process imports its web libraries.
         web = await asyncio.to_thread(importlib.import_module, "halfbyte.modules.cli.web")

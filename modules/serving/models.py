@@ -11,6 +11,7 @@ from typing import Any
 
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.choice import WeightChoice
+from halfbyte.loaders.sources.gguf.model import read_model
 from halfbyte.loaders.sources.local.listing import local_models
 from halfbyte.loaders.sources.local.model import LocalModel
 from halfbyte.loaders.sources.local.names import named
@@ -117,6 +118,8 @@ class ModelManager:
         return options
 
     async def load(self, options: LoadOptions) -> ModelInfo:
+        if self.engine.info:  # which would have to make way
+            await asyncio.to_thread(refuse_bad_gguf, options)
         info = await self.engine.load(options)
         if options.model == self._flags.model:
             self._startup = await asyncio.to_thread(_as_loaded, options, info)
@@ -158,6 +161,20 @@ class ModelManager:
         listing = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in used.items())
         notes = [f"Using the options remembered for {name}: {listing}"] if used else []
         return dataclasses.replace(flags, **used, **choices), notes
+
+
+def refuse_bad_gguf(options: LoadOptions) -> None:
+    """Checks a local GGUF's headers, which takes a moment where starting a worker takes seconds."""
+    found = None
+    with contextlib.suppress(LoadError):  # the load will report it
+        found = find_local(options.model, options.model_dirs, WeightChoice(options.bits))
+    if found and found.gguf:
+        if found.problem:
+            raise LoadFailed(found.problem)
+        try:
+            read_model(found.path)
+        except LoadError as error:
+            raise LoadFailed(str(error)) from error
 
 
 def _as_loaded(options: LoadOptions, info: ModelInfo) -> LocalModel:

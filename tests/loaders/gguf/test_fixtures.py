@@ -9,12 +9,19 @@ from tests.loaders.gguf.damage import refusal
 from tests.loaders.gguf.fixtures import CASES, CONTEXT, EXACT, ROUNDED_ACTIVATIONS, RUNNING
 from tests.tiny_models import load, logits_of
 
+QUICK = ("llama-split-Q4_K_M", "llama3-rope-Q8_0")
+
 
 @pytest.mark.parametrize(("kernels", "limits"), [("reference", EXACT), ("cpu", ROUNDED_ACTIVATIONS)])
-@pytest.mark.parametrize("name", RUNNING)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in RUNNING]
+)
 def test_logits_and_token_ids(name, kernels, limits):
     case = CASES[name]
-    model, tokens = load(case.path, kernels, context_size=CONTEXT), case.expected["input_ids"].tolist()
+    model, tokens = (
+        load(case.path, kernels, context_size=CONTEXT, threads=1),
+        case.expected["input_ids"].tolist(),
+    )
     prompt = logits_of(model, tokens[:-1])
     step = model.runner.forward(Batch.of([Span(tokens[-1:], len(tokens) - 1, range(pages_for(len(tokens))))]))
     case.check(torch.cat([prompt, step]), limits)

@@ -85,6 +85,7 @@ ROPES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ROPES)
 def test_rotary_scaling_matches_transformers(contents, path, name):
     keys, scaling = ROPES[name]

@@ -122,7 +122,7 @@ class ModelManager:
             await asyncio.to_thread(refuse_bad_gguf, options)
         info = await self.engine.load(options)
         if options.model == self._flags.model:
-            self._startup = await asyncio.to_thread(_as_loaded, options, info)
+            self._startup = _as_loaded(options, info)
         return info
 
     def remember(self, name: str, choices: Choices) -> None:

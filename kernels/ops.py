@@ -61,6 +61,10 @@ class Lookup:
     by_position: bool = False
     tied: bool = False  # a later Linear may have this very object as its one weight; it is then held once
 
+    def __post_init__(self) -> None:
+        if isinstance(self.table, QuantizedWeight) and self.table.zeros is not None:
+            raise ValueError("embeddings cannot have zero-points")
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Linear:

@@ -78,16 +78,14 @@ class CpuProgram:
 
     def _record_lookup(self, op: Lookup) -> None:
         table, out, entries = op.table, self._pair(op.out), op.table.shape[0]
-        if isinstance(table, QuantizedWeight) and table.table is None:
-            table = table.dequantize()  # zero-points may come with any order of inputs, which suits no lookup
-        elif isinstance(table, QuantizedWeight) or op.tied:
+        if isinstance(table, QuantizedWeight) or op.tied:
             packed = pack_matrix(self._native, self._handle, [table], gated=False)
             if op.tied:
                 self._tied[table] = packed
             self._native.add_matrix_lookup(self._handle, out, packed.number, entries, op.by_position)
-            return
-        kind = TABLE_TYPES.index(table.dtype)
-        self._native.add_lookup(self._handle, out, as_bytes(table.clone()), entries, kind, op.by_position)
+        else:
+            kind = TABLE_TYPES.index(table.dtype)
+            self._native.add_lookup(self._handle, out, as_bytes(table.clone()), entries, kind, op.by_position)
 
     def _record_product(self, op: Linear, run: Run) -> None:
         biases, weights = run.biases(), [part.weight for part in run.parts]

@@ -36,8 +36,6 @@ class Repacker:
         table = op.table
         matrix: TableMatrix | HalfMatrix
         if isinstance(table, QuantizedWeight):
-            if table.table is None:
-                raise ValueError("embeddings cannot have zero-points: give floats, or a weight with a table")
             matrix = repack_table(self._gpu, [table], gated=False)
         elif op.tied and table.dtype in HALF_TYPES:
             matrix = repack_floats(self._gpu, [table], gated=False)

@@ -1,6 +1,6 @@
 """The reference on a GPU, for when the CUDA kernels cannot run: it dequantizes each weight as it is used."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
@@ -10,9 +10,10 @@ from torch import Tensor
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import Batch
 from halfbyte.kernels.gpu_memory import explained_shortage, spare_gpu_bytes
-from halfbyte.kernels.ops import Op
+from halfbyte.kernels.ops import Lookup, Op
 from halfbyte.kernels.reference.backend import ReferenceProgram
 from halfbyte.kernels.step_profile import CPU_STEPS
+from halfbyte.kernels.weight import Weight
 
 HEADROOM_BYTES = 2 << 30  # the largest matrix in float32, and a prompt's attention scores
 
@@ -31,9 +32,7 @@ class GpuReferenceBackend:
     def compile(self, ops: Iterable[Op], limits: Limits) -> "GpuReferenceProgram":
         with explained_shortage(self.device, "the weights and the KV cache"):
             # Memory is planned for 16-bit pages.
-            return GpuReferenceProgram(
-                (_moved(op, self.device) for op in ops), limits, self.device, torch.float16
-            )
+            return GpuReferenceProgram(_on_device(ops, self.device), limits, self.device, torch.float16)
 
 
 class GpuReferenceProgram(ReferenceProgram):
@@ -42,13 +41,23 @@ class GpuReferenceProgram(ReferenceProgram):
             super().run(batch)
 
 
-def _moved(value: Any, device: torch.device) -> Any:
-    if isinstance(value, Tensor):
-        return value.to(device)
-    if isinstance(value, tuple):
-        return tuple(_moved(item, device) for item in value)
-    if is_dataclass(value) and not isinstance(value, type):
-        return replace(
-            value, **{field.name: _moved(getattr(value, field.name), device) for field in fields(value)}
-        )
-    return value
+def _on_device(ops: Iterable[Op], device: torch.device) -> Iterator[Op]:
+    tied: dict[Weight, Weight] = {}  # tables and their copies, by identity
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, Weight) and value in tied:
+            return tied[value]
+        if isinstance(value, Tensor):
+            return value.to(device)
+        if isinstance(value, tuple):
+            return tuple(map(moved, value))
+        if is_dataclass(value) and not isinstance(value, type):
+            return replace(
+                value, **{field.name: moved(getattr(value, field.name)) for field in fields(value)}
+            )
+        return value
+
+    for op in ops:
+        if isinstance(op, Lookup) and op.tied:
+            tied[op.table] = moved(op.table)
+        yield moved(op)

@@ -157,12 +157,9 @@ def test_a_lookup_gives_the_stored_weights_exactly(backend, form):
         program.run(tokens_batch([45]))
 
 
-@pytest.mark.parametrize("kind", ["Q6_K", "zero-points", torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("kind", ["Q6_K", torch.float16, torch.bfloat16, torch.float32])
 def test_a_tied_table_serves_the_lookup_and_the_head_from_one_matrix(backend, monkeypatch, kind):
-    if isinstance(kind, str):
-        table = random_table_weight(kind, 45, 256) if kind in FORMS else random_weight(45, 256)
-    else:
-        table = torch.randn(45, 256).to(kind)
+    table = random_table_weight(kind, 45, 256) if kind in FORMS else torch.randn(45, 256).to(kind)
     x, logits = Buffer("x", 256), Buffer("logits", 45)
     ops = [Lookup(x, table, tied=True), Linear(x, logits, (Projection(table),))]
     packed, pack = [], cpu_program.pack_matrix

@@ -5,7 +5,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from halfbyte.kernels.backend import Limits
+from halfbyte.kernels.ops import Buffer, Linear, Lookup, Projection
 from halfbyte.kernels.packing import pack_bits, unpack_bits
+from halfbyte.kernels.reference.on_gpu import GpuReferenceBackend
 from tests.kernels.cases import random_weight
 from tests.kernels.table_weights import FORMS, random_table_weight
 
@@ -85,3 +88,10 @@ def test_a_weight_with_a_table_is_scale_times_table_plus_offset(form):
 def test_levels_that_do_not_fit_are_refused(change, message):
     with pytest.raises(ValueError, match=message):
         replace(random_table_weight("Q5_K", 3, 256), **change)
+
+
+def test_the_reference_on_a_gpu_copies_a_tied_table_once():
+    table, x = random_table_weight("Q6_K", 4, 32), Buffer("x", 32)
+    ops = [Lookup(x, table, tied=True), Linear(x, Buffer("logits", 4), (Projection(table),))]
+    lookup, head = GpuReferenceBackend("cpu").compile(ops, Limits(1, 0, 0))._ops
+    assert lookup.table is head.parts[0].weight is not table

@@ -102,7 +102,9 @@ def run(args: argparse.Namespace) -> None:
     checkpoint = _open_float_model(args)
     check_output(args.out, checkpoint.source.paths, args.force)
     if not checkpoint.source.has_tokenizer:
-        raise HalfbyteError(f"{checkpoint.source.folder} has no tokenizer; copy the original model's there")
+        place = checkpoint.source.tokenizer_folder
+        way_out = "copy the original model's there" if place.is_dir() else "quantize the original model"
+        raise HalfbyteError(f"{place} has no tokenizer; {way_out}")
     scheme, tokenizer = _scheme(args, checkpoint), checkpoint.source.tokenizer()
     positions = checkpoint.spec.max_position_embeddings
     window = args.window or min(WINDOW, positions)

@@ -71,7 +71,7 @@ def _writer(checkpoint: NativeCheckpoint, backend: Backend, window: int, count: 
     spare, stream_bytes = backend.free_bytes() - needed, spec.kv_bytes_per_token * window
     if spare < stream_bytes:
         raise HalfbyteError(
-            f"{checkpoint.source.folder.name} needs {(needed + stream_bytes) / GIB:.2f} GiB of free memory "
+            f"{checkpoint.name} needs {(needed + stream_bytes) / GIB:.2f} GiB of free memory "
             "to write its own calibration text; give --calibration FILE, wikitext2 or c4"
         )
     streams = max(1, min(count, MOST_STREAMS, min(spare // 2, MOST_CACHE_BYTES) // stream_bytes))

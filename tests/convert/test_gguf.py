@@ -90,6 +90,14 @@ def test_nothing_is_quantized_twice(tmp_path, capsys, words, message):
     assert message in line and list(tmp_path.iterdir()) == [path]
 
 
+def test_quantize_names_a_file_with_no_tokenizer_and_not_its_folder(tmp_path, capsys):
+    contents = tiny_llama(width=64)
+    contents.metadata = {key: value for key, value in contents.metadata.items() if "tokenizer" not in key}
+    path = contents.write(tmp_path / "a.gguf")
+    assert main(["quantize", str(path), "--out", str(tmp_path / "out")]) == 1
+    assert f"{path} has no tokenizer; quantize the original model" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_a_float_file_is_quantized_as_its_folder_is(tmp_path):
     folder = build_model(tmp_path / "llama")

@@ -6,7 +6,7 @@ import pytest
 
 from halfbyte.modules.cli.main import main
 from halfbyte.modules.engine.core import Engine
-from halfbyte.modules.engine.request import Chat, Message, Request
+from halfbyte.modules.engine.request import Chat, Message, Request, Sampling
 from halfbyte.modules.model.info import ChatDefaults
 from halfbyte.modules.model.load import load_model
 from halfbyte.modules.model.options import LoadOptions
@@ -37,7 +37,8 @@ def test_an_ollama_model_has_its_name_and_its_modelfile(gguf, user_home, tmp_pat
     model = load("poet", tmp_path)
     assert model.info.name == "poet:latest" and state_of(user_home) == before
     assert logits_of(model, [1, 5, 9]).equal(logits_of(load(gguf, tmp_path), [1, 5, 9]))
-    assert model.info.sampling_defaults == {"temperature": 0.25, "top_k": 7, "repetition_penalty": 1.5}
+    penalty = {"repetition_penalty": 1.5, "repetition_penalty_range": 64}
+    assert model.info.sampling_defaults == {"temperature": 0.25, "top_k": 7, **penalty}
     assert model.info.chat_defaults == ChatDefaults("the world", ("User:",))
     assert "Ollama's poet:latest: stop, num_ctx" in caplog.text
 
@@ -53,6 +54,24 @@ def test_an_ollama_model_has_its_name_and_its_modelfile(gguf, user_home, tmp_pat
         ("x",),
         (),
     ]
+
+
+@pytest.mark.parametrize(
+    ("params", "expected"),
+    [
+        ({}, (1.05, 0)),  # the file's, which is transformers' and sees every token
+        ({"repeat_penalty": 1.2}, (1.2, 64)),
+        ({"repeat_penalty": 1.2, "repeat_last_n": -1}, (1.2, 0)),
+        ({"repeat_last_n": 0}, (1, 0)),
+    ],
+)
+def test_a_modelfiles_penalty_sees_the_tokens_that_it_does_in_ollama(user_home, tmp_path, params, expected):
+    contents = tiny_llama(width=64)
+    contents.metadata["general.sampling.penalty_repeat"] = 1.05
+    model = contents.write(tmp_path / "a.gguf").read_bytes()
+    ollama_pull(user_home / ".ollama/models", "poet/latest", model=model, params=json.dumps(params).encode())
+    used = Sampling(**load("poet", tmp_path).info.sampling_defaults)
+    assert (used.repetition_penalty, used.repetition_penalty_range) == expected
 
 
 def test_a_cached_snapshot_loads_under_its_id(scripted_model, tmp_path):

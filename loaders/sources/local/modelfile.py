@@ -20,6 +20,7 @@ SAMPLERS = {
     "repeat_penalty": "penalty_repeat",
     "repeat_last_n": "penalty_last_n",
 }
+REPEAT_LAST_N = 64  # Ollama's default. Ours is every token, on which the same penalty weighs far more
 MOST_STOPS, LONGEST_STOP = 16, 256
 
 
@@ -45,6 +46,8 @@ def read_modelfile(manifest: Path) -> Modelfile:
     if unused:
         name = f"{manifest.parent.name}:{manifest.name}"
         logger.warning("Not used from the Modelfile of Ollama's %s: %s", name, ", ".join(unused[:10]))
+    if "repeat_penalty" in params:
+        params.setdefault("repeat_last_n", REPEAT_LAST_N)
     keys = {PREFIX + SAMPLERS[key]: value for key, value in params.items() if key in SAMPLERS}
     system = "".join(read_start(blob).decode(errors="replace") for blob in layers.get("system", ())[-1:])
     return Modelfile(gguf_sampling_defaults(keys, manifest.parent), usable, system)

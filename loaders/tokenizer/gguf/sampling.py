@@ -39,7 +39,8 @@ def gguf_sampling_defaults(metadata: Mapping[str, Any], path: Path) -> dict[str,
         if key not in MIROSTAT_SETTINGS and (key, value) != ("mirostat", 0):
             ignored.append(f"{reprlib.repr(key)} = {reprlib.repr(value)}")
     if metadata.get(PREFIX + "penalty_last_n") == 0:  # to llama.cpp no tokens, and to us all of them
-        defaults.pop("repetition_penalty", None)
+        defaults.pop("repetition_penalty_range", None)
+        defaults["repetition_penalty"] = 1.0
     if ignored:
         logger.warning(
             "%s: ignoring sampling defaults that are unsupported or out of range: %s",

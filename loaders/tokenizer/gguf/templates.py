@@ -2,6 +2,7 @@
 
 import logging
 import re
+import reprlib
 from collections.abc import Container
 from dataclasses import dataclass
 
@@ -112,10 +113,14 @@ def own_templates(fields: Fields) -> dict[str, str]:
     """The file's templates by name. The usual one is "default"."""
     plain, named = fields.under("tokenizer."), fields.under("tokenizer.chat_template.")
     templates = {name: named.text(name) for name in named.names()}
-    templates = {name: template for name, template in templates.items() if template.strip()}
     if plain.text("chat_template").strip():
         templates["default"] = plain.text("chat_template")
-    return templates
+    # llama.cpp also takes a format's name, such as "chatml". As Jinja, that would be the whole prompt.
+    if other := next((text for text in templates.values() if text.strip() and "{" not in text), None):
+        logger.warning(
+            "%s: ignoring the chat template %s, which is not Jinja", fields.path.name, reprlib.repr(other)
+        )
+    return {name: text for name, text in templates.items() if "{" in text}
 
 
 def built_in_format(fields: Fields, tokens: Container[str]) -> ChatFormat | None:

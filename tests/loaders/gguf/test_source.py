@@ -218,5 +218,5 @@ def test_another_tokenizer_stands_in_for_one_that_the_file_lacks(contents, path,
 @pytest.mark.parametrize("is_gguf", [True, False])
 def test_a_gguf_can_lend_its_tokenizer(contents, path, tmp_path, is_gguf):
     model = contents.write(path) if is_gguf else build_model(tmp_path / "folder", num_hidden_layers=1)
-    lender = Contents(contents.metadata | {"tokenizer.chat_template": "lent"}, {}).write(tmp_path / "v.gguf")
-    assert load(model, tokenizer=str(lender)).tokenizer.chat_template.endswith("lent")
+    lender = Contents(contents.metadata | {"tokenizer.chat_template": "{{}}"}, {}).write(tmp_path / "v.gguf")
+    assert load(model, tokenizer=str(lender)).tokenizer.chat_template.endswith("{{}}")

@@ -52,7 +52,7 @@ def test_a_chat_starts_with_one_bos_whether_or_not_the_template_writes_it(start)
 
 def test_a_chat_with_tools_takes_the_template_for_them_unless_the_user_has_given_one():
     named = {f"{TEMPLATE}.tool_use": "use {{ tools[0].function.name }}", f"{TEMPLATE}s": ["tool_use"]}
-    tokenizer = load(bpe() | {TEMPLATE: "plain", **named})
+    tokenizer = load(bpe() | {TEMPLATE: "{{ 'plain' }}", **named})
     assert (prompt(tokenizer).text, prompt(tokenizer, tools=TOOLS).text) == ("plain", "use add")
     tokenizer.replace_template("my tools")
     assert prompt(tokenizer, tools=TOOLS).text == "my tools"
@@ -101,6 +101,13 @@ def test_a_file_with_no_template_gets_the_one_that_its_tokens_belong_to(markers,
     assert '"name": "add"' in prompt(tokenizer, TURNS, tools=TOOLS).text
 
 
+@pytest.mark.parametrize("name", ["chatml", "mistral-v7-tekken"])
+def test_a_formats_name_in_place_of_a_template_does_not_become_the_prompt(name, caplog):
+    assert prompt(load(bpe(["<|im_start|>", "<|im_end|>"]) | {TEMPLATE: name}), TURNS).text == CHATML
+    assert prompt(load(bpe() | {TEMPLATE: name})).text == "User: U\nAssistant:"
+    assert f"ignoring the chat template '{name}', which is not Jinja" in caplog.text
+
+
 @pytest.mark.parametrize(
     "metadata", [bpe(), bpe(["<|im_start|>", "<|im_end|>"]) | {"general.name": "Qwen3 0.6B Base"}]
 )
@@ -113,7 +120,7 @@ def test_a_base_model_gets_a_transcript(metadata):
     [
         ({"temp": 0.699999988079071, "top_k": 20}, {"temperature": 0.7, "top_k": 20}, False),
         ({"top_k": -1, "mirostat": 0, "mirostat_tau": 5.0}, {"top_k": 0}, False),
-        ({"penalty_repeat": 1.1, "penalty_last_n": 0}, {"repetition_penalty_range": 0}, False),
+        ({"penalty_repeat": 1.1, "penalty_last_n": 0}, {"repetition_penalty": 1}, False),
         ({"top_p": 1.5, "min_p": 0.05}, {"min_p": 0.05}, True),
         ({"temp": float("nan"), "top_k": 1.5, "top_p": "0.9", "min_p": [0.1]}, {}, True),
         ({"mirostat": 2}, {}, True),
@@ -169,7 +176,7 @@ def test_a_saved_tokenizer_gives_the_same_ids_to_transformers_and_to_us(kind, pr
     from transformers import AutoTokenizer, GenerationConfig
 
     metadata = kind(["<|im_end|>"], ["<think>"], ["", "he"], pre=pre) | sampling(temp=0.6, penalty_repeat=1.1)
-    metadata |= {TEMPLATE: "{{ messages[0].content }}<|im_end|>", f"{TEMPLATE}.tool_use": "tools"}
+    metadata |= {TEMPLATE: "{{ messages[0].content }}<|im_end|>", f"{TEMPLATE}.tool_use": "{{ tools }}"}
     save_gguf_tokenizer(metadata, PATH, tmp_path)
     (tmp_path / "config.json").write_text(f'{{"model_type": "{model_type}"}}')
     original, ours, theirs = load(metadata), load_tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)

@@ -134,9 +134,9 @@ def test_parts_may_differ_in_form(backend, forms, gated):
 def test_a_row_is_bit_identical_in_any_company(make_backend, form):
     weights = [random_table_weight(form, 20, 288) for _ in range(2)]
     op = linear_op(*weights, bias=True, norm=random_norm("rms", 288), activation="silu", gated=True)
-    x = torch.randn(70, 288)
+    x = torch.randn(110, 288)
     together, single = run_rows(make_backend(threads=3), op, x), make_backend(threads=1)
-    for size in (1, 2, 3, 5, 11):
+    for size in (1, 2, 3, 5, 17, 96):
         assert torch.equal(run_rows(single, op, x[5 : 5 + size]), together[5 : 5 + size])
 
 

@@ -14,14 +14,15 @@ class RowTiles {
     RowTiles(Team& team, const Matrix& matrix, int rows) : rows_(rows) {
         // A narrow matrix on many threads has too few panels to go round.
         const size_t wanted = ceil_div(kTasksPerThread * team.pool.threads(), matrix.panels);
-        const size_t tiles =
-            std::max(ceil_div(rows, kTileRows), std::min(wanted, ceil_div(rows, kFewestRows)));
-        height = int(round_up(ceil_div(rows, tiles), 4));
+        const bool table = matrix.coding == Coding::table;
+        const size_t tiles = std::max(ceil_div(rows, table ? kTableTileRows : kTileRows),
+                                      std::min(wanted, ceil_div(rows, kFewestRows)));
+        height = int(round_up(ceil_div(rows, tiles), table ? 12 : 4));  // the kernels take 4 or 6 at a time
         const size_t floats = matrix.is_float() ? matrix.inputs : matrix.groups() + 1;
         float_stride_ = (ceil_div(floats * sizeof(float), kCacheLine) | 1) * kCacheLine / sizeof(float);
         const size_t float_bytes = rows * float_stride_ * sizeof(float);
-        row_block_bytes_ = matrix.blocks * (matrix.coding == Coding::table ? team.kernels.table_input_bytes
-                                                                           : team.kernels.input_block_bytes);
+        row_block_bytes_ =
+            matrix.blocks * (table ? team.kernels.table_input_bytes : team.kernels.input_block_bytes);
         uint8_t* memory = team.shared_scratch.at_least(float_bytes + rows * row_block_bytes_);
         floats_ = reinterpret_cast<float*>(memory);
         blocks_ = memory + float_bytes;

@@ -17,6 +17,7 @@ using half = uint16_t;  // the bits of an IEEE binary16
 constexpr int kPanel = 32;           // outputs that are stored and computed together
 constexpr int kBlock = 32;           // inputs that share one activation scale
 constexpr int kTileRows = 64;        // the most rows that are multiplied in one pass over a panel
+constexpr int kTableTileRows = 96;   // the same, for a matrix with a table
 constexpr int kPageTokens = 32;      // PAGE_TOKENS in batch.py; a page of keys is one panel
 constexpr int kSegmentTokens = 256;  // attention takes a softmax of each segment, then merges them in order
 constexpr int kPlanes = 4;

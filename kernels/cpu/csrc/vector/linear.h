@@ -121,7 +121,7 @@ void read_row(const Matrix& matrix, int output, float* out) {
 
 void multiply_panel(const Linear& op, int panel, const RowTile& tile, void* scratch) {
     const Matrix& matrix = *op.matrix;
-    alignas(kCacheLine) float totals[kTileRows * kPanel];
+    alignas(kCacheLine) float totals[std::max(kTileRows, kTableTileRows) * kPanel];
     claim_outputs(op, panel, tile);
     switch (matrix.coding) {
         case Coding::nibbles: multiply_codes<Nibbles>(matrix, panel, tile, scratch, totals); break;

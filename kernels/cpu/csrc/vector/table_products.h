@@ -35,12 +35,12 @@ HALFBYTE_INLINE void add_block(const Ints (*lines)[kBlockLines], const TableInpu
                     continue;
                 }
                 const Floats value = kShortSums ? to_floats(widened) : to_floats(widened) * Floats(step);
-                Floats total =
-                    multiply_add(value, load<Floats>(scales + level + v * kLanes), load<Floats>(to));
-                if constexpr (Offsets)
+                Floats total = load<Floats>(to);
+                if constexpr (Offsets)  // first, since they need not wait for the sums
                     UNROLLED_FOR (int i = Kind == Sums::halves ? 0 : part; i <= part; ++i)
                         total = multiply_add(Floats(splat_int(x[r].extras + i)),
                                              load<Floats>(offsets + level + v * kLanes), total);
+                total = multiply_add(value, load<Floats>(scales + level + v * kLanes), total);
                 store(to, total);
             }
         }
@@ -78,6 +78,8 @@ class LevelReader {
 template <Sums Kind, bool Offsets>
 struct TableProducts {
     static constexpr int kBlockGroups = Kind == Sums::groups ? 2 : 1;
+    // Codes that come from the cache are loaded once for as many rows as there are registers for.
+    static constexpr int kRows = kShortSums && Kind == Sums::whole ? 6 : kRowsAtOnce;
 
     template <class Reader>
     struct OneRow {
@@ -127,7 +129,7 @@ struct TableProducts {
             x += most, totals += most * kPanel, rows -= most;
         }
         if constexpr (Rows > 1)
-            if (rows) add_rows<Rows - 1>(block, x, rows, scales, offsets, totals);
+            if (rows) add_rows<std::min(Rows - 1, kRowsAtOnce)>(block, x, rows, scales, offsets, totals);
     }
 
     static void run(const Matrix& matrix, int panel, const RowTile& tile, float* totals) {
@@ -143,7 +145,7 @@ struct TableProducts {
             if (group == 0) records.expand(std::min(matrix.blocks - block, kChunkBlocks), levels);
             records.prefetch_share();
             with_reader<UnpackBlock>(matrix.table, matrix, panel, block, unpacked);
-            add_rows<kRowsAtOnce>(unpacked, x, rows, levels.scales[group], levels.offsets[group], totals);
+            add_rows<kRows>(unpacked, x, rows, levels.scales[group], levels.offsets[group], totals);
         }
     }
 };

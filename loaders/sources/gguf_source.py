@@ -1,5 +1,6 @@
 """The source that is a GGUF file, or the shards of one."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,6 +21,8 @@ from halfbyte.loaders.sources.gguf.shards import is_gguf, model_stem
 from halfbyte.loaders.sources.source import Source
 from halfbyte.loaders.tensors import LazyTensor, TensorStore, tensor_at
 from halfbyte.loaders.tokenizer.gguf import gguf_sampling_defaults
+
+logger = logging.getLogger(__name__)
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -78,6 +81,8 @@ class GgufSource(Source):
         """`path` is the file, or any of its shards."""
         model = read_model(path)
         first = model.headers[0]
+        if model.ignored:
+            logger.warning("%s has settings that are not applied: %s", path, ", ".join(model.ignored[:10]))
         super().__init__(first.path.parent, Config(str(first.path), model.config))
         self.path = self.tokenizer_folder = first.path
         self.name = model_stem(first.path.name) or first.path.name

@@ -35,6 +35,7 @@ class GgufModel:
     sizes: Sizes
     config: Mapping[str, Any]  # in Hugging Face's words
     modules: Mapping[str, StoredModule]  # by Hugging Face's names
+    ignored: Sequence[str]  # keys of its architecture that change nothing here
 
 
 def read_model(path: Path) -> GgufModel:
@@ -46,14 +47,14 @@ def read_model(path: Path) -> GgufModel:
     settings.refuse_features()
     sizes = Sizes.read(settings, stored.embedding_rows())
     config = architecture.config(settings, sizes, stored)
-    settings.refuse_unread()
+    ignored = settings.unread()
     config |= {"vocab_size": sizes.tokens, "tie_word_embeddings": "output.weight" not in stored}
     for key in ("bos_token_id", "eos_token_id"):
         token = first.metadata.integer(f"tokenizer.ggml.{key}")
         config[key] = token if token is not None and 0 <= token < sizes.tokens else None
     modules = dict(_modules(architecture, sizes, stored))
     stored.refuse_rest(sizes.layers)
-    return GgufModel(headers, sizes, config, modules)
+    return GgufModel(headers, sizes, config, modules, ignored)
 
 
 def _architecture(header: Header) -> Architecture:

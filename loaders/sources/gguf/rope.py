@@ -64,15 +64,14 @@ def _yarn(settings: Settings, factor: float, trained: int) -> dict[str, Any]:
     def number(key: str, default: float) -> float:
         return settings.number(f"rope.scaling.{key}", default, above=1e-3, most=1e3)
 
-    usual = 1 + 0.1 * math.log(max(factor, 1))
-    # The converter writes either of two fields here: `attention_factor`, which replaces the usual
-    # magnitude and is 1 or more, or `attn_factor`, which multiplies it and is used to bring it down.
-    stated = number("yarn_attn_factor", usual)
+    # `yarn_attn_factor` is not read, as in llama.cpp. The converter fills it from either of two fields, of
+    # which one replaces this magnitude and the other multiplies it, so the file does not say what it means.
+    magnitude = 1 + 0.1 * math.log(max(factor, 1))
     return {
         "rope_type": "yarn",
         "factor": factor,
         "original_max_position_embeddings": trained,
-        "attention_factor": (stated if stated >= 1 else stated * usual) * number("attn_factor", 1),
+        "attention_factor": magnitude * number("attn_factor", 1),
         "beta_fast": number("yarn_beta_fast", 32),
         "beta_slow": number("yarn_beta_slow", 1),
         "truncate": settings.flag("rope.scaling.yarn_truncate", True),

@@ -14,17 +14,18 @@ MAX_COUNT = 1 << 27  # of any size; the longest contexts are about 10 million
 
 # What has no bearing on text, or repeats what the tensors show. Text gives every rotary section one position.
 IRRELEVANT = re.compile(
-    r"vocab_size|tensor_data_layout|rope\.(scaling\.finetuned|dimension_sections|mrope_section)"
+    r"vocab_size|tensor_data_layout|expert_used_count"
+    r"|rope\.(scaling\.finetuned|dimension_sections|mrope_section)"
     r"|(vision|audio|mm)\..*|(image|video|vision_start|vision_end)_token_id"
     r"|attention\.layer_norm(_rms)?_epsilon"  # of the kind of norm that the architecture does not have
 )
-# The value at which a setting changes nothing. For all others it is 0.
+# What llama.cpp applies to every architecture, each with the value at which it changes nothing.
 NEUTRAL = {
     "attention.causal": True,
-    "attention.rope_pattern": True,
-    "logit_scale": 1,
+    "expert_count": 0,
+    "nextn_predict_layers": 0,
+    "pooling_type": 0,
     "rope.scaling.attn_factor": 1,
-    "rope.scaling.yarn_ext_factor": 1,
 }
 FEATURES = {
     "expert_count": "mixtures of experts",
@@ -34,7 +35,7 @@ FEATURES = {
 
 
 class Settings:
-    """It notes which keys were asked for, so that `refuse_unread` can name any other."""
+    """It notes which keys were asked for, so that `unread` can name the others."""
 
     def __init__(self, header: Header) -> None:
         self.path, self._metadata = header.path, header.metadata
@@ -83,14 +84,17 @@ class Settings:
             if key in self and not self._is_neutral(key):
                 raise LoadError(f"{self.path}: {self._stated(key)}, and halfbyte does not run {feature}")
 
-    def refuse_unread(self) -> None:
-        """Refuses a setting that nothing asked for, since the model would run wrongly without it."""
-        for key in [key.removeprefix(self._prefix) for key in self._metadata if key.startswith(self._prefix)]:
-            if key not in self._read and not IRRELEVANT.fullmatch(key) and not self._is_neutral(key):
+    def unread(self) -> list[str]:
+        """The settings that nothing asked for. One that llama.cpp would apply is refused."""
+        keys = (key.removeprefix(self._prefix) for key in self._metadata if key.startswith(self._prefix))
+        left = [key for key in keys if key not in self._read and not IRRELEVANT.fullmatch(key)]
+        for key in left:
+            if key in NEUTRAL and not self._is_neutral(key):
                 raise LoadError(f"{self.path}: {self._stated(key)}, a setting that halfbyte does not support")
+        return [self._name(key) for key in left if key not in NEUTRAL]
 
     def _is_neutral(self, key: str) -> bool:
-        return bool(self.get(key) == NEUTRAL.get(key, 0))
+        return bool(self.get(key) == NEUTRAL[key])
 
     def _name(self, key: str) -> str:
         return shown(self._prefix + key)

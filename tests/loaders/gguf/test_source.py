@@ -10,6 +10,7 @@ import torch
 from halfbyte.loaders.checkpoints.selection import open_native_checkpoint
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.choice import WeightChoice
+from halfbyte.loaders.sources.gguf.model import read_model
 from tests.gguf_writer import Contents, Stored, from_folder, tiny_llama
 from tests.tiny_models import build_model, load, logit_error, logits_of, write_tokenizer
 
@@ -78,10 +79,9 @@ ROPES = {
     "yarn": (YARN_KEYS, YARN),
     "yarn-tuned": (
         YARN_KEYS
-        | {"scaling.yarn_attn_factor": 1.5, "scaling.yarn_beta_fast": 4.0, "scaling.yarn_truncate": False},
-        YARN | {"attention_factor": 1.5, "beta_fast": 4.0, "truncate": False},
+        | {"scaling.attn_factor": 1.5, "scaling.yarn_beta_fast": 4.0, "scaling.yarn_truncate": False},
+        YARN | {"attention_factor": 1.5 * (1 + 0.1 * np.log(4)), "beta_fast": 4.0, "truncate": False},
     ),
-    "yarn-undone": (YARN_KEYS | {"scaling.yarn_attn_factor": 0.8782488}, YARN | {"attention_factor": 1.0}),
 }
 
 
@@ -152,6 +152,32 @@ def test_ollamas_dialect_in_a_blob(contents, tmp_path):
         "llama.vocab_size": 99,
     }
     assert torch.equal(logits(contents.write(tmp_path / "sha256-00ff")), expected)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "is_named"),
+    [
+        ("rope.scaling.yarn_attn_factor", 1.0, True),
+        ("rope.scaling.yarn_attn_factor", 0.8782488, True),
+        ("rope.scaling.yarn_log_multiplier", 0.1, True),
+        ("rope.freq_base_swa", 1e4, True),
+        ("rope.scale_linear", 2.0, True),
+        ("attention.scale", 0.5, True),
+        ("expert_gating_func", 1, True),
+        ("not_invented_yet", ["x"] * 5000, True),
+        ("rope.scaling.finetuned", True, False),
+        ("tensor_data_layout", "Meta AI original pth", False),
+        ("expert_used_count", 0, False),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_setting_that_llama_cpp_ignores_changes_nothing(contents, path, caplog, key, value, is_named):
+    contents.metadata |= {f"llama.rope.{name}": one for name, one in YARN_KEYS.items()}
+    expected = read_model(contents.write(path)).config
+    contents.metadata[f"llama.{key}"] = value
+    assert read_model(contents.write(path)).config == expected
+    open_native_checkpoint(path)
+    assert (f"llama.{key}" in caplog.text) == is_named
 
 
 def test_ollamas_rotary_size_for_heads_of_their_own_size(tmp_path, path):

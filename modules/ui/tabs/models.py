@@ -84,16 +84,13 @@ class ModelsTab:
 
         on, fields = callbacks.on, list(self.choices.values())
         self._pickers = [self.to_load, self.to_quantize, self.to_convert]
-        shown = [self.table, self.offers, self.note, *self._pickers, *fields]
+        shown = [self.table, self.offers, *self._pickers, *fields]
         on([tab.select, jobs.submit], self._refresh, self._pickers, shown, trigger_mode="always_last")
         on([tab.select, jobs.submit], self._read, [], [self.table], trigger_mode="always_last")
         on(self.table.select, self._load_or_unload, [], [self.table])
-        on(
-            self.to_load.select,
-            lambda interaction, name: self._show_choices(name),
-            [self.to_load],
-            [self.note, *fields],
-        )
+        on(self.to_load.select, lambda interaction, name: self._show_choices(name), [self.to_load], fields)
+        fixed = [self.note, *(self.choices[key] for key in FIXED_BY_GGUF)]
+        on(self.to_load.change, self._fit_choices, [self.to_load], fixed, trigger_mode="always_last")
         on(self.offers.select, self._download_offer)
         on(load.click, self._load, [self.to_load, *fields])
         on([download.click, hub_id.submit], self._as_admin(lambda id: work.download(id or "")), [hub_id])
@@ -130,15 +127,22 @@ class ModelsTab:
             yield {self.table: self._table(interaction, await asyncio.to_thread(self._models.listing))}
 
     async def _show_choices(self, name: str) -> Updates:
-        """The model's options. Those that choose among a folder's files give way to a note for a GGUF."""
         options = await self._models.options(name, log=False)
-        model = await asyncio.to_thread(self._models.get, name)
-        updates: Updates = {self.note: gr.update(visible=model.is_quantized_gguf)}
-        for key, field in self.choices.items():
-            is_fixed = model.is_quantized_gguf and key in FIXED_BY_GGUF
-            value = None if is_fixed else getattr(options, key)
-            updates[field] = gr.update(value="" if value is None else value, interactive=not is_fixed)
-        return updates
+        fixed = FIXED_BY_GGUF if await self._is_quantized_gguf(name) else ()
+        values = {
+            field: None if key in fixed else getattr(options, key) for key, field in self.choices.items()
+        }
+        return {field: "" if value is None else value for field, value in values.items()}
+
+    async def _fit_choices(self, interaction: Interaction, name: str | None) -> Updates:
+        """The options that choose among a folder's files give way to a note for a GGUF."""
+        is_fixed = await self._is_quantized_gguf(name)
+        updates: Updates = {self.choices[key]: gr.update(interactive=not is_fixed) for key in FIXED_BY_GGUF}
+        return updates | {self.note: gr.update(visible=is_fixed)}
+
+    async def _is_quantized_gguf(self, name: str | None) -> bool:
+        model = (await asyncio.to_thread(self._models.listing, recent=True)).get(name or "")
+        return model is not None and model.is_quantized_gguf
 
     def _as_admin(self, start: Any) -> Any:
         def handler(interaction: Interaction, *values: Any) -> None:

@@ -201,3 +201,5 @@ def test_the_folder_that_is_written_to_is_never_a_store(user_home, tmp_path):
     ollama_pull(ollama, "a/b", model=STUB)
     assert folders(own, cache) == folders(cache, own) == (own, cache)
     assert folders(cache, ollama, studio) == (default_model_dir(), cache, ollama, studio)
+    for inside in (studio / "a", ollama / "blobs", ollama / "manifests/new", studio / "a/not-there-yet"):
+        assert folders(inside) == (default_model_dir(), inside)

@@ -12,12 +12,13 @@ from halfbyte.loaders.sources.quantizations import GgufFiles, split_tag
 
 STORE = "Ollama"
 HOST, OWNER, LATEST = "registry.ollama.ai", "library", "latest"  # the parts that a name may leave out
+FOLDERS = frozenset({"manifests", "blobs"})
 LAYER = "application/vnd.ollama.image."
 DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
 
 
 def is_store(folder: Folder) -> bool:
-    return {"manifests", "blobs"}.issubset(folder.folders)
+    return FOLDERS.issubset(folder.folders)
 
 
 def ollama_models(store: Path) -> Iterator[LocalModel]:

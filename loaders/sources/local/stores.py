@@ -35,17 +35,20 @@ def known_stores() -> list[Store]:
 
 
 def is_store(folder: Path) -> bool:
-    """Whether a folder is another program's, by where it is or by what it holds."""
+    """Whether a folder is another program's or lies in one, by where it is or by what it holds."""
     real = Path(os.path.realpath(folder))
-    is_cached = any(part.startswith(hf_cache.PREFIX) for part in real.parts)
-    if is_cached or any(str(real) == os.path.realpath(store.folder) for store in known_stores()):
+    for store in known_stores():
+        root = Path(os.path.realpath(store.folder))
+        # A Hugging Face cache owns only its models-- folders, and may be a whole disk.
+        if real == root or (store.program != hf_cache.STORE and real.is_relative_to(root)):
+            return True
+    if any(part.startswith(hf_cache.PREFIX) for part in real.parts):
         return True
-    top = next(walk(folder), None)
-    if top is None or not top.folders:
-        return False
+    if any(all(os.path.isdir(each / name) for name in ollama.FOLDERS) for each in (real, *real.parents)):
+        return True
     # A models folder of the user's own may have had a repository cached into it.
-    is_cache = all(name.startswith((hf_cache.PREFIX, *hf_cache.OTHER_PREFIXES)) for name in top.folders)
-    return is_cache or ollama.is_store(top)
+    names = top.folders if (top := next(walk(folder), None)) else []
+    return bool(names) and all(name.startswith((hf_cache.PREFIX, *hf_cache.OTHER_PREFIXES)) for name in names)
 
 
 def _variable(name: str) -> Path | None:

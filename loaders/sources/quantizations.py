@@ -39,6 +39,10 @@ class GgufFiles:
         number = re.search(r"\d+", self.tag)
         return int(number[0]) if number else None
 
+    def suits(self, bits: int | None) -> bool:
+        """Whether it is what --gptq-bits asks for, where 0 is floats."""
+        return bits is None or min(self.bits or FLOAT_BITS, FLOAT_BITS) == (bits or FLOAT_BITS)
+
 
 def has_suffix(name: str) -> bool:
     return name.lower().endswith(SUFFIX)
@@ -109,7 +113,7 @@ def by_default(candidates: Iterable[GgufFiles], bits: int | None = None) -> list
         own, tag = files.bits or FLOAT_BITS, files.tag.removeprefix("UD-")
         return (
             bool(files.missing),
-            bits is not None and min(own, FLOAT_BITS) != (bits or FLOAT_BITS),
+            not files.suits(bits),
             PREFERRED_TAGS.index(tag) if tag in PREFERRED_TAGS else len(PREFERRED_TAGS),
             own if own >= 4 else 12 - own,  # 4 to 8 bits, then 3 to 1, then floats
             "_K" not in tag,

@@ -57,7 +57,8 @@ def run(args: argparse.Namespace) -> None:
         return
     if not args.force:
         own = [model for model in local_models([model_dir], stores=()) if not model.store]
-        if there := held(own, hub, args.gptq_bits):
+        there = held(own, hub, args.gptq_bits)
+        if there and (not there.gguf or there.gguf.suits(args.gptq_bits)):
             logger.info("%s is already there; --force downloads it again", there.path)
             return
 
@@ -83,7 +84,7 @@ def _hub_model(args: argparse.Namespace) -> HubModel:
 
 
 def _list(hub: HubModel, args: argparse.Namespace) -> None:
-    offers, free = list_offers(hub), available_memory()
+    offers, free = list_offers(hub, args.gptq_bits, args.groupsize), available_memory()
     width = max(len(offer.label) for offer in offers)
     for offer in offers:
         if args.json:

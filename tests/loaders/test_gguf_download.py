@@ -174,3 +174,10 @@ def test_a_cache_as_the_model_folder_is_read_and_left_as_it_was(hub, tmp_path, m
     assert download(cache, "Org/Name:Q8_0") == 0 and list_models(tmp_path / "models") == ["Org_Name:Q8_0"]
     report = scan_cache_dir(cache)
     assert state_of(cache) == before and len(report.repos) == 1 and not report.warnings
+
+
+def test_bits_choose_what_is_listed_as_the_default_and_fetched_beside_another(hub, tmp_path, capsys):
+    assert download(tmp_path, "Org/Name", "--list", "--gptq-bits", "8") == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines() if "default" in line] == ["Q8_0"]
+    assert download(tmp_path, "Org/Name") == download(tmp_path, "Org/Name", "--gptq-bits", "8") == 0
+    assert set(contents(tmp_path / "Org_Name")) == {FOUR, EIGHT}

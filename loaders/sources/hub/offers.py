@@ -26,16 +26,16 @@ class Offer:
     is_default: bool
 
 
-def list_offers(hub: HubModel) -> list[Offer]:
+def list_offers(hub: HubModel, bits: int | None = None, group_size: int | None = None) -> list[Offer]:
     """Each whole quantization, the smallest first, and the repository's other weights if it has any."""
     # The Hub client takes a while to import, and the server needs only `Offer`.
     from halfbyte.loaders.sources.hub.repository import hub_errors, open_repository
 
     with hub_errors(hub):
         repository = open_repository(hub)
-        weights = by_preference(repository.weights(), None, None)[:1]
+        weights = by_preference(repository.weights(), bits, group_size)[:1]
     hub, ggufs = repository.hub, [files for files in repository.ggufs() if not files.missing]
-    default = by_default(ggufs)[0] if ggufs and not weights else None
+    default = by_default(ggufs, bits)[0] if ggufs and not weights else None
     page = hub.repo_id if hub.is_on_main else f"hf.co/{hub.repo_id}/blob/{quote(hub.branch or '', safe='')}"
     offers = [
         Offer(

@@ -61,7 +61,9 @@ class Service:
             # Should another be loaded before this request's turn, only an admin may bring this one back.
             return self.engine.options if connection.scope.get(IS_ADMIN) else None
         require_admin(connection, f"Loading {local}")
-        return await self.models.options(local)
+        options = await self.models.options(local)
+        await self.models.check(options)
+        return options
 
     def preset(self, name: str | None) -> Mapping[str, float] | None:
         try:

@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from statistics import median
 from typing import TYPE_CHECKING
 
+from halfbyte.loaders.sources.early_check import refuse_bad_gguf
 from halfbyte.modules.cli.flags.loading import MODEL_HELP, add_loading_arguments, load_options
 from halfbyte.modules.cli.flags.parser import UsageError, integer
 from halfbyte.modules.cli.ranks import run_as_rank
@@ -42,7 +43,9 @@ def run(args: argparse.Namespace) -> None:
         raise UsageError("--shape has no use for --tokenizer; drop it")
     if not args.new_tokens and (args.depth or args.streams > 1 or not args.prompt_tokens):
         raise UsageError("--new-tokens 0 leaves no decode to time")
-    run_as_rank(load_options(args), lambda options, _: _report(args, plan_load(options)))
+    given = load_options(args)
+    refuse_bad_gguf(given.model, given.model_dirs, given.bits)
+    run_as_rank(given, lambda options, _: _report(args, plan_load(options)))
 
 
 def _report(args: argparse.Namespace, plan: LoadPlan) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from halfbyte.kernels.host import default_threads
 from halfbyte.loaders.progress import Report
+from halfbyte.loaders.sources.early_check import refuse_bad_gguf
 from halfbyte.loaders.sources.local.model import as_file_name
 from halfbyte.loaders.sources.locate import as_listed, find_tokenizer, locate_model
 from halfbyte.modules.cli.flags.loading import (
@@ -107,14 +108,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     name, to = _check(args)
-    folders = model_dirs(args)
+    folders, choice = model_dirs(args), weight_choice(args)
+    refuse_bad_gguf(name, folders, choice.bits)
 
     from halfbyte.loaders.checkpoints.selection import open_checkpoint
     from halfbyte.modules.convert.output import check_output
 
     if args.out and to != EXPORT:
         check_output(args.out, [], args.force)  # before a download
-    choice = weight_choice(args)
     with show_progress() as report:
         local = as_listed(locate_model(name, folders, choice, report), folders)
         model = open_checkpoint(local.path, choice, rounds=False)

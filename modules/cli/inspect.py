@@ -8,7 +8,9 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.loaders.sources.locate import locate_model
+from halfbyte.loaders.sources.choice import WeightChoice
+from halfbyte.loaders.sources.early_check import refuse_bad_gguf
+from halfbyte.loaders.sources.locate import ModelDirs, locate_model
 from halfbyte.modules.cli.flags.loading import MODEL_HELP, add_source_arguments, model_dirs, weight_choice
 from halfbyte.modules.ui.formatting import size
 
@@ -28,15 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Describes each model. One that cannot be read does not stop the others, but makes the status 1."""
-    from halfbyte.modules.convert.inspection import inspect_model
-
     status, choice, folders = 0, weight_choice(args), model_dirs(args)
     for index, name in enumerate(args.models):
         entry = {"version": SCHEMA_VERSION, "model": name}
         try:
-            local = locate_model(name, folders, choice)
-            found = inspect_model(local.path, choice)
-            found = replace(found, name=local.name or found.name)
+            found = _inspect(name, folders, choice)
         except (HalfbyteError, OSError) as error:
             logger.debug("Could not inspect %s", name, exc_info=True)
             print(f"halfbyte: error: {error}", file=sys.stderr, flush=True)
@@ -46,6 +44,16 @@ def run(args: argparse.Namespace) -> int:
         if text:
             print(text, flush=True)
     return status
+
+
+def _inspect(name: str, folders: ModelDirs, choice: WeightChoice) -> "Inspection":
+    refuse_bad_gguf(name, folders, choice.bits)
+
+    from halfbyte.modules.convert.inspection import inspect_model
+
+    local = locate_model(name, folders, choice)
+    found = inspect_model(local.path, choice)
+    return replace(found, name=local.name or found.name)
 
 
 def _describe(found: "Inspection") -> str:

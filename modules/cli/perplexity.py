@@ -6,6 +6,7 @@ import logging
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from halfbyte.loaders.sources.early_check import refuse_bad_gguf
 from halfbyte.modules.cli.flags.loading import MODEL_HELP, add_loading_arguments, load_options
 from halfbyte.modules.cli.flags.parser import UsageError, integer
 from halfbyte.modules.cli.text_files import read_text
@@ -36,6 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     text, options = read_text(args.text), load_options(args)
+    refuse_bad_gguf(options.model, options.model_dirs, options.bits)
+    refuse_bad_gguf(args.against, options.model_dirs)
 
     from rich.console import Console
     from rich.progress import track

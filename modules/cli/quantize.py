@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.loaders.sources.choice import WeightChoice
+from halfbyte.loaders.sources.early_check import refuse_bad_gguf
 from halfbyte.modules.cli.flags.loading import MODEL_HELP, add_model_dir_argument, model_dirs
 from halfbyte.modules.cli.flags.parser import UsageError, integer
 from halfbyte.modules.cli.text_files import read_text
@@ -88,6 +89,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     started = time.perf_counter()
     text = None if args.calibration in (None, *CORPORA) else _read_calibration(args.calibration)
+    refuse_bad_gguf(args.model, model_dirs(args), bits=0)
 
     import torch
 

@@ -26,7 +26,7 @@ from halfbyte.modules.cli.ranks import run_as_rank
 from halfbyte.modules.engine.errors import EngineUnavailable, LoadInterrupted
 from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.model.options import LoadOptions
-from halfbyte.modules.serving.models import ModelManager, refuse_bad_gguf
+from halfbyte.modules.serving.models import ModelManager, refuse_bad_ggufs
 
 if TYPE_CHECKING:
     from halfbyte.modules.model.parallel.torchrun import TorchrunJob
@@ -153,7 +153,7 @@ async def _serve(engine: EngineClient, settings: Settings, listeners: Sequence[s
     chosen = choose_model(settings.loading)
     options = models.startup_options(chosen.model) if chosen else None
     if options:
-        refuse_bad_gguf(options)
+        refuse_bad_ggufs(options)
     loading = asyncio.create_task(models.load(options)) if options else None
     try:
         # The worker is already importing torch while this process imports its web libraries.

@@ -11,11 +11,11 @@ from typing import Any
 
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.choice import WeightChoice
-from halfbyte.loaders.sources.gguf.model import read_model
+from halfbyte.loaders.sources.early_check import refuse_bad_gguf
 from halfbyte.loaders.sources.local.listing import local_models
 from halfbyte.loaders.sources.local.model import LocalModel
 from halfbyte.loaders.sources.local.names import named
-from halfbyte.loaders.sources.locate import find_local
+from halfbyte.loaders.sources.locate import as_listed, find_local
 from halfbyte.modules.engine.errors import LoadFailed, RequestError
 from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.library import remembered_options
@@ -51,7 +51,7 @@ class ModelManager:
     def listing(self, *, recent: bool = False) -> dict[str, LocalModel]:
         """The local models by name, and then the one that --model names if it lies elsewhere."""
         models = {model.name: model for model in self._local(recent)}
-        if self._startup:
+        if self._startup and not self._startup.root:
             models.setdefault(self._startup.name, self._startup)
         return models
 
@@ -106,6 +106,8 @@ class ModelManager:
         flags = self._flags if is_startup else self._flags.for_model(name)
         if model.root:  # --model may have named one of the folder's several copies
             flags = dataclasses.replace(flags, model=name)
+        elif model.gguf:
+            flags = dataclasses.replace(flags, model=str(model.path))
         if model.gguf and not is_startup:  # it always says what it is
             flags = dataclasses.replace(flags, family=None)
         options, notes = self._merge(name, flags, choices, model)
@@ -117,12 +119,18 @@ class ModelManager:
         _log(notes if log else [])
         return options
 
+    async def check(self, options: LoadOptions) -> None:
+        """Refuses a bad GGUF before the loaded model has to make way for it."""
+        if self.engine.info:
+            await asyncio.to_thread(refuse_bad_ggufs, options)
+
     async def load(self, options: LoadOptions) -> ModelInfo:
-        if self.engine.info:  # which would have to make way
-            await asyncio.to_thread(refuse_bad_gguf, options)
+        await self.check(options)
         info = await self.engine.load(options)
         if options.model == self._flags.model:
-            self._startup = _as_loaded(options, info)
+            self._startup = loaded = _as_loaded(options, info)
+            if loaded.gguf:  # a name without a tag may come to mean another quantization
+                self.engine.rename(options, loaded.name if loaded.root else str(loaded.path))
         return info
 
     def remember(self, name: str, choices: Choices) -> None:
@@ -163,18 +171,13 @@ class ModelManager:
         return dataclasses.replace(flags, **used, **choices), notes
 
 
-def refuse_bad_gguf(options: LoadOptions) -> None:
-    """Checks a local GGUF's headers, which takes a moment where starting a worker takes seconds."""
-    found = None
-    with contextlib.suppress(LoadError):  # the load will report it
-        found = find_local(options.model, options.model_dirs, WeightChoice(options.bits))
-    if found and found.gguf:
-        if found.problem:
-            raise LoadFailed(found.problem)
-        try:
-            read_model(found.path)
-        except LoadError as error:
-            raise LoadFailed(str(error)) from error
+def refuse_bad_ggufs(options: LoadOptions) -> None:
+    """Checks the model and its draft without a worker."""
+    try:
+        refuse_bad_gguf(options.model, options.model_dirs, options.bits)
+        refuse_bad_gguf(options.draft_model, options.model_dirs)
+    except LoadError as error:
+        raise LoadFailed(str(error)) from error
 
 
 def _as_loaded(options: LoadOptions, info: ModelInfo) -> LocalModel:
@@ -182,7 +185,7 @@ def _as_loaded(options: LoadOptions, info: ModelInfo) -> LocalModel:
     with contextlib.suppress(LoadError):
         found = find_local(options.model, options.model_dirs, WeightChoice(options.bits))
         if found and found.gguf:
-            return dataclasses.replace(found, name=info.name, root=None)
+            return dataclasses.replace(as_listed(found, options.model_dirs), name=info.name)
     return LocalModel(name=info.name, path=info.folder)
 
 

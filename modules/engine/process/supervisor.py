@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable, Coroutine
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from halfbyte.modules.engine.errors import EngineUnavailable, LoadFailed, LoadInterrupted
@@ -97,6 +98,11 @@ class Supervisor:
         if worker.info is None:
             raise (LoadInterrupted if worker.stopped else LoadFailed)(worker.failure)
         return worker.info
+
+    def rename(self, options: LoadOptions, model: str) -> None:
+        """Has the model that loaded with `options` come back by another name, after idling or a crash."""
+        if self._proven and self._proven.options is options:
+            self._proven.options = replace(options, model=model)
 
     async def unload(self) -> None:
         """Returns once the worker has gone. Open requests get EngineUnavailable."""

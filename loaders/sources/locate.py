@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from halfbyte.loaders.errors import LoadError
@@ -160,7 +161,10 @@ def _inside(folder: Path, tag: str | None, bits: int | None) -> LocalModel | Non
     found = list(models_under(folder.parent, only=folder.name)) if folder.name else []
     group = folder.name.removeprefix(hf_cache.PREFIX).replace("--", "/")
     members = [model for model in found if model.group in (folder.name, group)]
-    return pick(members, str(folder), tag, bits) or (_at(folder) if not tag and is_model(folder) else None)
+    picked = pick(members, str(folder), tag, bits)
+    if picked and picked.gguf:  # named as if its own path had been given; the folder may be Downloads
+        return replace(picked, name=model_stem(picked.path.name))
+    return picked or (_at(folder) if not tag and is_model(folder) else None)
 
 
 def _without_suffix(path: Path) -> LocalModel | None:

@@ -123,7 +123,7 @@ async def test_a_model_comes_back_in_the_quantization_that_it_had(tmp_path, monk
 
     async def start_worker(options):
         found = as_listed(locate_model(options.model, options.model_dirs), options.model_dirs)
-        started.append(found.path.name)
+        started.append((found.name, found.path.name))
         info, settled = SimpleNamespace(name=found.name), asyncio.Event()
         settled.set()
         engine._changed(worker := SimpleNamespace(options=options, info=info, settled=settled, failure=None))
@@ -137,5 +137,5 @@ async def test_a_model_comes_back_in_the_quantization_that_it_had(tmp_path, monk
     put(folder, "x-Q4_K_M.gguf")
     await engine._worker_for(None)  # as after --idle-timeout, or a crash
     await models.load(await models.options(info.name))
-    assert started == ["x-Q8_0.gguf"] * 3
+    assert started == [(info.name, "x-Q8_0.gguf")] * 3
     assert await models.local_name(flags.model) in (None, info.name)

@@ -51,12 +51,15 @@ def test_a_quantization_is_chosen_and_downloaded_and_ollamas_model_chats(
         expect(page.get_by_label("Precision", exact=True)).to_be_disabled()
         page.get_by_label("Context size").fill("300")
         button(page, "Load with these options").click()
-        expect(page.locator("#model")).to_contain_text("talker:1b")
+        expect(page.locator("#model")).to_have_text("talker:1bQ8_0")
         open_tab(page, "Compare")
         expect(page.get_by_label("Precision B")).to_have_value("As stored")
         open_tab(page, "Chat")
         say(page, "hello")
         expect(page.locator(".last .reply")).to_have_text("Good day to you.")
+        open_tab(page, "Models")
+        button(page, "Load Org_Name/x-Q8_0").click()
+        expect(page.locator("#model")).to_have_text("Org_Name/x-Q8_0")
     assert yaml.safe_load((tmp_path / "models.yaml").read_text())["models"] == {
         "talker:1b": {"context_size": 300, "threads": 1}
     }

@@ -24,9 +24,11 @@ export function mount(element) {
         const model = status.state === "offline" ? null : status.model;
         pill.dataset.state = status.state;
         pill.title = model ? `${status.status} (${model.summary})` : status.status;
+        const isInName = model?.name.toUpperCase().includes(model.precision);  // as in a GGUF's
+        const note = model && (WORDS[status.state] ?? (isInName ? "" : model.precision));
         pill.replaceChildren(
             make("span.name", {}, model?.name ?? WORDS[status.state]),
-            model ? make("span.quiet", {}, WORDS[status.state] ?? model.precision) : "");
+            note ? make("span.quiet", {}, note) : "");
         leave.hidden = !status.signedIn;
         leave.title = status.user ? `Signed in as ${status.user}` : "";
         theme = status.theme ?? theme;

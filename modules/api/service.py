@@ -52,14 +52,15 @@ class Service:
 
     async def model_named(self, connection: HTTPConnection, name: str | None) -> LoadOptions | None:
         """The load that a request's `model` asks for. A name such as "gpt-4o" gives None, the current one."""
-        local = name
+        local, is_admin = name, bool(connection.scope.get(IS_ADMIN))
         if name and not self.engine.serves(name):
-            local = await self.models.local_name(name, recent=True)
+            # Clients send any name, so one that Ollama happens to hold must not get them refused.
+            local = await self.models.local_name(name, recent=True, stores=is_admin)
         if not local:
             return None
         if self.engine.serves(local):
             # Should another be loaded before this request's turn, only an admin may bring this one back.
-            return self.engine.options if connection.scope.get(IS_ADMIN) else None
+            return self.engine.options if is_admin else None
         require_admin(connection, f"Loading {local}")
         options = await self.models.options(local)
         await self.models.check(options)

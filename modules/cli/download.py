@@ -61,6 +61,13 @@ def run(args: argparse.Namespace) -> None:
         if there and (not there.gguf or there.gguf.suits(args.gptq_bits)):
             logger.info("%s is already there; --force downloads it again", there.path)
             return
+        folder = model_dir / hub.folder_name
+        if (
+            not hub.quantization
+            and folder.exists()
+            and not any(model.path.is_relative_to(folder) for model in own)
+        ):
+            raise UsageError(f"{folder} exists and is not a model; move it, or add --force to replace it")
 
     from halfbyte.loaders.sources.hub.download import download_model
 

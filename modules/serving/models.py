@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import os
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -64,12 +65,16 @@ class ModelManager:
         models = await asyncio.to_thread(self._local, False)
         return [model.name for model in models if not model.problem]
 
-    async def local_name(self, name: str, *, recent: bool = False) -> str | None:
+    async def local_name(self, name: str, *, recent: bool = False, stores: bool = True) -> str | None:
         """The listed name of the local model that a client means. It is never taken for a path.
 
-        A name that leaves the quantization open means the loaded one, if that is one of them.
+        A name that leaves the quantization open means the loaded one, if that is one of them. Without
+        `stores`, only the model folders count.
         """
         models = await asyncio.to_thread(self._local, recent)
+        if not stores:
+            roots = {Path(os.path.abspath(folder)) for folder in self.folders}
+            models = [model for model in models if model.root in roots]
         try:
             found = named(models, name, self._flags.bits)
         except LoadError as error:

@@ -342,3 +342,10 @@ def test_only_force_replaces_a_download_and_only_with_a_whole_one(hub, tmp_path)
 def test_a_tokenizer_comes_without_its_models_weights(hub, tmp_path):
     assert set(contents(find_tokenizer("Org/Name", tmp_path))) == {"config.json", "tokenizer.json"}
     assert list_models(tmp_path) == []
+
+
+def test_a_folder_that_is_no_model_is_a_usage_error_and_is_left_alone(hub, tmp_path, capsys):
+    (tmp_path / "Org_Name").mkdir()
+    (tmp_path / "Org_Name/notes.txt").write_text("mine")
+    assert download(tmp_path, "Org/Name") == 2 and "exists and is not a model" in capsys.readouterr().err
+    assert contents(tmp_path / "Org_Name") == {"notes.txt": b"mine"}

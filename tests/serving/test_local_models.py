@@ -79,6 +79,17 @@ async def test_a_client_reaches_no_path_and_hears_why_a_model_cannot_load(serve,
     assert server.engine.loads == []
 
 
+async def test_a_stores_name_means_the_loaded_model_to_a_client_that_may_not_load(serve):
+    server = serve("--api-key user --admin-key admin")
+
+    async def status(name):
+        body, key = {"model": name, "prompt": "Hi"}, {"Authorization": "Bearer user"}
+        return (await server.http.post("/v1/completions", json=body, headers=key)).status_code
+
+    assert await status("llama3.2") == await status("tuned") == await status("gpt-4o") != await status("repo")
+    assert server.engine.loads == [None] * 3
+
+
 async def test_a_name_without_a_tag_keeps_the_quantization_that_is_loaded(serve):
     server = serve()
     server.engine.serves = lambda name: name == "repo:Q8_0"

@@ -13,7 +13,7 @@ class NumberingEngine:
     """Answers "reply N" to the Nth request. With `hold` it then waits to be stopped."""
 
     def __init__(self):
-        self.info = SimpleNamespace(name="fake", bits=4, context_size=100, sampling_defaults={})
+        self.info = SimpleNamespace(name="fake", precision="4-bit", context_size=100, sampling_defaults={})
         self.state, self.options = "ready", None
         self.requests, self.hold, self.error = [], False, None
 

@@ -35,6 +35,9 @@ class ByteTokenizer:
     def token_bytes(self, token):
         return self.pieces[token]
 
+    def template_for(self, *, tools):
+        return self.chat_template
+
 
 class PagedRunner:
     """Stores tokens where a model stores keys, so its logits are wrong whenever the paging is."""

@@ -17,6 +17,12 @@ class Limits:
     max_positions: int  # tokens in one sequence
     pages: int  # KV pages, shared by all sequences
     max_outputs: int | None = None  # rows that get logits in one step, if that is fewer than `max_rows`
+    window_pages: int | None = None  # for attention with a window, if that is not `pages`
+    slots: int = 1  # recurrent states
+
+    def pages_of(self, window: int | None) -> int:
+        """The pages that an attention op with this window has."""
+        return self.pages if window is None or self.window_pages is None else self.window_pages
 
 
 class Program(Protocol):
@@ -24,7 +30,7 @@ class Program(Protocol):
 
     @property
     def weight_bytes(self) -> int:
-        """The size of the linears' weights as held, which is what one step reads."""
+        """The linears' weights as held, with only as many experts as a row chooses: what it reads."""
 
     def buffer(self, buffer: Buffer) -> Tensor:
         """A view, [rows, width], to fill before a run or to read until the next one."""

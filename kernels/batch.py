@@ -1,6 +1,6 @@
 """One step's input: several sequences' new tokens, end to end."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
@@ -26,6 +26,12 @@ class Span:
     cached_tokens: int  # already in `pages`, and so the position of tokens[0]
     pages: Sequence[int]  # covers the cached and the new tokens
     outputs: int = 1  # how many of the last tokens get logits
+    # Like `pages`, for attention with a window. Entries that no new token sees are any page. None is `pages`.
+    window_pages: Sequence[int] | None = None
+    slot: int = 0  # holds the recurrent state after the cached tokens; with none cached, the state is zero
+    # By an index into `tokens`, the slot that gets the state after that token. None puts the last in `slot`.
+    # A step writes a slot once, reads no slot that another span writes, and overwrites `slot` only last.
+    saves: Mapping[int, int] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +41,9 @@ class Batch:
     starts: NDArray[np.int32]  # [sequences + 1], offsets into the rows
     page_table: NDArray[np.int32]  # [sequences, most pages], padded with zeros
     output_rows: NDArray[np.int32]  # [outputs], ascending
+    window_table: NDArray[np.int32]  # shaped as `page_table`
+    slots: NDArray[np.int32]  # [sequences], where each one's recurrent state is read from
+    saves: NDArray[np.int32]  # [rows], the slot that gets the state after each row, or -1
     # [rows], in place of `tokens`: ids that a GPU is still computing, if its StepProfile takes them.
     device_tokens: "Tensor | None" = None
 
@@ -45,18 +54,31 @@ class Batch:
         output_rows: list[int] = []
         starts = [0]
         page_table = np.zeros((len(spans), max(len(span.pages) for span in spans)), np.int32)
+        has_windows = any(span.window_pages is not None for span in spans)
+        window_table = np.zeros_like(page_table) if has_windows else page_table
+        saves = np.full(sum(len(span.tokens) for span in spans), -1, np.int32)
         for index, span in enumerate(spans):
+            if span.saves is not None:
+                saves[[len(tokens) + row for row in span.saves]] = list(span.saves.values())
+            elif span.tokens:
+                saves[len(tokens) + len(span.tokens) - 1] = span.slot
             tokens += span.tokens
             positions += range(span.cached_tokens, span.cached_tokens + len(span.tokens))
             output_rows += range(len(tokens) - span.outputs, len(tokens))
             starts.append(len(tokens))
             page_table[index, : len(span.pages)] = span.pages
+            if has_windows:
+                window_pages = span.pages if span.window_pages is None else span.window_pages
+                window_table[index, : len(window_pages)] = window_pages
         return cls(
             np.array(tokens, np.int32),
             np.array(positions, np.int32),
             np.array(starts, np.int32),
             page_table,
             np.array(output_rows, np.int32),
+            window_table,
+            np.array([span.slot for span in spans], np.int32),
+            saves,
         )
 
     @classmethod

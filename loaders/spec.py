@@ -9,6 +9,7 @@ from halfbyte.kernels.ops import Norm, NormKind, Projection
 from halfbyte.kernels.weight import Weight
 from halfbyte.loaders.blocks import Block
 from halfbyte.loaders.blocks.block import BlockWeights
+from halfbyte.loaders.cache_shape import CacheShape
 
 
 class ModelShape(Protocol):
@@ -62,6 +63,10 @@ class DecoderSpec:
     @property
     def kv_bytes_per_token(self) -> int:
         return sum(block.kv_bytes_per_token for block in self.blocks)
+
+    @property
+    def cache(self) -> CacheShape:
+        return sum((block.cache for block in self.blocks), CacheShape())
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

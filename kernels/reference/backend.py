@@ -12,8 +12,24 @@ from torch import Tensor
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import PAGE_TOKENS, Batch
 from halfbyte.kernels.host import available_memory
-from halfbyte.kernels.ops import Attention, Buffer, Callback, KeepOutputRows, Linear, Lookup, Normalize, Op
-from halfbyte.kernels.reference import functions
+from halfbyte.kernels.ops import (
+    Attention,
+    Buffer,
+    Callback,
+    Convolve,
+    DeltaRule,
+    Experts,
+    KeepOutputRows,
+    Linear,
+    Lookup,
+    MixerOp,
+    Multiply,
+    Normalize,
+    Op,
+    RowOp,
+    Scale,
+)
+from halfbyte.kernels.reference import functions, recurrent
 from halfbyte.kernels.step_profile import CPU_STEPS
 
 CPU = torch.device("cpu")
@@ -45,15 +61,17 @@ class ReferenceProgram:
         self.device = device
         self._limits = limits
         self._buffers: dict[Buffer, Tensor] = {}
-        self._caches = {
-            op: torch.empty(
-                2, limits.pages * PAGE_TOKENS, op.kv_heads, op.head_dim, dtype=cache_type, device=device
-            )
-            for op in self._ops
-            if isinstance(op, Attention)
-        }
-        linears = (op for op in self._ops if isinstance(op, Linear))
-        self.weight_bytes = sum(part.weight.nbytes for op in linears for part in op.parts)
+        self._caches: dict[Op, Tensor] = {}
+        lent: dict[str | None, Tensor] = {}
+        for op in self._ops:
+            if isinstance(op, Attention) and op.borrows:
+                self._caches[op] = lent[op.borrows]
+            elif isinstance(op, Attention):
+                shape = 2, limits.pages_of(op.window) * PAGE_TOKENS, op.kv_heads, op.head_dim
+                self._caches[op] = lent[op.lends] = torch.empty(shape, dtype=cache_type, device=device)
+            elif isinstance(op, Convolve | DeltaRule):
+                self._caches[op] = torch.empty(limits.slots, *recurrent.state_shape(op), device=device)
+        self.weight_bytes = sum(map(_bytes_read, self._ops))
 
     def buffer(self, buffer: Buffer) -> Tensor:
         if buffer not in self._buffers:
@@ -73,42 +91,62 @@ class ReferenceProgram:
                         values[:rows] = values[self._tensor(batch.output_rows)]
                 case Callback():
                     op.function(self.buffer(op.buffer)[:rows])
-                case Lookup() | Linear() | Normalize() | Attention():
-                    self.buffer(op.out)[:rows] = self._result(op, batch, rows)
                 case _:
-                    assert_never(op)
+                    self.buffer(op.out)[:rows] = self._result(op, batch, rows)
 
-    def _result(self, op: Lookup | Linear | Normalize | Attention, batch: Batch, rows: int) -> Tensor:
-        previous = self.buffer(op.out)[:rows]
+    def _result(self, op: Lookup | RowOp | MixerOp, batch: Batch, rows: int) -> Tensor:
         match op:
             case Lookup() if op.by_position:
-                return previous + functions.rows_of(op.table, self._tensor(batch.positions))
+                return self.buffer(op.out)[:rows] + functions.rows_of(op.table, self._tensor(batch.positions))
             case Lookup():
                 return functions.rows_of(op.table, self._tensor(batch.tokens))
-            case Linear():
-                result = functions.linear(self.buffer(op.x)[:rows], op)
-                return previous + result if op.accumulate else result
-            case Normalize():
-                return functions.normalize(self.buffer(op.x)[:rows], op.norm)
+            case Linear() | Normalize() | Scale() | Multiply() | Experts():
+                return functions.row_result(op, lambda buffer: self.buffer(buffer)[:rows])
             case Attention():
                 return self._attention(op, batch)
+            case Convolve() | DeltaRule():
+                return self._recur(op, batch)
             case _:
                 assert_never(op)
 
     def _attention(self, op: Attention, batch: Batch) -> Tensor:
         positions = self._tensor(batch.positions)
         queries, keys, values = functions.split_heads(self.buffer(op.qkv)[: len(positions)], positions, op)
-        cache = self._caches[op]
+        cache, table = self._caches[op], batch.page_table if op.window is None else batch.window_table
         largest = torch.finfo(cache.dtype).max
         new = torch.stack([keys, values]).clamp(-largest, largest).to(cache.dtype)
         results = []
-        for pages, (start, end) in zip(self._tensor(batch.page_table), pairwise(batch.starts), strict=True):
-            seen = torch.arange(int(batch.positions[end - 1]) + 1, device=self.device)
-            slots = pages[seen // PAGE_TOKENS] * PAGE_TOKENS + seen % PAGE_TOKENS
-            cache[:, slots[positions[start:end]]] = new[:, start:end]
-            seen_keys, seen_values = cache[:, slots].float()
+        for pages, (start, end) in zip(self._tensor(table), pairwise(batch.starts), strict=True):
+            first = max(0, int(batch.positions[start]) + 1 - op.window) if op.window else 0
+            seen = torch.arange(first, int(batch.positions[end - 1]) + 1, device=self.device)
+            places = pages[seen // PAGE_TOKENS] * PAGE_TOKENS + seen % PAGE_TOKENS
+            if not op.borrows:
+                cache[:, places[positions[start:end] - first]] = new[:, start:end]
+            seen_keys, seen_values = cache[:, places].float()
             results.append(functions.attend(queries[start:end], seen_keys, seen_values, op))
         return torch.cat(results)
 
+    def _recur(self, op: Convolve | DeltaRule, batch: Batch) -> Tensor:
+        states, results = self._caches[op], []
+        for slot, (start, end) in zip(batch.slots, pairwise(batch.starts), strict=True):
+            state = states[slot] if batch.positions[start] else torch.zeros_like(states[slot])
+            for row in range(start, end):
+                if isinstance(op, Convolve):
+                    result, state = recurrent.convolve(self.buffer(op.x)[row], state, op)
+                else:
+                    qkv, gates = self.buffer(op.qkv)[row], self.buffer(op.gates)[row]
+                    result, state = recurrent.delta_rule(qkv, gates, state, op)
+                results.append(result)
+                if batch.saves[row] >= 0:
+                    states[batch.saves[row]] = state
+        return torch.stack(results)
+
     def _tensor(self, values: NDArray[np.int32]) -> Tensor:
         return torch.from_numpy(values).to(self.device)
+
+
+def _bytes_read(op: Op) -> int:
+    if isinstance(op, Experts):
+        every = sum(part.weight.nbytes for expert in op.experts for part in expert)
+        return every * op.routing.chosen // len(op.experts)
+    return sum(part.weight.nbytes for part in op.parts) if isinstance(op, Linear) else 0

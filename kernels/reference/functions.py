@@ -1,10 +1,28 @@
 """The arithmetic of each op, on whole float32 tensors."""
 
+from collections.abc import Callable
+from typing import assert_never
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from halfbyte.kernels.ops import Activation, Attention, Linear, Norm, Projection, Rotary
+from halfbyte.kernels.ops import (
+    Activation,
+    Attention,
+    Buffer,
+    Expert,
+    Experts,
+    Linear,
+    Multiply,
+    Norm,
+    Normalize,
+    Projection,
+    Rotary,
+    Routing,
+    RowOp,
+    Scale,
+)
 from halfbyte.kernels.rotary import rotary_table
 from halfbyte.kernels.weight import QuantizedWeight, Weight
 
@@ -51,6 +69,63 @@ def linear(x: Tensor, op: Linear) -> Tensor:
     return activate(torch.cat(outputs, dim=-1), op.activation)
 
 
+def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    """The chosen experts and their weights, each [..., chosen]."""
+    scores = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
+    merits = scores if routing.bias is None else scores + routing.bias.float()
+    if routing.groups > 1:
+        grouped = merits.unflatten(-1, (routing.groups, -1))
+        ranked = grouped.topk(2).values.sum(-1).argsort(dim=-1, descending=True, stable=True)
+        is_out = ranked.argsort(-1) >= routing.chosen_groups
+        merits = grouped.masked_fill(is_out[..., None], -torch.inf).flatten(-2)
+    chosen = merits.argsort(dim=-1, descending=True, stable=True)[..., : routing.chosen]
+    weights = scores.gather(-1, chosen)
+    if routing.normalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    if routing.expert_scales is not None:
+        weights = weights * routing.expert_scales.float()[chosen]
+    return chosen, weights * routing.scale
+
+
+def expand(x: Tensor, expert: Expert, op: Experts) -> Tensor:
+    """The input of an expert's last linear."""
+    gate, up = project(x, expert.gate), project(x, expert.up)
+    if op.limit is None:
+        return activate(gate, op.activation) * up
+    gate = gate.clamp(max=op.limit)
+    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-op.limit, op.limit) + 1)
+
+
+def mix_experts(x: Tensor, logits: Tensor, op: Experts) -> Tensor:
+    rows = normalize(x, op.norm).flatten(0, -2)
+    chosen, weights = route(logits.flatten(0, -2), op.routing)
+    total = rows.new_zeros(len(rows), op.out.width)
+    for index in chosen.unique().tolist():
+        expert, (own, rank) = op.experts[index], torch.where(chosen == index)
+        total[own] += project(expand(rows[own], expert, op), expert.down) * weights[own, rank, None]
+    return total.unflatten(0, x.shape[:-1])
+
+
+def row_result(op: RowOp, read: Callable[[Buffer], Tensor]) -> Tensor:
+    """The new value of `op.out`. `read` gives a buffer's present one, [..., width]."""
+    match op:
+        case Linear():
+            result = linear(read(op.x), op)
+        case Normalize():
+            result = normalize(read(op.x).unflatten(-1, (-1, len(op.norm.weight))), op.norm).flatten(-2)
+        case Experts():
+            result = mix_experts(read(op.x), read(op.logits), op)
+        case Scale():
+            result = read(op.out) * op.factor
+            return result if op.cap is None else op.cap * torch.tanh(result / op.cap)
+        case Multiply():
+            by = read(op.by)[..., op.first_column : op.first_column + op.out.width]
+            return read(op.out) * (by.sigmoid() if op.sigmoid else by)
+        case _:
+            assert_never(op)
+    return read(op.out) + result if op.accumulate else result
+
+
 def rotate(x: Tensor, positions: Tensor, rotary: Rotary | None) -> Tensor:
     """x is [rows, heads, head_dim]."""
     if rotary is None:
@@ -68,12 +143,17 @@ def rotate(x: Tensor, positions: Tensor, rotary: Rotary | None) -> Tensor:
 
 
 def split_heads(qkv: Tensor, positions: Tensor, op: Attention) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries, keys and values, each [rows, heads, head_dim] and ready to attend with."""
-    heads = qkv.unflatten(1, (-1, op.head_dim))
-    queries, keys, values = heads.split([op.heads, op.kv_heads, op.kv_heads], dim=1)
+    """Queries, keys and values, each [rows, heads, head_dim] and ready to attend with.
+
+    An op that borrows its pages has no heads of the last two.
+    """
+    kv_heads = 0 if op.borrows else op.kv_heads
+    queries, keys, values = qkv.unflatten(1, (-1, op.head_dim)).split([op.heads, kv_heads, kv_heads], dim=1)
     queries = rotate(normalize(queries, op.query_norm), positions, op.rotary)
+    if growth := op.query_growth:
+        queries = queries * (1 + growth.rate * torch.log1p(positions // growth.period))[:, None, None]
     keys = rotate(normalize(keys, op.key_norm), positions, op.rotary)
-    return queries, keys, values
+    return queries, keys, normalize(values, op.value_norm)
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, op: Attention) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from halfbyte.kernels.ops import Attention, Buffer, Linear, Norm, Projection, Rotary
 from halfbyte.loaders.blocks.block import BlockWeights, Branch, Shapes
+from halfbyte.loaders.cache_shape import CacheShape
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,6 +35,11 @@ class SelfAttention:
     def kv_bytes_per_token(self) -> int:
         """A key and a value for each KV head, in 16 bits."""
         return 4 * self.num_key_value_heads * self.head_dim
+
+    @property
+    def cache(self) -> CacheShape:
+        size, window = self.kv_bytes_per_token, self.sliding_window
+        return CacheShape(window_bytes=size, window=window) if window else CacheShape(size)
 
     @property
     def widest_activation(self) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from halfbyte.kernels.ops import Activation, Buffer, Linear, Norm
 from halfbyte.loaders.blocks.block import BlockWeights, Branch, Shapes
+from halfbyte.loaders.cache_shape import CacheShape
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +29,10 @@ class Mlp:
     @property
     def kv_bytes_per_token(self) -> int:
         return 0
+
+    @property
+    def cache(self) -> CacheShape:
+        return CacheShape()
 
     @property
     def widest_activation(self) -> int:

@@ -85,13 +85,15 @@ def rank_gpu(rank_info: RankInfo) -> int:
 
 def pack_batch(batch: Batch) -> bytes:
     sizes = np.array([len(batch.tokens), *batch.page_table.shape], np.int32)
-    arrays = sizes, batch.tokens, batch.positions, batch.starts, batch.page_table.ravel(), batch.output_rows
+    by_row, tables = (batch.tokens, batch.positions, batch.saves), (batch.page_table, batch.window_table)
+    arrays = sizes, *by_row, batch.starts, batch.slots, *map(np.ravel, tables), batch.output_rows
     return STEP + np.concatenate(arrays).tobytes()
 
 
 def unpack_batch(message: bytearray) -> Batch:
     words = np.frombuffer(message, np.int32, offset=len(STEP))
     rows, sequences, columns = words[:3].tolist()
-    ends = list(accumulate([rows, rows, sequences + 1, sequences * columns]))
-    tokens, positions, starts, page_table, output_rows = np.split(words[3:], ends)
-    return Batch(tokens, positions, starts, page_table.reshape(sequences, columns), output_rows)
+    ends = list(accumulate([rows, rows, rows, sequences + 1, sequences, 2 * sequences * columns]))
+    tokens, positions, saves, starts, slots, tables, output_rows = np.split(words[3:], ends)
+    page_table, window_table = tables.reshape(2, sequences, columns)
+    return Batch(tokens, positions, starts, page_table, output_rows, window_table, slots, saves)

@@ -27,6 +27,9 @@ class ModelShape(Protocol):
     @property
     def kv_bytes_per_token(self) -> int: ...
 
+    @property
+    def cache(self) -> CacheShape: ...
+
 
 class LayerSpec(NamedTuple):
     mixer: Block

@@ -10,7 +10,7 @@ from halfbyte.loaders.ggml_types import TypeTotal
 from halfbyte.loaders.sources.choice import ANY_WEIGHTS, WeightChoice
 from halfbyte.modules.convert import marlin
 from halfbyte.modules.convert.survey import survey
-from halfbyte.modules.model.memory import choose_context, weight_memory
+from halfbyte.modules.model.memory import choose_context, context_bytes, weight_memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +51,7 @@ def inspect_model(path: Path, choice: WeightChoice = ANY_WEIGHTS) -> Inspection:
     context_size = choose_context(model.spec, None, model.steady_positions)
     round_head = found.group_size is not None and not model.store.keeps_types
     weights_bytes = weight_memory(model, round_head=round_head)
-    kv_cache_bytes = context_size * model.spec.kv_bytes_per_token
+    kv_cache_bytes = context_bytes(model.spec.cache, context_size)
     symmetric, mixed, reasons = _of_types(model) if found.format == "gguf" else _of_zero_points(model)
     return Inspection(
         name=model.name,

@@ -1,22 +1,34 @@
-"""Fits a model's weights, context and KV pages to the memory there is, before any weight is read."""
+"""Fits a model's weights, context and cache to the memory there is, before any weight is read."""
 
 import logging
-from dataclasses import dataclass
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
 from itertools import starmap
 
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import PAGE_TOKENS, pages_for
-from halfbyte.kernels.step_profile import StepProfile
+from halfbyte.kernels.step_profile import CPU_STEPS, StepProfile
+from halfbyte.loaders.cache_shape import CacheShape
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint, Quantization
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.formats.format import LazyLinear, LinearName
 from halfbyte.loaders.spec import ModelShape
+from halfbyte.modules.model.cache_size import (
+    TURN_SNAPSHOTS,
+    cache_bytes,
+    snapshot_budget,
+    snapshot_bytes,
+    window_pages_for,
+)
 from halfbyte.modules.model.head import HEAD_BITS
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT_CAP = 8192
 ENGINE_OUTPUTS = 128  # the most rows of logits in a step of the engine: its streams, and scored prompt tokens
+GUESS_SLOTS = 7
 BLOCK_INPUTS = 32
 GROUP_BYTES = 4  # a scale and a zero-point
 
@@ -99,18 +111,83 @@ def matrix_bytes(weights: int, bits: int, group_size: int | None) -> int:
     return weights // group_size * (padded * max(bits, 4) // 8 + GROUP_BYTES)
 
 
+def least_limits(cache: CacheShape, capacity: Capacity, profile: StepProfile) -> Limits:
+    """Room for one context, which a model always gets. Windows that save nothing keep all their pages."""
+    rows, pages = capacity.max_rows or profile.max_rows, pages_for(capacity.context_size)
+    window_pages = window_pages_for(cache.window, rows)
+    return Limits(
+        rows,
+        capacity.context_size,
+        pages,
+        None if capacity.max_rows else ENGINE_OUTPUTS,
+        window_pages if cache.window_bytes and window_pages < pages else None,
+        1 + TURN_SNAPSHOTS if cache.state_bytes else 1,
+    )
+
+
+def context_bytes(cache: CacheShape, context_size: int, profile: StepProfile = CPU_STEPS) -> int:
+    """What a whole model's cache takes for one context."""
+    return cache_bytes(cache, least_limits(cache, Capacity(context_size, None, 1), profile))
+
+
 def fit_limits(spec: ModelShape, capacity: Capacity, profile: StepProfile, spare_bytes: int) -> Limits:
-    """Pages for all of `capacity`, or for what `spare_bytes` holds, but for one context at least."""
-    context_size = capacity.context_size
-    one_context = pages_for(context_size)
-    affordable = spare_bytes // (spec.kv_bytes_per_token * PAGE_TOKENS)
-    if affordable < one_context:
+    """Room for all of `capacity`, or for what `spare_bytes` holds, but for one context at least."""
+    return fit_limits_across(spec.cache, capacity, profile, [(spec.cache, spare_bytes)])
+
+
+def fit_limits_across(
+    cache: CacheShape, capacity: Capacity, profile: StepProfile, memories: Sequence[tuple[CacheShape, int]]
+) -> Limits:
+    """The same over several memories, each with its part of the cache and its spare bytes.
+
+    Pages, window pages and slots all get the same share of what they could use beyond one context.
+    """
+    least = least_limits(cache, capacity, profile)
+    most = _most_limits(cache, least, capacity.sequences)
+    share, safe_tokens = Fraction(1), capacity.context_size
+    for part, spare_bytes in memories:
+        needed, wanted = cache_bytes(part, least), cache_bytes(part, most)
+        if needed and spare_bytes < needed:
+            share, safe_tokens = Fraction(0), min(safe_tokens, _tokens_within(part, least, spare_bytes))
+        elif needed <= spare_bytes < wanted:
+            share = min(share, Fraction(spare_bytes - needed, wanted - needed))
+    if safe_tokens < capacity.context_size:
         logger.warning(
             "Memory may run out past %d tokens of the %d-token context; lower --ctx-size to be safe",
-            affordable * PAGE_TOKENS,
-            context_size,
+            safe_tokens,
+            capacity.context_size,
         )
-    pages = max(one_context, min(one_context * capacity.sequences, affordable))
-    if capacity.max_rows:
-        return Limits(capacity.max_rows, context_size, pages)
-    return Limits(profile.max_rows, context_size, pages, ENGINE_OUTPUTS)
+
+    def between(low: int, high: int) -> int:
+        return low + int(share * (high - low))
+
+    pages_are_free = not cache.full_bytes and (least.window_pages or not cache.window_bytes)
+    return replace(
+        least,
+        pages=most.pages if pages_are_free else between(least.pages, most.pages),
+        window_pages=least.window_pages and between(least.window_pages, most.pages_of(cache.window)),
+        slots=between(least.slots, most.slots),
+    )
+
+
+def _most_limits(cache: CacheShape, least: Limits, sequences: int) -> Limits:
+    """Room for so many contexts, and for their snapshots."""
+    most = replace(least, pages=least.pages * sequences)
+    affordable = snapshot_budget(cache) // max(1, snapshot_bytes(cache))
+    snapshots = min(affordable, (TURN_SNAPSHOTS + 1) * sequences)
+    if least.window_pages:
+        more = (sequences - 1 + snapshots) * window_pages_for(cache.window, 1)
+        most = replace(most, window_pages=min(most.pages, least.window_pages + more))
+    if cache.state_bytes:  # a step that may be taken back writes to a second slot, and each guess to another
+        most = replace(most, slots=2 * sequences + GUESS_SLOTS + snapshots)
+    return most
+
+
+def _tokens_within(cache: CacheShape, limits: Limits, spare_bytes: int) -> int:
+    """The longest sequence, in whole pages, whose cache fits."""
+
+    def taken(pages: int) -> int:
+        window_pages = min(pages, limits.pages_of(cache.window))
+        return cache_bytes(cache, replace(limits, pages=pages, window_pages=window_pages))
+
+    return bisect_right(range(1, limits.pages + 1), spare_bytes, key=taken) * PAGE_TOKENS

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from halfbyte.loaders.errors import LoadError, PointerFileError
+from halfbyte.loaders.errors import LoadError, PointerFileError, UnsupportedError
 
 LFS_POINTER = b"version https://git-lfs"
 
@@ -105,9 +105,20 @@ class Config:
         found = json.dumps(self.values.get(key))[:80]
         return LoadError(f"{self.source}: {key} is {found}, but should be {expected}")
 
+    def unsupported(self, key: str, expected: str) -> UnsupportedError:
+        """As `wrong`, for a value that another program may run."""
+        return UnsupportedError(str(self.wrong(key, expected)))
+
+    def with_values(self, **values: Any) -> "Config":
+        return Config(self.source, {**self.values, **values})
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        """A key that is null stays null."""
+        return Config(self.source, {**defaults, **self.values})
+
     def _required(self, key: str, default: Any) -> Any:
         if (value := self.get(key, default)) is None:
-            raise LoadError(f"{self.source} has no {key}; add it or download the file again")
+            raise UnsupportedError(f"{self.source} has no {key}; add it or download the file again")
         return value
 
 

@@ -79,7 +79,7 @@ class RandomWeights:
         return BlockWeights(
             self._norm(self.spec.hidden_size),
             {role: self._projection(*shape, random) for role, shape in shapes.items()},
-            {role: self._norm(width) for role, width in block.norm_widths.items()},
+            {role: self._norm(width) for role, width in block.norm_widths(self.spec.hidden_size).items()},
         )
 
     def _norm(self, width: int) -> Norm:

@@ -4,16 +4,18 @@ Nothing is memory-mapped: a tensor is read into memory of its own, which is free
 holds a file beside the repacked copy, and a file that changes later cannot crash a running model.
 """
 
+import copy
 import json
 import pickle
 import re
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -77,6 +79,14 @@ class TensorStore:
                 f"{self.path} has no tensor {name}; it is incomplete, or belongs to another model"
             )
         return self._tensors[name]
+
+    def replacing(self, removed: Collection[str], added: Mapping[str, LazyTensor]) -> Self:
+        """The same files, with some of their tensors presented in another way."""
+        view = copy.copy(self)
+        view._tensors = {name: one for name, one in self._tensors.items() if name not in removed} | dict(
+            added
+        )
+        return view
 
     def name_in_file(self, name: str) -> str:
         """What the files call a tensor or a module, for a message."""

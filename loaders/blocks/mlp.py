@@ -1,15 +1,13 @@
 """The dense feed-forward: down(activation(up(x))), or with a gate, down(activation(gate(x)) * up(x))."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from halfbyte.kernels.ops import Activation, Buffer, Linear, Norm
-from halfbyte.loaders.blocks.block import BlockWeights, Branch, Shapes
-from halfbyte.loaders.cache_shape import CacheShape
+from halfbyte.loaders.blocks.block import BaseBlock, BlockWeights, Branch, Shapes
 
 
 @dataclass(frozen=True, slots=True)
-class Mlp:
+class Mlp(BaseBlock):
     intermediate_size: int
     activation: Activation
     gated: bool = False
@@ -23,23 +21,15 @@ class Mlp:
         return expanding | {"down": (hidden_size, self.intermediate_size)}
 
     @property
-    def norm_widths(self) -> Mapping[str, int]:
-        return {}
-
-    @property
-    def kv_bytes_per_token(self) -> int:
-        return 0
-
-    @property
-    def cache(self) -> CacheShape:
-        return CacheShape()
-
-    @property
     def widest_activation(self) -> int:
         return self.intermediate_size
 
     def branch(self, hidden: Buffer, norm: Norm | None, weights: BlockWeights) -> Branch:
+        expand, down = self.linear_ops(hidden, norm, weights)
+        return Branch((expand,), (down,))
+
+    def linear_ops(self, hidden: Buffer, norm: Norm | None, weights: BlockWeights) -> tuple[Linear, Linear]:
         expanded = Buffer("expanded", self.intermediate_size)
         parts = tuple(weights.linears[role] for role in self.expanding_roles)
         expand = Linear(hidden, expanded, parts, norm, self.activation, self.gated)
-        return Branch((expand,), Linear(expanded, hidden, (weights.linears["down"],), accumulate=True))
+        return expand, Linear(expanded, hidden, (weights.linears["down"],), accumulate=True)

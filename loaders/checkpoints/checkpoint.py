@@ -69,6 +69,7 @@ class Checkpoint(ABC):
         self.store = source.tensors
         self.tables: dict[LinearName, LazyLinear] = {}  # the embeddings that a backend looks up
         self._quantize_config = quantize_config
+        self._plain_tensors: set[str] = set()  # used as they are, even if they lie in a linear's module
 
     @property
     def format(self) -> str:
@@ -138,7 +139,8 @@ class Checkpoint(ABC):
         """The tensors that `projection` does not cover, less the strays."""
         modules = {linear.name for linear in self.linears} | self._folded
         for name in self.store:
-            if name.rpartition(".")[0] not in modules and not STRAY_TENSOR.fullmatch(name):
+            is_linear = name.rpartition(".")[0] in modules and name not in self._plain_tensors
+            if not is_linear and not STRAY_TENSOR.fullmatch(name):
                 yield name
 
     def parameters(self) -> int:
@@ -176,9 +178,15 @@ class Checkpoint(ABC):
             if name in self.store or _role(name) in self.biased_roles:
                 self.store.expect(name, linear.out_features, dtypes=FLOAT_TYPES)
 
-    def _report_unused(self, used: set[str], layers_prefix: str) -> None:
-        """Refuses spare tensors inside the layers, which mean another architecture, and warns of others."""
-        unused = [name for name in self.other_tensors() if name.rpartition(".")[0] not in used]
+    def _report_unused(self, used: set[str], layers_prefix: str, spare: tuple[str, ...] = ()) -> None:
+        """Refuses spare tensors inside the layers, which mean another architecture, and warns of others.
+
+        `used` has modules, and `spare` says how the names begin of those that are known to have no use.
+        """
+        others = (name for name in self.other_tensors() if name not in self._plain_tensors)
+        unused = [
+            name for name in others if name.rpartition(".")[0] not in used and not name.startswith(spare)
+        ]
         for name in unused:
             if name.startswith(layers_prefix):
                 raise LoadError(

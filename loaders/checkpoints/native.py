@@ -2,22 +2,23 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from halfbyte.kernels.ops import Norm
+from halfbyte.kernels.ops import Norm, Projection
 from halfbyte.kernels.weight import Weight
 from halfbyte.loaders.blocks import Block
-from halfbyte.loaders.blocks.block import BlockWeights
+from halfbyte.loaders.blocks.block import BlockWeights, Shapes
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
+from halfbyte.loaders.checkpoints.naming import TOWER_PREFIXES, fit_names
 from halfbyte.loaders.families import Architecture
 from halfbyte.loaders.formats import floats, ggml
 from halfbyte.loaders.formats.format import FLOAT_TYPES, LazyLinear, LinearName, QuantizeConfig
 from halfbyte.loaders.sources.source import Source
-from halfbyte.loaders.spec import DecoderSpec, InputWeights, LayerWeights, OutputWeights
+from halfbyte.loaders.spec import DecoderSpec, InputWeights, LayerInputWeights, LayerWeights, OutputWeights
 
 logger = logging.getLogger(__name__)
 
@@ -44,10 +45,10 @@ class NativeCheckpoint(Checkpoint):
 
     def __init__(self, architecture: Architecture, source: Source, quantize_config: QuantizeConfig) -> None:
         super().__init__(source, quantize_config)
-        store = self.store
         spec, layout, self.model_type = architecture
-        self.spec, self.layout = spec, layout
-        self.base = layout.base if any(name.startswith(layout.base) for name in store) else ""
+        store, layout, self.base = fit_names(self.store, spec, layout)
+        self.store, self.spec, self.layout = store, spec, layout
+        self.steady_positions = spec.long_rotary.after if spec.long_rotary else None
         self.embedding_size = spec.word_embed_proj_dim or spec.hidden_size
 
         # Writers keep either name of a tied pair.
@@ -59,13 +60,28 @@ class NativeCheckpoint(Checkpoint):
         self.head = LinearName(head, spec.vocab_size, self.embedding_size)
         self.tied = layout.tied
 
-        self._find_linears([*self.block_linears(), *filter(None, self._embedding_projections()), self.head])
-        self.tables = {table: self._find_table(table) for table in self._embeddings() if table}
+        self._by_layer = [
+            [matrix.linear for block in layer for matrix in self.matrices(index, block)]
+            for index, layer in enumerate(spec.layers)
+        ]
+        small = [linear for layer in self.small_linears_by_layer() for linear in layer]
+        layer_table, layer_projection = self._layer_input_matrices()
+        outer = filter(None, (*self._embedding_projections(), layer_projection))
+        self._find_linears([*self.block_linears(), *small, *outer, self.head])
+        self.tables = {
+            table: self._find_table(table) for table in (*self._embeddings(), layer_table) if table
+        }
         modules = {layout.head, *(table.name for table in self.tables)}
         for name, shape in self._norm_tensors():
             store.expect(name, *shape, dtypes=FLOAT_TYPES)
             modules.add(name.rpartition(".")[0])
-        self._report_unused(modules, f"{self.base}{layout.layers}.")
+        for name, shape in self._block_tensors():
+            # A convolution's taps are [channels, 1, taps].
+            fits = [size for size in store[name].shape if size != 1] == [size for size in shape if size != 1]
+            store.expect(name, *(store[name].shape if fits else shape), dtypes=FLOAT_TYPES)
+            self._plain_tensors.add(name)
+        layers = f"{self.base}{layout.layers}."
+        self._report_unused(modules, layers, (*TOWER_PREFIXES, *(layers + name for name in layout.spare)))
         if self.quantization.format == "marlin":
             self._report_dropped_biases()
 
@@ -77,20 +93,19 @@ class NativeCheckpoint(Checkpoint):
         return f"{self.layout.head if linear == self.head else linear.name}.bias"
 
     def matrices(self, index: int, block: Block) -> list[Matrix]:
-        """The matrices of one of a layer's blocks, in the order in which they run."""
-        names, shapes = self.layout.blocks[type(block)], block.linear_shapes(self.spec.hidden_size)
-        found = []
-        for name, group in groupby(shapes, key=names.linears.__getitem__):
-            roles = list(group)
-            outputs, inputs = {role: shapes[role][0] for role in roles}, shapes[roles[0]][1]
-            module = self._layer_prefix(index) + name
-            linear = LinearName(module, sum(outputs.values()), inputs, self.layout.transposed)
-            found.append(Matrix(linear, outputs, names.interleave if len(roles) > 1 else 1))
-        return found
+        """The matrices of one of a layer's blocks, less the small ones, in the order of its roles."""
+        return self._matrices(index, block, block.linear_shapes(self.spec.hidden_size))
+
+    def small_matrices(self, index: int, block: Block) -> list[Matrix]:
+        return self._matrices(index, block, block.small_shapes(self.spec.hidden_size))
 
     def linears_by_layer(self) -> list[list[LinearName]]:
+        return [list(layer) for layer in self._by_layer]
+
+    def small_linears_by_layer(self) -> list[list[LinearName]]:
+        """Routers and the like: they are among `linears`, and stay as they are stored."""
         return [
-            [matrix.linear for block in layer for matrix in self.matrices(index, block)]
+            [matrix.linear for block in layer for matrix in self.small_matrices(index, block)]
             for index, layer in enumerate(self.spec.layers)
         ]
 
@@ -101,10 +116,14 @@ class NativeCheckpoint(Checkpoint):
             tokens=self._table(tokens),
             positions=self._table(positions, self.layout.position_offset) if positions else None,
             project_in=self.projection(project_in) if project_in else None,
+            layer_inputs=self._layer_inputs(),
         )
 
     def layer(self, index: int) -> LayerWeights:
-        return LayerWeights(*(self._block(index, block) for block in self.spec.layers[index]))
+        *blocks, last = (self._block(index, block) for block in self.spec.layers[index])
+        if name := self._layer_scale(index):
+            last = replace(last, stream_scale=float(self.vector(name)))
+        return LayerWeights(*[*blocks, last])
 
     def outputs(self, head: Weight | None = None) -> OutputWeights:
         """`head` is the head's weight, if that has been read already."""
@@ -115,15 +134,62 @@ class NativeCheckpoint(Checkpoint):
             head=self.projection(self.head, head),
         )
 
-    def _block(self, index: int, block: Block) -> BlockWeights:
-        linears = {}
-        for matrix in self.matrices(index, block):
-            whole = self.projection(matrix.linear)
-            for role, rows in matrix.rows().items():
-                linears[role] = whole.select_outputs(rows) if len(matrix.outputs) > 1 else whole
+    def _matrices(self, index: int, block: Block, shapes: Shapes) -> list[Matrix]:
         names, prefix = self.layout.blocks[type(block)], self._layer_prefix(index)
-        norms = {role: self._norm(prefix + names.norms[role]) for role in block.norm_widths}
-        return BlockWeights(self._norm(prefix + names.norm), linears, norms)
+        found = []
+        for name, group in groupby(shapes, key=names.module):
+            roles = list(group)
+            outputs, inputs = {role: shapes[role][0] for role in roles}, shapes[roles[0]][1]
+            linear = LinearName(prefix + name, sum(outputs.values()), inputs, self.layout.transposed)
+            found.append(Matrix(linear, outputs, names.interleave.get(name, 1)))
+        return found
+
+    def _block(self, index: int, block: Block) -> BlockWeights:
+        names, prefix = self.layout.blocks[type(block)], self._layer_prefix(index)
+        norms, shapes = block.norm_widths(self.spec.hidden_size), block.tensor_shapes(self.spec.hidden_size)
+        return BlockWeights(
+            self._norm(prefix + names.norm) if names.norm else None,
+            dict(self._projections(self.matrices(index, block))),
+            {role: self._norm(prefix + names.norms[role], plain=names.plain_norms) for role in norms},
+            dict(self._projections(self.small_matrices(index, block))),
+            {role: self.vector(prefix + names.tensors[role]).reshape(shapes[role]) for role in shapes},
+            self._norm(prefix + names.branch_norm) if names.branch_norm else None,
+        )
+
+    def _projections(self, matrices: list[Matrix]) -> Iterator[tuple[str, Projection]]:
+        for matrix in matrices:
+            whole = self.projection(matrix.linear)
+            if len(matrix.outputs) == 1:
+                yield next(iter(matrix.outputs)), whole
+            else:
+                yield from ((role, whole.select_outputs(rows)) for role, rows in matrix.rows().items())
+
+    def _layer_scale(self, index: int) -> str | None:
+        """The name of the number that multiplies a layer's output, if any layer has one."""
+        if not self.layout.layer_scale:
+            return None
+        names = [self._layer_prefix(each) + self.layout.layer_scale for each in range(len(self.spec.layers))]
+        return names[index] if any(name in self.store for name in names) else None
+
+    def _layer_input_matrices(self) -> tuple[LinearName | None, LinearName | None]:
+        """The table and the projection that give the layers' own inputs."""
+        names, block = self.layout.layer_inputs, self.spec.layer_input
+        if not names or not block:
+            return None, None
+        return (
+            LinearName(self.base + names.table, names.rows, block.inputs.width),
+            LinearName(self.base + names.projection, block.inputs.width, self.spec.hidden_size),
+        )
+
+    def _layer_inputs(self) -> LayerInputWeights | None:
+        names, (table, projection) = self.layout.layer_inputs, self._layer_input_matrices()
+        if not (names and table and projection):
+            return None
+        return LayerInputWeights(
+            table=self._table(table),
+            projection=self.projection(projection),
+            norm=self._norm(self.base + names.norm),
+        )
 
     def _report_dropped_biases(self) -> None:
         matrices = (matrix for block in self.spec.layers[0] for matrix in self.matrices(0, block))
@@ -165,25 +231,39 @@ class NativeCheckpoint(Checkpoint):
         """The names and shapes of the norms."""
         spec, layout = self.spec, self.layout
         norms = [(self.base, layout.final_norm, spec.hidden_size)]
+        if layout.layer_inputs and spec.layer_input:
+            norms.append((self.base, layout.layer_inputs.norm, spec.layer_input.width))
         for index, layer in enumerate(spec.layers):
             for block in layer:
                 names, prefix = layout.blocks[type(block)], self._layer_prefix(index)
-                norms.append((prefix, names.norm, spec.hidden_size))
-                norms += [(prefix, names.norms[role], width) for role, width in block.norm_widths.items()]
+                widths = block.norm_widths(spec.hidden_size)
+                norms += [(prefix, name, spec.hidden_size) for name in (names.norm, names.branch_norm)]
+                norms += [(prefix, names.norms[role], width) for role, width in widths.items()]
         for prefix, name, width in norms:
             if name and layout.affine_norms:
                 yield f"{prefix}{name}.weight", (width,)
                 if spec.norm_kind == "layer":
                     yield f"{prefix}{name}.bias", (width,)
 
+    def _block_tensors(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        """The names and shapes of the layers' weights that are neither linears nor norms."""
+        for index, layer in enumerate(self.spec.layers):
+            for block in layer:
+                names = self.layout.blocks[type(block)].tensors
+                for role, shape in block.tensor_shapes(self.spec.hidden_size).items():
+                    yield self._layer_prefix(index) + names[role], shape
+            if name := self._layer_scale(index):
+                yield name, (1,)
+
     def _table(self, table: LinearName, first_entry: int = 0) -> Weight:
         with self.store.naming_damage(table.name):
             weight, entries = self.tables[table].read(), slice(first_entry, None)
         return weight[entries] if isinstance(weight, Tensor) else weight.select_outputs(entries)
 
-    def _norm(self, module: str) -> Norm:
+    def _norm(self, module: str, *, plain: bool = False) -> Norm:
         spec = self.spec
         if not self.layout.affine_norms:
             return Norm(spec.norm_kind, torch.ones(spec.hidden_size), None, spec.norm_eps)
         bias = self.vector(f"{module}.bias") if spec.norm_kind == "layer" else None
-        return Norm(spec.norm_kind, self.vector(f"{module}.weight"), bias, spec.norm_eps)
+        weight = self.vector(f"{module}.weight") + (0.0 if plain else self.layout.norm_offset)
+        return Norm(spec.norm_kind, weight, bias, spec.norm_eps)

@@ -9,8 +9,8 @@ from pathlib import Path
 from halfbyte.kernels.weight import SUPPORTED_BITS
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
 from halfbyte.loaders.checkpoints.native import NativeCheckpoint
-from halfbyte.loaders.errors import LoadError, PointerFileError
-from halfbyte.loaders.families import describe_model, has_no_family
+from halfbyte.loaders.errors import LoadError, PointerFileError, UnsupportedError
+from halfbyte.loaders.families import describe_model, falls_back, has_no_family
 from halfbyte.loaders.formats.format import QuantizeConfig
 from halfbyte.loaders.sources.choice import ANY_WEIGHTS, WeightChoice
 from halfbyte.loaders.sources.registry import find_sources
@@ -57,8 +57,29 @@ def _native_opener(source: Source, family: str | None) -> Opener:
 
 
 def _opener(source: Source, family: str | None) -> Opener:
-    if not has_no_family(source.config, source.name, family):
+    if has_no_family(source.config, source.name, family):
+        return _transformers_opener(source)
+    try:
         return _native_opener(source, family)
+    except UnsupportedError as refusal:
+        if source.format or not falls_back(source.config):
+            raise
+        return partial(_open_instead, refusal)
+
+
+def _open_instead(refusal: UnsupportedError, source: Source, stated: QuantizeConfig) -> Checkpoint:
+    """Opens with transformers what its family refused. If that fails too, the error gives both reasons."""
+    try:
+        checkpoint = _transformers_opener(source)(source, stated)
+    except PointerFileError:
+        raise
+    except LoadError as error:
+        raise LoadError(f"{refusal}. Nor does it load through transformers: {error}") from error
+    logger.warning("%s runs through transformers, which is slower, because of %s", source.name, refusal)
+    return checkpoint
+
+
+def _transformers_opener(source: Source) -> Opener:
     # transformers takes seconds to import.
     from halfbyte.loaders.checkpoints.transformers_path.checkpoint import TransformersCheckpoint
     from halfbyte.loaders.checkpoints.transformers_path.meta_model import read_config

@@ -5,11 +5,47 @@ from typing import NamedTuple
 
 from halfbyte.loaders.config import Config
 from halfbyte.loaders.errors import LoadError
-from halfbyte.loaders.families import gpt2, gptj, gptneox, llama, opt
+from halfbyte.loaders.families import (
+    gemma,
+    gemma4,
+    glm4,
+    gpt2,
+    gpt_oss,
+    gptj,
+    gptneox,
+    granite,
+    lfm2,
+    llama,
+    mistral3,
+    mixtral,
+    opt,
+    phi3,
+    qwen3_5,
+    qwen3_moe,
+    smollm3,
+)
 from halfbyte.loaders.families.family import Family, Layout
 from halfbyte.loaders.spec import DecoderSpec
 
-FAMILIES = (llama.FAMILY, opt.FAMILY, gptneox.FAMILY, gptj.FAMILY, gpt2.FAMILY)
+FAMILIES = (
+    llama.FAMILY,
+    opt.FAMILY,
+    gptneox.FAMILY,
+    gptj.FAMILY,
+    gpt2.FAMILY,
+    *gemma.FAMILIES,
+    gemma4.FAMILY,
+    *glm4.FAMILIES,
+    gpt_oss.FAMILY,
+    granite.FAMILY,
+    lfm2.FAMILY,
+    mistral3.FAMILY,
+    mixtral.FAMILY,
+    phi3.FAMILY,
+    qwen3_5.FAMILY,
+    qwen3_moe.FAMILY,
+    smollm3.FAMILY,
+)
 
 
 class Architecture(NamedTuple):
@@ -34,7 +70,15 @@ def describe_model(config: Config, folder_name: str, requested: str | None = Non
     family, model_type = found
     if asked and asked[0] is not family:
         raise LoadError(f"{folder_name} holds a {stated} model, not {requested}; drop --gptq-model-type")
-    return Architecture(*family.describe(config, model_type), model_type)
+    if model_type in family.nested and "text_config" in config:
+        config = _text_config(config)
+    return Architecture(*family.describe(config.with_defaults(family.defaults), model_type), model_type)
+
+
+def falls_back(config: Config) -> bool:
+    """Whether transformers may run a model whose family does not support its config."""
+    found = _find(config.text("model_type", ""))
+    return found is not None and found[0].falls_back
 
 
 def has_no_family(config: Config, folder_name: str, requested: str | None = None) -> bool:
@@ -45,6 +89,14 @@ def has_no_family(config: Config, folder_name: str, requested: str | None = None
     if requested and _letters(requested) != _letters(stated):
         raise LoadError(f"{folder_name} holds a {stated} model, not {requested}; drop --gptq-model-type")
     return True
+
+
+def _text_config(config: Config) -> Config:
+    """The decoder's config in that of a model with towers. Either may say that the embeddings are tied."""
+    text = config.section("text_config")
+    if config.flag("tie_word_embeddings", False):
+        return text.with_values(tie_word_embeddings=True)
+    return text.with_defaults({"tie_word_embeddings": False}) if "tie_word_embeddings" in config else text
 
 
 def _letters(name: str) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from halfbyte.kernels.ops import Activation
 from halfbyte.loaders.blocks import Block
@@ -23,14 +24,43 @@ ACTIVATIONS: Mapping[str, Activation] = {
 }
 
 
+class Stacks(NamedTuple):
+    """The tensors that hold a layer's experts, [experts, outputs, inputs] or with the last two swapped."""
+
+    gate_up: str
+    down: str
+    alternating: bool = False  # the gate's and up's outputs take turns, and otherwise the gate's come first
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class BlockNames:
-    """The modules that hold one kind of block's weights. Each name follows `Layout.layers` and an index."""
+    """Where one kind of block's weights are, by role. Each name follows `Layout.layers` and an index."""
 
+    norm: str | None
+    # Modules, small ones too. Roles that share a name are one fused matrix, and {} is an expert's number.
+    linears: Mapping[str, str]
+    norms: Mapping[str, str] = field(default_factory=dict)  # modules
+    tensors: Mapping[str, str] = field(default_factory=dict)  # whole names
+    branch_norm: str | None = None
+    plain_norms: bool = False  # `Layout.norm_offset` does not apply to `norms`
+    # By a fused matrix's name, how many times its parts take turns, such as once for each head.
+    interleave: Mapping[str, int] = field(default_factory=dict)
+    # Other names for some of `linears`. Each set is used if the file has its first module.
+    alternatives: tuple[Mapping[str, str], ...] = ()
+    stacks: tuple[Stacks, ...] = ()  # the ways in which a file may hold all the experts together
+
+    def module(self, role: str) -> str:
+        part, _, expert = role.partition(".")
+        return self.linears[part].format(expert)
+
+
+class LayerInputNames(NamedTuple):
+    """The modules of `LayerInputWeights`."""
+
+    table: str
+    projection: str
     norm: str
-    linears: Mapping[str, str]  # by role; roles that share a name are one fused matrix
-    norms: Mapping[str, str] = field(default_factory=dict)
-    interleave: int = 1  # how many times a fused matrix's parts take turns, such as once for each head
+    rows: int  # of the table
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,6 +81,10 @@ class Layout:
     biased_role: str | None = None  # a linear that has a bias, by which a file that dropped them is known
     transposed: bool = False  # the layers' float matrices are stored as [inputs, outputs]
     affine_norms: bool = True  # False: norms have no tensors
+    norm_offset: float = 0.0  # is added to the norms' weights
+    layer_scale: str | None = None  # a tensor of one value in each layer, which multiplies its output
+    layer_inputs: LayerInputNames | None = None
+    spare: tuple[str, ...] = ()  # how the names of unused tensors begin after `layers`, such as "46."
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,12 +92,15 @@ class Family:
     name: str
     model_types: tuple[str, ...]  # as config.json spells them
     describe: Callable[[Config, str], tuple[DecoderSpec, Layout]]  # given a config and one of model_types
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # for the keys that a config leaves out
+    nested: tuple[str, ...] = ()  # the model types that have towers, and their decoder in `text_config`
+    falls_back: bool = True  # a config that `describe` does not support goes to transformers
 
 
 def activation(config: Config, key: str, default: str) -> Activation:
     name = config.keyword(key, default)
     if name not in ACTIVATIONS:
-        raise config.wrong(key, f"an activation that halfbyte supports ({', '.join(ACTIVATIONS)})")
+        raise config.unsupported(key, f"an activation that halfbyte supports ({', '.join(ACTIVATIONS)})")
     return ACTIVATIONS[name]
 
 

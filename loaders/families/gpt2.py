@@ -68,4 +68,4 @@ def describe(config: Config, model_type: str) -> tuple[DecoderSpec, Layout]:
     return spec, layout
 
 
-FAMILY = Family("gpt2", ("gpt2",), describe)
+FAMILY = Family("gpt2", ("gpt2",), describe, falls_back=False)

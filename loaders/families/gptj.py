@@ -35,4 +35,4 @@ def describe(config: Config, model_type: str) -> tuple[DecoderSpec, Layout]:
     return replace(spec, parallel_residual=True), layout
 
 
-FAMILY = Family("gptj", ("gptj",), describe)
+FAMILY = Family("gptj", ("gptj",), describe, falls_back=False)

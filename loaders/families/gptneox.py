@@ -40,7 +40,7 @@ def describe(config: Config, model_type: str) -> tuple[DecoderSpec, Layout]:
         base="gpt_neox.",
         tokens="embed_in",
         layers="layers",
-        blocks={SelfAttention: replace(ATTENTION, interleave=heads), Mlp: MLP},
+        blocks={SelfAttention: replace(ATTENTION, interleave={QKV: heads}), Mlp: MLP},
         biased_role="up",
         final_norm="final_layer_norm",
         head="embed_out",
@@ -49,4 +49,4 @@ def describe(config: Config, model_type: str) -> tuple[DecoderSpec, Layout]:
     return spec, layout
 
 
-FAMILY = Family("gptneox", ("gpt_neox",), describe)
+FAMILY = Family("gptneox", ("gpt_neox",), describe, falls_back=False)

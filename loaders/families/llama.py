@@ -2,66 +2,24 @@
 
 from dataclasses import replace
 
-from halfbyte.loaders.blocks import Mlp, SelfAttention
 from halfbyte.loaders.config import Config
-from halfbyte.loaders.families.family import BlockNames, Family, Layout, activation, even_share, layer_count
-from halfbyte.loaders.families.rope import read_rotary
+from halfbyte.loaders.families.decoder import decoder_layout, decoder_spec, read_attention, read_mlp
+from halfbyte.loaders.families.family import Family, Layout, layer_count
 from halfbyte.loaders.spec import DecoderSpec, LayerSpec
-
-ATTENTION = BlockNames(
-    norm="input_layernorm",
-    linears={
-        "query": "self_attn.q_proj",
-        "key": "self_attn.k_proj",
-        "value": "self_attn.v_proj",
-        "output": "self_attn.o_proj",
-    },
-    norms={"query": "self_attn.q_norm", "key": "self_attn.k_norm"},
-)
-MLP = BlockNames(
-    norm="post_attention_layernorm",
-    linears={"gate": "mlp.gate_proj", "up": "mlp.up_proj", "down": "mlp.down_proj"},
-)
 
 
 def describe(config: Config, model_type: str) -> tuple[DecoderSpec, Layout]:
-    hidden_size, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    layers = layer_count(config)
     is_qwen3 = model_type == "qwen3"
-    head_dim = config.count("head_dim", 128 if is_qwen3 else max(1, hidden_size // heads))
-    if "num_key_value_heads" in config:
-        even_share(config, heads, "num_key_value_heads")
     # March 2023 configs have only max_sequence_length; some scaled models give their context there.
     positions = max(config.count("max_position_embeddings", 1), config.count("max_sequence_length", 1))
-    rotary, positions = read_rotary(config, head_dim, positions if positions > 1 else 2048)
-    attention = SelfAttention(
-        num_attention_heads=heads,
-        num_key_value_heads=config.count("num_key_value_heads", heads),
-        head_dim=head_dim,
-        rotary=rotary,
-        qk_norm=is_qwen3,
-    )
-    mlp = Mlp(config.count("intermediate_size"), activation(config, "hidden_act", "silu"), gated=True)
-    windows = _sliding_windows(config, model_type, layers)
-    spec = DecoderSpec(
-        family="llama",
-        vocab_size=config.count("vocab_size"),
-        hidden_size=hidden_size,
-        layers=tuple(LayerSpec(replace(attention, sliding_window=window), mlp) for window in windows),
-        max_position_embeddings=positions,
-        norm_kind="rms",
-        norm_eps=config.number("rms_norm_eps", 1e-6),
-    )
-    layout = Layout(
-        base="model.",
-        tokens="embed_tokens",
-        layers="layers",
-        blocks={SelfAttention: ATTENTION, Mlp: MLP},
-        biased_role="query" if model_type == "qwen2" else None,
-        final_norm="norm",
-        tied=config.flag("tie_word_embeddings", False),
-    )
-    return spec, layout
+    config = config.with_values(max_position_embeddings=positions if positions > 1 else 2048)
+    if is_qwen3 and "head_dim" not in config:
+        config = config.with_values(head_dim=128)
+    attention, positions = read_attention(config)
+    mlp, windows = read_mlp(config), _sliding_windows(config, model_type, layer_count(config))
+    layers = (LayerSpec(replace(attention, qk_norm=is_qwen3, sliding_window=size), mlp) for size in windows)
+    layout = replace(decoder_layout(config), biased_role="query" if model_type == "qwen2" else None)
+    return decoder_spec(config, "llama", layers, positions), layout
 
 
 def _sliding_windows(config: Config, model_type: str, layers: int) -> tuple[int | None, ...]:
@@ -80,4 +38,4 @@ def _sliding_windows(config: Config, model_type: str, layers: int) -> tuple[int 
     return tuple(window if index >= first else None for index in range(layers))
 
 
-FAMILY = Family("llama", ("llama", "mistral", "qwen2", "qwen3"), describe)
+FAMILY = Family("llama", ("llama", "mistral", "qwen2", "qwen3"), describe, falls_back=False)

@@ -56,4 +56,4 @@ def describe(config: Config, model_type: str) -> tuple[DecoderSpec, Layout]:
     return spec, layout
 
 
-FAMILY = Family("opt", ("opt",), describe)
+FAMILY = Family("opt", ("opt",), describe, falls_back=False)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from halfbyte.kernels.ops import Rotary
 from halfbyte.loaders.config import Config
-from halfbyte.loaders.errors import LoadError
+from halfbyte.loaders.errors import LoadError, UnsupportedError
 
 OLD_SPELLINGS = {
     "rope_theta": "rope_theta",
@@ -22,19 +22,25 @@ def frequencies(dimensions: int, base: float = 10000.0) -> Tensor:
     return 1.0 / base ** (torch.arange(0, dimensions, 2).float() / dimensions)
 
 
+def rope_section(config: Config) -> Config:
+    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+
+
 def read_rotary(
     config: Config, head_dim: int, positions: int, default_fraction: float | None = None
 ) -> tuple[Rotary, int]:
     """The rotation, and the positions that it is good for. With no `default_fraction`, whole heads turn."""
-    section = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    section = rope_section(config)
     outer = {new: config.number(old) for old, new in OLD_SPELLINGS.items() if old in config}
     rope = Config(section.source, {**outer, **section.values})
     if any(isinstance(value, dict) for value in rope.values.values()):
-        raise LoadError(f"{rope.source} differs from layer to layer, which halfbyte does not support")
+        raise UnsupportedError(f"{rope.source} differs from layer to layer, which halfbyte does not support")
     fraction = rope.number("partial_rotary_factor", default_fraction or 1.0)
-    dimensions = int(head_dim * fraction)
-    if fraction != 1 and default_fraction is None:
-        raise rope.wrong("partial_rotary_factor", "1 in this family")
+    type_key = rope.spelling("rope_type", "type")
+    kind = rope.keyword(type_key, "default")
+    dimensions = head_dim if kind == "proportional" else int(head_dim * fraction)
+    if fraction != 1 and default_fraction is None and kind != "proportional":
+        raise rope.unsupported("partial_rotary_factor", "1 in this family")
     if dimensions % 2 or not 0 < dimensions <= head_dim:
         raise LoadError(f"{config.source} rotates {dimensions} of {head_dim} dimensions, which are not pairs")
 
@@ -43,12 +49,14 @@ def read_rotary(
         raise rope.wrong("rope_theta", "more than 1")
     turns, magnitude = frequencies(dimensions, base), 1.0
     trained_positions = rope.count("original_max_position_embeddings", positions)
-    type_key = rope.spelling("rope_type", "type")
-    match rope.keyword(type_key, "default"):
+    match kind:
         case "default" | "dynamic":  # dynamic scaling begins only past `positions`
             pass
         case "linear":
             turns = turns / rope.number("factor")
+        case "proportional":  # the whole head is in pairs, of which the slow ones stand still
+            turns = turns / rope.number("factor", 1.0)
+            turns[int(fraction * head_dim // 2) :] = 0
         case "llama3":
             low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
             cycles = trained_positions * turns / (2 * math.pi)
@@ -62,7 +70,9 @@ def read_rotary(
             turns = turns / _divisors(rope, len(turns))
             magnitude = _longrope_magnitude(rope, positions, trained_positions)
         case _:
-            raise rope.wrong(type_key, "a scaling that halfbyte supports (linear, dynamic, llama3, yarn)")
+            raise rope.unsupported(
+                type_key, "a scaling that halfbyte supports (linear, dynamic, llama3, yarn)"
+            )
     return Rotary(tuple(turns.tolist()), magnitude=magnitude), positions
 
 

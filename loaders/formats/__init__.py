@@ -1,7 +1,7 @@
 """The registry of weight formats. Each layer's own tensors decide which one it is in."""
 
 from halfbyte.loaders.errors import LoadError
-from halfbyte.loaders.formats import awq, compressed_tensors, floats, ggml, gptq, gptq_legacy, marlin
+from halfbyte.loaders.formats import awq, compressed_tensors, floats, ggml, gptq, gptq_legacy, marlin, mxfp4
 from halfbyte.loaders.formats.format import Format, LazyLinear, LinearName, QuantizeConfig
 from halfbyte.loaders.tensors import TensorStore
 
@@ -13,6 +13,7 @@ FORMATS: tuple[Format, ...] = (
     gptq.find,
     marlin.find,
     compressed_tensors.find,
+    mxfp4.find,
     floats.find,
 )
 

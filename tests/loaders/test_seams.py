@@ -3,7 +3,6 @@
 import json
 from dataclasses import dataclass, replace
 from functools import partial
-from types import MappingProxyType
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import Batch, Span
 from halfbyte.kernels.ops import Linear
 from halfbyte.kernels.reference import ReferenceBackend
-from halfbyte.loaders.blocks.block import Branch
+from halfbyte.loaders.blocks.block import BaseBlock, Branch
 from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.config import Config
 from halfbyte.loaders.errors import LoadError
@@ -63,12 +62,10 @@ def test_a_model_from_another_kind_of_source_loads_and_rounds_alike(llama, tmp_p
 
 
 @dataclass(frozen=True)
-class OneLinear:
+class OneLinear(BaseBlock):
     """A mixer that mixes nothing."""
 
-    kv_bytes_per_token = 0
     widest_activation = 128
-    norm_widths = MappingProxyType({})
 
     def linear_shapes(self, hidden_size):
         return {"in": (128, hidden_size), "out": (hidden_size, 128)}
@@ -76,7 +73,7 @@ class OneLinear:
     def branch(self, hidden, norm, weights):
         inner = replace(hidden, name="inner", width=128)
         first = Linear(hidden, inner, (weights.linears["in"],), norm, "relu")
-        return Branch((first,), Linear(inner, hidden, (weights.linears["out"],), accumulate=True))
+        return Branch((first,), (Linear(inner, hidden, (weights.linears["out"],), accumulate=True),))
 
 
 @pytest.fixture
@@ -96,7 +93,7 @@ def hybrid(tmp_path):
     spec, layout, _ = architecture = describe_model(source.config, folder.name)
     names = BlockNames(norm="input_layernorm", linears={"in": "self_attn.q_proj", "out": "self_attn.o_proj"})
     architecture = architecture._replace(
-        spec=replace(spec, layers=(spec.layers[0], spec.layers[1]._replace(mixer=OneLinear()))),
+        spec=replace(spec, layers=(spec.layers[0], replace(spec.layers[1], mixer=OneLinear()))),
         layout=replace(layout, blocks={**layout.blocks, OneLinear: names}),
     )
     return NativeCheckpoint(architecture, source, source.quantize_config), theirs

@@ -73,10 +73,10 @@ def weight_memory(
     return checkpoint_footprint(checkpoint, rounding, round_head).total
 
 
-def checkpoint_footprint(
+def linear_bytes(
     checkpoint: Checkpoint, rounding: Quantization | None, round_head: bool
-) -> Footprint:
-    """The memory that a checkpoint takes once loaded. `rounding` applies to a float model's layers."""
+) -> dict[LinearName, int]:
+    """The memory that each linear takes once loaded. `rounding` applies to a float model's layers."""
     blocks, sizes = set(checkpoint.block_linears()), {}
     for linear, found in checkpoint.linears.items():
         weights = linear.out_features * linear.in_features
@@ -86,6 +86,13 @@ def checkpoint_footprint(
             sizes[linear] = matrix_bytes(weights, HEAD_BITS, 128)
         else:
             sizes[linear] = _stored_bytes(linear, found)
+    return sizes
+
+
+def checkpoint_footprint(
+    checkpoint: Checkpoint, rounding: Quantization | None, round_head: bool
+) -> Footprint:
+    sizes = linear_bytes(checkpoint, rounding, round_head)
     layers = tuple(sum(sizes[linear] for linear in linears) for linears in checkpoint.linears_by_layer())
     return Footprint(
         inputs=checkpoint.plain_bytes() + sum(starmap(_stored_bytes, checkpoint.tables.items())),

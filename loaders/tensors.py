@@ -13,7 +13,7 @@ import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Self
 
@@ -80,9 +80,15 @@ class TensorStore:
             )
         return self._tensors[name]
 
+    @cached_property
+    def suffixes(self) -> frozenset[str]:
+        """The last parts of the tensors' names, such as `weight`."""
+        return frozenset(name.rpartition(".")[2] for name in self._tensors)
+
     def replacing(self, removed: Collection[str], added: Mapping[str, LazyTensor]) -> Self:
         """The same files, with some of their tensors presented in another way."""
         view = copy.copy(self)
+        vars(view).pop("suffixes", None)
         view._tensors = {name: one for name, one in self._tensors.items() if name not in removed} | dict(
             added
         )

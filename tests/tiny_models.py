@@ -4,6 +4,7 @@ folder = build_model(tmp_path / "tiny", "llama", chat_template=CHATML)
 model = load(folder, bits=4)
 """
 
+import copy
 import io
 import json
 
@@ -37,6 +38,48 @@ _SIZES = {
     "max_position_embeddings": 512,
 }
 _LLAMA = {**_SIZES, "intermediate_size": 256, "num_key_value_heads": 2}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_LOCAL_EXPERTS = {**_LLAMA, "intermediate_size": 64, "num_local_experts": 4, "num_experts_per_tok": 2}
+_WINDOWED = {**_LLAMA, "head_dim": 32, "sliding_window": 24}
+_SLIDING_THEN_FULL = ["sliding_attention", "full_attention"]
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 2.0,
+}
+_DELTA_NET = {
+    **_LLAMA,
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+_SHARED_EXPERT = {**_EXPERTS, "shared_expert_intermediate_size": 64}
+_LFM2 = {**_LLAMA, "layer_types": ["conv", "full_attention"]}
+_GEMMA4 = {
+    **_WINDOWED,
+    "global_head_dim": 64,
+    "layer_types": _SLIDING_THEN_FULL,
+    "final_logit_softcapping": 8.0,
+}
+# Give these with "gemma4_text". The first is as E2B, and the second as 26B-A4B.
+GEMMA4_SHARED_KV = {
+    "num_hidden_layers": 4,
+    "layer_types": _SLIDING_THEN_FULL * 2,
+    "num_kv_shared_layers": 2,
+    "hidden_size_per_layer_input": 32,
+}
+GEMMA4_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 64,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+}
 DEFAULTS = {
     "llama": _LLAMA,
     "mistral": _LLAMA,
@@ -46,7 +89,27 @@ DEFAULTS = {
     "gpt_neox": {**_SIZES, "intermediate_size": 256},
     "gptj": {**_SIZES, "n_inner": 256, "rotary_dim": 16},
     "gpt2": {**_SIZES, "n_inner": 256},
+    "gemma2": {**_WINDOWED, "query_pre_attn_scalar": 48},
+    "gemma3_text": {**_WINDOWED, "query_pre_attn_scalar": 48, "layer_types": _SLIDING_THEN_FULL},
+    "gemma4_text": {**_GEMMA4, "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": VOCAB_SIZE},
+    "gemma4_unified_text": _GEMMA4,
+    "glm4": {**_LLAMA, "head_dim": 32},
+    "glm4_moe": {**_LLAMA, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    "gpt_oss": {**_WINDOWED, **_LOCAL_EXPERTS},
+    "granite": {**_LLAMA, **_GRANITE},
+    "granitemoe": {**_LOCAL_EXPERTS, **_GRANITE},
+    "lfm2": {**_LFM2, "block_multiple_of": 64},
+    "lfm2_moe": {**_LFM2, **_EXPERTS, "num_dense_layers": 1},
+    "ministral3": {**_LLAMA, "head_dim": 32},
+    "mixtral": _LOCAL_EXPERTS,
+    "phi3": _LLAMA,
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": {**_DELTA_NET, **_SHARED_EXPERT},
+    "qwen3_moe": {**_LLAMA, **_EXPERTS, "norm_topk_prob": True},
+    "qwen3_next": {**_DELTA_NET, **_SHARED_EXPERT},
+    "smollm3": {**_LLAMA, "no_rope_layer_interval": 2},
 }
+LEARNED_BUFFERS = ("layer_scalar", "expert_bias", "e_score_correction_bias")
 
 
 def build_model(
@@ -59,20 +122,29 @@ def build_model(
     from transformers import AutoConfig, AutoModelForCausalLM
 
     ids = {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS_ID, "eos_token_id": EOS_ID, "pad_token_id": None}
-    with torch.random.fork_rng(), torch.no_grad():
-        model = AutoModelForCausalLM.from_config(
-            AutoConfig.for_model(model_type, **{**ids, **DEFAULTS.get(model_type, {}), **config})
-        )
-        torch.manual_seed(seed)
-        # transformers starts with zero biases, unit norms and flat attention, which would hide mistakes.
-        for name, parameter in model.named_parameters():
-            if parameter.ndim == 2:
-                parameter.normal_(std=0.08)
-            else:
-                parameter.normal_(mean=float(name.endswith("weight")), std=0.1)
-    model.to(dtype).save_pretrained(folder)
+    values = copy.deepcopy({**ids, **DEFAULTS.get(model_type, {}), **config})  # transformers edits them
+    with torch.random.fork_rng():
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **values))
+    randomize(model, seed).to(dtype).save_pretrained(folder)
     write_tokenizer(folder, tokenizer, chat_template)
     return folder
+
+
+def randomize(model, seed=0):
+    """transformers starts with zero biases, unit norms and flat attention, which would hide mistakes."""
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(seed)
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 3 and parameter.shape[1] == 1:  # a convolution's taps
+                parameter.normal_(std=0.5)
+            elif parameter.ndim in (2, 3):
+                parameter.normal_(std=0.08)
+            else:
+                parameter.normal_(mean=float(name.endswith(("weight", "scale"))), std=0.1)
+        for name, buffer in model.named_buffers():
+            if name.endswith(LEARNED_BUFFERS):
+                buffer.normal_(mean=float(name.endswith("scalar")), std=0.1)
+    return model
 
 
 def write_tokenizer(folder, kind="bpe", chat_template=None):

@@ -30,7 +30,7 @@ def find_groups(
         return size, None if in_order else index
     if groups == 1:
         return inputs, None
-    if order and any(other.endswith(f".{order}") for other in store):
+    if order and order in store.suffixes:
         store.expect(name, inputs, dtypes=[torch.int32])  # raises: one layer has lost its order
     # The last group may be short, so several sizes can give this many groups.
     even_size = -(-inputs // groups)

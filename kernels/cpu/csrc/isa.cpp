@@ -9,4 +9,12 @@ std::vector<const Kernels*> supported_kernels() {
     return supported;
 }
 
+bool prefers_one_stream([[maybe_unused]] const Kernels& kernels) {
+#ifdef __x86_64__
+    return &kernels == avx512_kernels() && __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
+
 }  // namespace halfbyte

@@ -81,10 +81,10 @@ void pack_block(const Matrix& matrix, const Panel& panel, int index, int block) 
     } else {
         place_codes(words, lines);
     }
-    uint8_t* to = matrix.panel(index) + size_t(block) * plane_bytes;
+    uint8_t* to = matrix.panel(index) + block * matrix.table.block_stride;
     for (int line = 0; line < stored; line += plane_lines(stored), to += matrix.plane_stride) {
         for (int byte = 0; byte < plane_bytes; byte += kCacheLine)
-            __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(to) + plane_bytes + byte), 1);
+            __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(to) + matrix.table.block_stride + byte), 1);
         std::memcpy(to, lines[line], plane_bytes);
     }
 }
@@ -134,6 +134,11 @@ void pack_table(Matrix& matrix, const TableSource& source, Arena& arena, Pool& p
     table.panel_level_bytes = records * table.record_bytes() * kPanel;
     table.levels = arena.allocate(matrix.panels * table.panel_level_bytes);
     matrix.bytes = matrix.panels * table.panel_level_bytes + allocate_planes(matrix, table.bits, arena);
+    table.block_stride = plane_lines(table.bits) * kLineBytes;
+    if (table.one_stream) {
+        matrix.plane_stride = std::exchange(table.block_stride, table.bits * kLineBytes);
+        matrix.panel_stride = matrix.blocks * table.block_stride;
+    }
 
     constexpr decltype(&pack_block<4>) by_bits[] = {pack_block<1>, pack_block<2>, pack_block<3>,
                                                     pack_block<4>, pack_block<5>, pack_block<6>,

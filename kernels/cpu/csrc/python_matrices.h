@@ -111,7 +111,9 @@ PyObject* add_table_matrix(PyObject* arguments) {
                 "the parts of a matrix differ");
     }
     require(gated ? source.parts.size() == 2 : !source.parts.empty(), "wrong count of parts");
-    return add_matrix(unwrap<ProgramHandle>(handle).program, matrix,
+    Program& program = unwrap<ProgramHandle>(handle).program;
+    table.one_stream = prefers_one_stream(program.team->kernels);
+    return add_matrix(program, matrix,
                       [&](Arena& arena, Pool& pool) { pack_table(matrix, source, arena, pool); });
 }
 

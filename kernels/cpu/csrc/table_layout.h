@@ -46,6 +46,9 @@ struct Table {
     uint8_t bytes[16];  // each value less the lowest
     int lowest, highest;
 
+    bool one_stream;      // the planes take turns in each block, so that a panel's codes are contiguous
+    size_t block_stride;  // in bytes
+
     // A panel's levels are a record for each `block_groups` groups, of the parts that the matrix has:
     //   scales [32 outputs], offsets [32], int8 subscales [block_groups][32], suboffsets [block_groups][32]
     int group_size, block_groups;

@@ -96,7 +96,7 @@ struct TableProducts {
                     records.prefetch_share();
                     COLUMNS_FOR (int column = 0; column < kPanel; column += kLanes) {
                         Ints lines[1][kBlockLines];
-                        codes.prefetch_share(column, kPrefetchBytes);
+                        codes.prefetch_share(column, 1);
                         codes.unpack(column, lines[0]);
                         if (!kHoldsCodes) hide(x);
                         add_block<Kind, Offsets, 1, 1>(lines, x, levels.scales[group] + column,

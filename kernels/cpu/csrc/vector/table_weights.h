@@ -76,7 +76,10 @@ template <int Bits, bool LookedUp>
 class CodeReader {
   public:
     HALFBYTE_INLINE CodeReader(const Matrix& matrix, int panel)
-        : block_(matrix.panel(panel)), plane_stride_(matrix.plane_stride) {
+        : block_(matrix.panel(panel)),
+          plane_stride_(matrix.plane_stride),
+          block_stride_(matrix.table.block_stride),
+          distance_(kPrefetchBytes * (matrix.table.one_stream ? 6 : 1)) {
         if constexpr (LookedUp) {
             UNROLLED_FOR (int lane = 0; lane < kLanes; ++lane)
                 table_[lane] = load<int32_t>(matrix.table.bytes + lane % 4 * 4);
@@ -94,16 +97,16 @@ class CodeReader {
     }
 
     // Fetches the share of a later block that falls to a vector of outputs, since a burst of fetches would
-    // wait for free buffers.
-    HALFBYTE_INLINE void prefetch_share(int column, int distance) const {
+    // wait for free buffers. `reach` multiplies the usual distance.
+    HALFBYTE_INLINE void prefetch_share(int column, int reach) const {
         constexpr int cache_lines = Bits * kLineBytes / kCacheLine, plane_bytes = kPlaneLines * kLineBytes;
         const int first = column * cache_lines / kPanel, end = (column + kLanes) * cache_lines / kPanel;
         for (int line = first; line < end; ++line)
-            prefetch(uintptr_t(block_) + distance + line * kCacheLine / plane_bytes * plane_stride_ +
+            prefetch(uintptr_t(block_) + reach * distance_ + line * kCacheLine / plane_bytes * plane_stride_ +
                      line * kCacheLine % plane_bytes);
     }
 
-    HALFBYTE_INLINE void advance(int blocks = 1) { block_ += size_t(blocks) * kPlaneLines * kLineBytes; }
+    HALFBYTE_INLINE void advance(int blocks = 1) { block_ += blocks * block_stride_; }
 
   private:
     static constexpr int kPlaneLines = plane_lines(Bits);
@@ -129,7 +132,7 @@ class CodeReader {
     }
 
     const uint8_t* block_;
-    size_t plane_stride_;
+    size_t plane_stride_, block_stride_, distance_;
     Ints table_{};  // 16 bytes, over and over
 };
 
@@ -156,7 +159,7 @@ struct UnpackBlock {
         Reader reader(matrix, panel);
         reader.advance(block);
         COLUMNS_FOR (int v = 0; v < kPanelVectors; ++v) {
-            reader.prefetch_share(v * kLanes, 2 * kPrefetchBytes);
+            reader.prefetch_share(v * kLanes, 2);
             reader.unpack(v * kLanes, unpacked.lines[v]);
         }
     }

@@ -133,9 +133,9 @@ def _has_groups_of(checkpoint: Checkpoint, size: int) -> bool:
 
 
 def _to_round(opened: list[Checkpoint], choice: WeightChoice, rounds: bool) -> Checkpoint:
-    """The float copy, if no other suits the flags and rounding it would. Otherwise it raises."""
+    """The copy that has floats to round, if no other suits the flags. Otherwise it raises."""
     bits, group_size = choice.bits, choice.group_size
-    floats = [found for found in opened if found.quantization.format == "float"]
+    floats = [found for found in opened if found.quantization.format in ("float", "mxfp4")]
     if bits and floats and rounds:
         return floats[0]
     given = {"--gptq-bits": bits, "--groupsize": group_size}

@@ -44,25 +44,37 @@ class Run:
         ]
 
 
+def gated_runs(gate: Projection, up: Projection, activation: Activation | None) -> list[Run]:
+    """activation(gate) * up, as one run if it can be."""
+    if _same_layout(gate.weight, up.weight):
+        return [Run([gate, up], activation, Combine.STORE, gated=True)]
+    return [Run([gate], activation, Combine.STORE), Run([up], None, Combine.MULTIPLY)]
+
+
 def runs_of(op: Linear) -> Iterator[Run]:
+    if op.gated:
+        yield from gated_runs(op.parts[0], op.parts[1], op.activation)
+        return
     neighbours = [[op.parts[0]]]
     for part in op.parts[1:]:
         if _same_layout(neighbours[-1][0].weight, part.weight):
             neighbours[-1].append(part)
         else:
             neighbours.append([part])
-    if op.gated and len(neighbours) > 1:
-        yield Run(neighbours[0], op.activation, Combine.STORE)
-        yield Run(neighbours[1], None, Combine.MULTIPLY)
-        return
     column = 0
     for parts in neighbours:
-        run = Run(parts, op.activation, Combine.ADD if op.accumulate else Combine.STORE, column, op.gated)
+        run = Run(parts, op.activation, Combine.ADD if op.accumulate else Combine.STORE, column)
         yield run
         column += run.outputs
 
 
 def _same_layout(first: Weight, second: Weight) -> bool:
     if isinstance(first, QuantizedWeight) and isinstance(second, QuantizedWeight):
-        return first.layout == second.layout and torch.equal(first.input_groups(), second.input_groups())
+        return first.layout == second.layout and _same_groups(first, second)
     return isinstance(first, Tensor) and isinstance(second, Tensor)
+
+
+def _same_groups(first: QuantizedWeight, second: QuantizedWeight) -> bool:
+    if first.group_index is None and second.group_index is None and first.group_size == second.group_size:
+        return True
+    return torch.equal(first.input_groups(), second.input_groups())

@@ -89,6 +89,10 @@ def input_blocks(weight: QuantizedWeight) -> tuple[Tensor, Tensor | None]:
 
     A group is padded to whole blocks with the index `in_features`, so it may have any size.
     """
+    if weight.group_index is None and not (
+        weight.group_size % BLOCK or weight.in_features % weight.group_size
+    ):
+        return torch.full((weight.groups,), weight.group_size // BLOCK, dtype=torch.int32), None
     groups = weight.input_groups()
     sizes = torch.bincount(groups, minlength=len(weight.scales))
     blocks = (sizes + BLOCK - 1) // BLOCK

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from types import ModuleType
-from typing import Any, assert_never
+from typing import Any, NamedTuple, assert_never
 
 import torch
 from numpy.typing import NDArray
@@ -11,18 +11,24 @@ from torch import Tensor
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import Batch
 from halfbyte.kernels.cpu.matrices import PackedMatrix, as_bytes, join_outputs, pack_matrix
-from halfbyte.kernels.fusing import ACTIVATIONS, Run, runs_of
+from halfbyte.kernels.fusing import ACTIVATIONS, Combine, Run, gated_runs, runs_of
 from halfbyte.kernels.ops import (
     Attention,
     Buffer,
     Callback,
+    Convolve,
+    DeltaRule,
+    Experts,
     KeepOutputRows,
     Linear,
     Lookup,
+    Multiply,
     Norm,
     Normalize,
     Op,
+    QueryGrowth,
     Rotary,
+    Scale,
 )
 from halfbyte.kernels.rotary import rotary_table
 from halfbyte.kernels.weight import QuantizedWeight, Weight
@@ -30,15 +36,23 @@ from halfbyte.kernels.weight import QuantizedWeight, Weight
 TABLE_TYPES = (torch.float16, torch.bfloat16, torch.float32)  # as in csrc/program.h
 
 
+class Product(NamedTuple):
+    fields: tuple[object, ...]  # as parse_product in csrc/python/ops.h takes them
+    nbytes: int
+
+
 class CpuProgram:
     def __init__(self, native: ModuleType, team: object, ops: Iterable[Op], limits: Limits) -> None:
         self._native = native
         self._limits = limits
-        self._handle = native.new_program(team, limits.max_rows, limits.max_positions, limits.pages)
+        self._handle = native.new_program(
+            team, limits.max_rows, limits.max_positions, limits.pages, limits.pages_of(window=1), limits.slots
+        )
         self._buffers: dict[Buffer, Tensor] = {}
         self._rotary_tables: dict[Rotary, Tensor] = {}
         self._callbacks: list[Callback] = []  # each ends a stretch of native ops
         self._tied: dict[Weight, PackedMatrix] = {}  # by identity, while recording
+        self._lenders: dict[str, int] = {}  # the native op that has each name's pages
         self.weight_bytes = 0
         for op in ops:
             self._record(op)
@@ -50,7 +64,16 @@ class CpuProgram:
         return self._buffers[buffer]
 
     def run(self, batch: Batch) -> None:
-        arrays = batch.tokens, batch.positions, batch.starts, batch.page_table, batch.output_rows
+        arrays = (
+            batch.tokens,
+            batch.positions,
+            batch.starts,
+            batch.page_table,
+            batch.output_rows,
+            batch.window_table,
+            batch.slots,
+            batch.saves,
+        )
         for stretch, op in enumerate(self._callbacks):
             if not (rows := self._native.run(self._handle, *arrays, stretch)):
                 return
@@ -62,10 +85,21 @@ class CpuProgram:
             case Lookup():
                 self._record_lookup(op)
             case Linear():
-                for run in runs_of(op):
-                    self._record_product(op, run)
+                self._record_linear(op)
             case Normalize():
-                self._native.add_normalize(self._handle, self._pair(op.x), self._pair(op.out), _norm(op.norm))
+                x, out, width = self._pair(op.x), self._pair(op.out), len(op.norm.weight)
+                self._native.add_normalize(self._handle, x, out, _norm(op.norm), width, op.accumulate)
+            case Scale():
+                self._native.add_scale(self._handle, self._pair(op.out), op.factor, op.cap or 0.0)
+            case Multiply():
+                out, by = self._pair(op.out), self._pair(op.by)
+                self._native.add_multiply(self._handle, out, by, op.first_column, op.sigmoid)
+            case Experts():
+                self._record_experts(op)
+            case Convolve():
+                self._record_convolution(op)
+            case DeltaRule():
+                self._record_delta_rule(op)
             case Attention():
                 self._record_attention(op)
             case KeepOutputRows():
@@ -87,30 +121,50 @@ class CpuProgram:
             kind = TABLE_TYPES.index(table.dtype)
             self._native.add_lookup(self._handle, out, as_bytes(table.clone()), entries, kind, op.by_position)
 
-    def _record_product(self, op: Linear, run: Run) -> None:
+    def _pack(self, run: Run) -> Product:
         biases, weights = run.biases(), [part.weight for part in run.parts]
         tied = self._tied.get(weights[0]) if len(weights) == 1 else None
         matrix, size = tied or pack_matrix(self._native, self._handle, weights, run.gated)
-        self.weight_bytes += size
-        self._native.add_linear(
+        bias = as_bytes(join_outputs(biases, 0, run.gated)) if biases else None
+        activation = ACTIVATIONS.index(run.activation)
+        return Product((matrix, run.outputs, bias, activation, run.gated, int(run.combine)), size)
+
+    def _record_linear(self, op: Linear) -> None:
+        x, out = self._pair(op.x), self._pair(op.out)
+        for run in runs_of(op):
+            product = self._pack(run)
+            self.weight_bytes += product.nbytes
+            self._native.add_linear(self._handle, x, out, run.first_column, _norm(op.norm), product.fields)
+
+    def _record_experts(self, op: Experts) -> None:
+        experts, size, routing = [], 0, op.routing
+        for expert in op.experts:
+            runs = *gated_runs(expert.gate, expert.up, op.activation), Run([expert.down], None, Combine.STORE)
+            gate, *up, down = products = [self._pack(run) for run in runs]
+            experts.append((gate.fields, up[0].fields if up else None, down.fields))
+            size += sum(product.nbytes for product in products)
+        self.weight_bytes += size * routing.chosen // len(experts)
+        counts = routing.chosen, routing.groups, routing.chosen_groups
+        weighing = routing.scoring == "sigmoid", routing.normalize, routing.scale
+        self._native.add_experts(
             self._handle,
-            self._pair(op.x),
-            self._pair(op.out),
-            run.first_column,
-            run.outputs,
-            matrix,
+            *map(self._pair, (op.x, op.logits, op.out)),
             _norm(op.norm),
-            as_bytes(join_outputs(biases, 0, run.gated)) if biases else None,
-            ACTIVATIONS.index(run.activation),
-            run.gated,
-            int(run.combine),
+            (*counts, *weighing, _floats(routing.bias), _floats(routing.expert_scales)),
+            experts,
+            op.limit is not None,
+            op.limit or 0.0,
+            op.accumulate,
         )
 
     def _record_attention(self, op: Attention) -> None:
         rotary = op.rotary or Rotary(())
         if rotary not in self._rotary_tables:
             self._rotary_tables[rotary] = rotary_table(rotary, torch.arange(self._limits.max_positions))
-        self._native.add_attention(
+        if op.borrows and op.borrows not in self._lenders:
+            raise ValueError(f"no earlier attention of this program lends the pages {op.borrows!r}")
+        growth = op.query_growth or QueryGrowth(0.0, 1)
+        number = self._native.add_attention(
             self._handle,
             self._pair(op.qkv),
             self._pair(op.out),
@@ -124,16 +178,51 @@ class CpuProgram:
             rotary.interleaved,
             _norm(op.query_norm),
             _norm(op.key_norm),
+            _norm(op.value_norm),
             op.softcap or 0.0,
-            None if op.sinks is None else as_bytes(op.sinks.float()),
+            _floats(op.sinks),
+            growth.rate,
+            growth.period,
+            op.window is not None,
+            self._lenders[op.borrows] if op.borrows else -1,
+        )
+        if op.lends:
+            self._lenders[op.lends] = number
+
+    def _record_convolution(self, op: Convolve) -> None:
+        self._native.add_convolve(
+            self._handle,
+            self._pair(op.x),
+            self._pair(op.out),
+            op.weight.shape[1],
+            _floats(op.weight.T),
+            _floats(op.bias),
+            ACTIVATIONS.index(op.activation),
+        )
+
+    def _record_delta_rule(self, op: DeltaRule) -> None:
+        self._native.add_delta_rule(
+            self._handle,
+            *map(self._pair, (op.qkv, op.gates, op.out)),
+            op.key_heads,
+            op.value_heads,
+            op.key_dim,
+            op.value_dim,
+            _floats(op.decay),
+            _floats(op.decay_bias),
+            _norm(op.norm),
+            op.cycled,
         )
 
     def _pair(self, buffer: Buffer) -> tuple[NDArray[Any], int]:
         return self.buffer(buffer).numpy(), buffer.width
 
 
+def _floats(values: Tensor | None) -> NDArray[Any] | None:
+    return None if values is None else as_bytes(values.float())
+
+
 def _norm(norm: Norm | None) -> tuple[NDArray[Any], NDArray[Any] | None, bool, float] | None:
     if norm is None:
         return None
-    bias = None if norm.bias is None else as_bytes(norm.bias.float())
-    return as_bytes(norm.weight.float()), bias, norm.kind == "layer", norm.eps
+    return as_bytes(norm.weight.float()), _floats(norm.bias), norm.kind == "layer", norm.eps

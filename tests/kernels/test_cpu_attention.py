@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from halfbyte.kernels.backend import Limits
-from halfbyte.kernels.batch import Batch, Span, pages_for
-from halfbyte.kernels.ops import Attention, Buffer, Rotary
+from halfbyte.kernels.batch import PAGE_TOKENS, Batch, Span, pages_for
+from halfbyte.kernels.ops import Attention, Buffer, QueryGrowth, Rotary
 from halfbyte.kernels.reference import ReferenceBackend
 from tests.kernels.cases import random_norm, relative_error
 
@@ -48,6 +48,8 @@ def attend(program, op, sequences, chunk):
         {"window": 1},
         {"rotary": rotary(16), "query_norm": random_norm("rms", 32), "key_norm": random_norm("rms", 32)},
         {"softcap": 1.5, "window": 290},
+        {"heads": 2, "kv_heads": 1, "head_dim": 512, "rotary": rotary(64)},
+        {"value_norm": random_norm("rms", 32), "query_growth": QueryGrowth(0.3, 50)},
         {"sinks": torch.tensor([-torch.inf, -2, 0, 3, 6, 200]), "softcap": 50.0},
     ],
 )
@@ -100,3 +102,50 @@ def test_keys_and_values_beyond_float16_saturate(backend):
 def test_a_batch_outside_the_limits_is_refused(backend, span, message):
     with pytest.raises(ValueError, match=message):
         backend.compile([attention_op()], LIMITS).run(Batch.of([span]))
+
+
+@pytest.mark.parametrize("window", [None, 40])
+def test_borrowed_pages_match_the_reference(backend, window):
+    lender, between = attention_op(window=window, lends="first"), attention_op(window=window, head_dim=8)
+    between = replace(between, qkv=Buffer("between", between.qkv.width))
+    borrower = attention_op(window=window, borrows="first", rotary=rotary(16))
+    borrower = replace(borrower, qkv=lender.out, out=Buffer("last", lender.out.width))
+    sequences, results = [torch.randn(length, lender.qkv.width) for length in (5, 90)], []
+    for one in (backend, ReferenceBackend()):
+        program = one.compile([lender, between, borrower], LIMITS)
+        program.buffer(between.qkv).fill_(1)
+        results.append(torch.cat(attend(program, replace(lender, out=borrower.out), sequences, 37)))
+    assert relative_error(*results) < 2e-3
+    with pytest.raises(ValueError, match="lends"):
+        backend.compile([borrower], LIMITS)
+    with pytest.raises(ValueError, match="another window"):
+        backend.compile([lender, replace(borrower, window=7)], LIMITS)
+
+
+@pytest.mark.parametrize(
+    ("window", "chunk", "behind"), [(40, 1, 4), (33, 29, -7), (64, 32, 10**6), (1, 50, 4)]
+)
+def test_a_window_needs_only_the_pages_that_it_sees(backend, window, chunk, behind):
+    """Four pages take turns, beside a layer with no window. Page 4 is full of NaNs."""
+    op = attention_op(window=window, rotary=rotary(16))
+    full, qkv = replace(op, window=None, qkv=Buffer("other", op.qkv.width)), torch.randn(300, op.qkv.width)
+    [expected] = attend(backend.compile([op], LIMITS), op, [qkv], 300)
+    program = backend.compile([full, op], replace(LIMITS, window_pages=5))
+    program.buffer(op.qkv).fill_(torch.nan)
+    program.buffer(full.qkv).fill_(torch.nan)
+    program.run(Batch.of([Span([0] * 160, 0, range(5))]))
+    for start in range(0, 300, chunk):
+        rows, first_seen = qkv[start : start + chunk], (start + 1 - window) // PAGE_TOKENS
+        pages = [index % 4 if index >= first_seen else behind for index in range(10)]
+        program.buffer(op.qkv)[: len(rows)] = rows
+        program.run(Batch.of([Span([0] * len(rows), start, range(30, 40), window_pages=pages)]))
+        assert torch.equal(program.buffer(op.out)[: len(rows)], expected[start : start + chunk])
+
+
+@pytest.mark.parametrize("pages", [[0, 5], [5, 0], [0, -1]])
+def test_a_page_past_those_for_windows_is_refused(backend, pages):
+    program = backend.compile(
+        [attention_op(window=8), attention_op(window=2)], replace(LIMITS, window_pages=5)
+    )
+    with pytest.raises(ValueError, match="no such KV page of a window"):
+        program.run(Batch.of([Span([0], 38, [6, 7], window_pages=pages)]))

@@ -1,6 +1,7 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 
@@ -9,7 +10,8 @@ from halfbyte.kernels.batch import Batch, Span
 from halfbyte.kernels.choice import choose_backend
 from halfbyte.kernels.errors import BackendError
 from halfbyte.kernels.host import available_memory, default_threads
-from halfbyte.kernels.ops import Buffer, KeepOutputRows, Lookup
+from halfbyte.kernels.ops import Attention, Buffer, Convolve, KeepOutputRows, Lookup, Multiply, Scale
+from halfbyte.kernels.reference import ReferenceBackend
 from tests.kernels.cases import linear_op, random_weight, run_rows
 
 
@@ -24,6 +26,34 @@ def test_lookups_add_up_and_output_rows_are_kept(backend, dtype):
     for span, message in [(Span([7], 0, []), "vocabulary"), (Span([0], 6, []), "position")]:
         with pytest.raises(ValueError, match=message):
             program.run(Batch.of([span]))
+
+
+@pytest.mark.parametrize("width", [5, 8300])
+def test_scales_and_factors_match_the_reference(backend, width):
+    out, wide, single = Buffer("out", width), Buffer("wide", width + 9), Buffer("single", 1)
+    values = {buffer: 10 * torch.randn(3, buffer.width) for buffer in (out, wide, single)}
+    for op in (
+        Scale(out, -0.3),
+        Scale(out, 5.0, cap=30.0),
+        *(Multiply(out, wide, 7, sigmoid) for sigmoid in (False, True)),
+        *(Multiply(out, single, 0, sigmoid) for sigmoid in (False, True)),
+    ):
+        programs = [one.compile([op], Limits(3, 0, 0)) for one in (backend, ReferenceBackend())]
+        for program in programs:
+            for buffer, rows in values.items():
+                program.buffer(buffer).copy_(rows)
+            program.run(Batch.of_rows(3))
+        torch.testing.assert_close(*(program.buffer(out) for program in programs), rtol=1e-5, atol=1e-5)
+
+
+def test_pages_and_slots_take_no_memory_until_they_are_used():
+    qkv, out = Buffer("qkv", 768), Buffer("out", 256)
+    ops = [Attention(qkv, out, 2, 2, 128, 1.0, window=window) for window in (None, 8)]
+    limits = Limits(1, 32, pages=2**15, window_pages=2**15, slots=2**19)  # a GiB or more of each
+    program = choose_backend("cpu", 1).compile([*ops, Convolve(qkv, out, torch.ones(256, 3))], limits)
+    before = psutil.Process().memory_info().rss
+    program.run(Batch.of([Span([0], 0, [2**15 - 1], window_pages=[2**14], slot=2**19 - 1)]))
+    assert psutil.Process().memory_info().rss - before < 2**26
 
 
 def test_programs_share_an_oversubscribed_team(make_backend):

@@ -125,6 +125,19 @@ def test_norms_alone_and_before_a_linear(backend, kind, width):
     assert error(backend, linear_op(random_weight(32, width), norm=norm), x) < ROUNDING
 
 
+@pytest.mark.parametrize("accumulate", [False, True])
+@pytest.mark.parametrize("out", ["x", "out"])
+def test_a_narrow_norm_takes_each_run_apart(backend, out, accumulate):
+    op = Normalize(Buffer("x", 63), Buffer(out, 63), random_norm("layer", 21), accumulate)
+    assert error(backend, op, torch.randn(3, 63) * torch.arange(63)) < 1e-5
+
+
+@pytest.mark.parametrize("second_bits", [4, 8])
+def test_a_gate_may_have_no_activation(backend, second_bits):
+    op = linear_op(random_weight(41, 96), random_weight(41, 96, second_bits), gated=True)
+    assert error(backend, op, exact_inputs(5, 96)) < 1e-5
+
+
 def test_a_zero_row_gives_zeros_and_a_nan_stays_in_its_row(backend):
     x = torch.zeros(2, 64)
     x[1, 5] = torch.nan

@@ -1,23 +1,11 @@
 // The Python module. It checks every size that it is given, so that no kernel has to.
-#include "python_matrices.h"
+#include "python/matrices.h"
+#include "python/ops.h"
 // Python.h comes before any standard header.
 #include "bit_moves.h"
 
 namespace halfbyte {
 namespace {
-
-// From None or (weight, bias, centered, eps).
-Norm parse_norm(PyObject* fields, size_t width) {
-    if (fields == Py_None) return {};
-    PyObject *weight, *bias;
-    int centered;
-    float eps;
-    parse(fields, "OOpf", &weight, &bias, &centered, &eps);
-    Norm norm{copy_of<float>(weight), copy_of<float>(bias), bool(centered), eps};
-    require(norm.weight.size() == width && (norm.bias.empty() || norm.bias.size() == width),
-            "wrong size of a norm");
-    return norm;
-}
 
 PyObject* instruction_sets(PyObject*) {
     std::string names;
@@ -39,136 +27,31 @@ PyObject* new_team(PyObject* arguments) {
 PyObject* new_program(PyObject* arguments) {
     PyObject* team;
     Limits limits;
-    parse(arguments, "Oiii", &team, &limits.max_rows, &limits.max_positions, &limits.pages);
-    require(limits.max_rows > 0 && limits.max_positions >= 0 && limits.pages >= 0, "a limit is negative");
+    parse(arguments, "Oiiiii", &team, &limits.max_rows, &limits.max_positions, &limits.pages,
+          &limits.window_pages, &limits.slots);
+    require(limits.max_rows > 0 &&
+                std::min({limits.max_positions, limits.pages, limits.window_pages, limits.slots}) >= 0,
+            "a limit is negative");
     return wrap(std::make_unique<ProgramHandle>(unwrap<TeamHandle>(team).team, limits));
 }
 
-PyObject* add_linear(PyObject* arguments) {
-    PyObject *handle, *x, *out, *norm, *bias;
-    int first_column, columns, index, activation, gated, combine;
-    parse(arguments, "OOOiiiOOipi", &handle, &x, &out, &first_column, &columns, &index, &norm, &bias,
-          &activation, &gated, &combine);
-    auto& owner = unwrap<ProgramHandle>(handle);
-    const Matrix& matrix = owner.program.matrices.at(index);
-    Linear op{owner.buffer(x),
-              owner.buffer(out),
-              first_column,
-              columns,
-              &matrix,
-              parse_norm(norm, matrix.inputs),
-              copy_of<float>(bias),
-              Activation(activation),
-              bool(gated),
-              Combine(combine)};
-    require(op.x.width == matrix.inputs, "a linear's input has the wrong width");
-    require(first_column >= 0 && first_column + columns <= op.out.width &&
-                int(ceil_div(columns, gated ? kPanel / 2 : kPanel)) == matrix.panels,
-            "a linear's output has the wrong width");
-    require(op.bias.empty() || op.bias.size() == size_t(matrix.panels) * kPanel, "wrong size of a bias");
-    owner.program.ops.emplace_back(std::move(op));
-    Py_RETURN_NONE;
-}
-
-PyObject* add_lookup(PyObject* arguments) {
-    PyObject *handle, *out, *table;
-    int entries, type, by_position;
-    parse(arguments, "OOOiip", &handle, &out, &table, &entries, &type, &by_position);
-    auto& owner = unwrap<ProgramHandle>(handle);
-    const Buffer buffer = owner.buffer(out);
-    const size_t bytes = size_t(entries) * buffer.width * (TableType(type) == TableType::float32 ? 4 : 2);
-    owner.program.ops.emplace_back(Lookup{buffer, nullptr,
-                                          owner.keep(table).exactly<uint8_t>(bytes, "a table"),
-                                          TableType(type), entries, bool(by_position)});
-    Py_RETURN_NONE;
-}
-
-PyObject* add_matrix_lookup(PyObject* arguments) {
-    PyObject *handle, *out;
-    int index, entries, by_position;
-    parse(arguments, "OOiip", &handle, &out, &index, &entries, &by_position);
-    auto& owner = unwrap<ProgramHandle>(handle);
-    const Buffer buffer = owner.buffer(out);
-    const Matrix& matrix = owner.program.matrices.at(index);
-    require(matrix.is_float() || matrix.coding == Coding::table, "a lookup cannot read zero-points");
-    require(buffer.width == matrix.inputs && entries <= matrix.panels * kPanel, "wrong size of a table");
-    owner.program.ops.emplace_back(Lookup{buffer, &matrix, nullptr, {}, entries, bool(by_position)});
-    Py_RETURN_NONE;
-}
-
-PyObject* add_normalize(PyObject* arguments) {
-    PyObject *handle, *x, *out, *norm;
-    parse(arguments, "OOOO", &handle, &x, &out, &norm);
-    auto& owner = unwrap<ProgramHandle>(handle);
-    const Buffer from = owner.buffer(x), to = owner.buffer(out);
-    require(from.width == to.width && norm != Py_None, "a norm's buffers differ in width");
-    owner.program.ops.emplace_back(Normalize{from, to, parse_norm(norm, from.width)});
-    Py_RETURN_NONE;
-}
-
-PyObject* add_attention(PyObject* arguments) {
-    PyObject *handle, *qkv, *out, *rotary, *query_norm, *key_norm, *sinks;
-    int heads, kv_heads, dim, window, pairs, interleaved;
-    float scale, softcap;
-    parse(arguments, "OOOiiifiOipOOfO", &handle, &qkv, &out, &heads, &kv_heads, &dim, &scale, &window,
-          &rotary, &pairs, &interleaved, &query_norm, &key_norm, &softcap, &sinks);
-    require(kv_heads > 0 && heads >= kv_heads && heads % kv_heads == 0, "KV heads do not divide the heads");
-    require(0 < dim && dim <= kMaxHeadDim, "the CPU kernels take heads of at most 512 dimensions");
-    require(0 <= pairs && 2 * pairs <= dim && window > 0, "a rotation or a window is out of range");
-    auto& owner = unwrap<ProgramHandle>(handle);
-    const size_t table_floats = size_t(owner.program.limits.max_positions) * 2 * pairs;
-    Attention op{owner.buffer(qkv),
-                 owner.buffer(out),
-                 heads,
-                 kv_heads,
-                 dim,
-                 scale,
-                 window,
-                 pairs ? owner.keep(rotary).exactly<float>(table_floats, "a rotary table") : nullptr,
-                 pairs,
-                 bool(interleaved),
-                 parse_norm(query_norm, dim),
-                 parse_norm(key_norm, dim),
-                 softcap,
-                 copy_of<float>(sinks)};
-    require(op.sinks.empty() || op.sinks.size() == size_t(heads), "there is not one sink for each head");
-    require(op.qkv.width == (heads + 2 * kv_heads) * dim && op.out.width == heads * dim,
-            "attention's buffers have the wrong width");
-    owner.program.ops.emplace_back(std::move(op));
-    Py_RETURN_NONE;
-}
-
-PyObject* add_keep_output_rows(PyObject* arguments) {
-    PyObject *handle, *buffers;
-    parse(arguments, "OO!", &handle, &PyList_Type, &buffers);
-    auto& owner = unwrap<ProgramHandle>(handle);
-    KeepOutputRows op;
-    for (Py_ssize_t index = 0; index < PyList_Size(buffers); ++index)
-        op.buffers.push_back(owner.buffer(PyList_GetItem(buffers, index)));
-    owner.program.ops.emplace_back(std::move(op));
-    Py_RETURN_NONE;
-}
-
-PyObject* add_pause(PyObject* arguments) {
-    PyObject* handle;
-    parse(arguments, "O", &handle);
-    unwrap<ProgramHandle>(handle).program.ops.emplace_back(Pause{});
-    Py_RETURN_NONE;
-}
-
 PyObject* run(PyObject* arguments) {
-    PyObject *handle, *arrays[5];
+    PyObject *handle, *arrays[8];
     int stretch, rows;
-    parse(arguments, "OOOOOOi", &handle, &arrays[0], &arrays[1], &arrays[2], &arrays[3], &arrays[4],
-          &stretch);
+    parse(arguments, "OOOOOOOOOi", &handle, &arrays[0], &arrays[1], &arrays[2], &arrays[3], &arrays[4],
+          &arrays[5], &arrays[6], &arrays[7], &stretch);
     const auto tokens = copy_of<int32_t>(arrays[0]), positions = copy_of<int32_t>(arrays[1]),
                starts = copy_of<int32_t>(arrays[2]), page_table = copy_of<int32_t>(arrays[3]),
-               output_rows = copy_of<int32_t>(arrays[4]);
-    require(starts.size() > 1 && positions.size() == tokens.size(), "the batch's arrays do not match");
-    const int sequences = int(starts.size() - 1);
+               output_rows = copy_of<int32_t>(arrays[4]), window_table = copy_of<int32_t>(arrays[5]),
+               slots = copy_of<int32_t>(arrays[6]), saves = copy_of<int32_t>(arrays[7]);
+    require(starts.size() > 1 && positions.size() == tokens.size() && saves.size() == tokens.size() &&
+                slots.size() == starts.size() - 1 && window_table.size() == page_table.size(),
+            "the batch's arrays do not match");
+    const int sequences = int(slots.size());
     const Batch batch{int(tokens.size()),      sequences,         int(page_table.size() / sequences),
                       int(output_rows.size()), tokens.data(),     positions.data(),
-                      starts.data(),           page_table.data(), output_rows.data()};
+                      starts.data(),           page_table.data(), output_rows.data(),
+                      window_table.data(),     slots.data(),      saves.data()};
     Program& program = unwrap<ProgramHandle>(handle).program;
     {
         const WithoutGil released;
@@ -227,7 +110,12 @@ PyMethodDef functions[] = {
     FUNCTION(add_lookup),
     FUNCTION(add_matrix_lookup),
     FUNCTION(add_normalize),
+    FUNCTION(add_scale),
+    FUNCTION(add_multiply),
+    FUNCTION(add_experts),
     FUNCTION(add_attention),
+    FUNCTION(add_convolve),
+    FUNCTION(add_delta_rule),
     FUNCTION(run),
     FUNCTION(add_keep_output_rows),
     FUNCTION(add_pause),

@@ -1,5 +1,7 @@
 #include "program.h"
 
+#include <map>
+
 namespace halfbyte {
 namespace {
 
@@ -31,20 +33,51 @@ void look_up(const Kernels& kernels, const Lookup& op, const Batch& batch, int r
         for (int i = 0; i < width; ++i) out[i] += values[i];
 }
 
-void keep_rows(const Buffer& buffer, const Batch& batch) {
-    for (int row = 0; row < batch.outputs; ++row)
-        std::memmove(buffer.row(row), buffer.row(batch.output_rows[row]), buffer.width * sizeof(float));
+void run_op(Team& team, const Lookup& op, const Batch& batch) {
+    team.reserve_scratch(op.out.width * sizeof(float));
+    team.pool.for_each(
+        batch.rows, [&](int row, int thread) { look_up(team.kernels, op, batch, row, team.floats(thread)); });
 }
 
-void check_pages(const Batch& batch, const Limits& limits) {
+void run_op(Team&, const KeepOutputRows& op, const Batch& batch) {
+    for (const Buffer& buffer : op.buffers)
+        for (int row = 0; row < batch.outputs; ++row)
+            std::memmove(buffer.row(row), buffer.row(batch.output_rows[row]), buffer.width * sizeof(float));
+}
+
+void run_op(Team&, const Pause&, const Batch&) {}
+
+// Entries of the table that are behind the window are never read, so they may be anything.
+void check_pages(const Batch& batch, bool windowed, int window, int pages) {
     for (int sequence = 0; sequence < batch.sequences; ++sequence) {
         const int first = batch.starts[sequence], end = batch.starts[sequence + 1];
         for (int row = first + 1; row < end; ++row)
             require(batch.positions[row] == batch.positions[row - 1] + 1, "positions are not consecutive");
         const int needed = batch.positions[end - 1] / kPageTokens + 1;
         require(needed <= batch.page_columns, "a sequence has too few KV pages");
-        for (int index = 0; index < needed; ++index)
-            require(unsigned(batch.pages(sequence)[index]) < unsigned(limits.pages), "no such KV page");
+        const int first_seen = std::max(0, batch.positions[first] + 1 - window);
+        for (int index = first_seen / kPageTokens; index < needed; ++index)
+            require(unsigned(batch.pages(sequence, windowed)[index]) < unsigned(pages),
+                    windowed ? "no such KV page of a window" : "no such KV page");
+    }
+}
+
+// Sequences run side by side, so no slot may be written by one and used by another.
+void check_slots(const Batch& batch, int slots) {
+    std::map<int, int> writers;
+    for (int sequence = 0; sequence < batch.sequences; ++sequence) {
+        require(unsigned(batch.slots[sequence]) < unsigned(slots), "no such slot of recurrent state");
+        for (int row = batch.starts[sequence]; row < batch.starts[sequence + 1]; ++row) {
+            if (batch.saves[row] == -1) continue;
+            require(unsigned(batch.saves[row]) < unsigned(slots), "no such slot of recurrent state");
+            require(writers.emplace(batch.saves[row], sequence).second,
+                    "a slot of recurrent state is written twice");
+        }
+    }
+    for (int sequence = 0; sequence < batch.sequences; ++sequence) {
+        const auto writer = writers.find(batch.span(sequence).slot);
+        require(writer == writers.end() || writer->second == sequence,
+                "a sequence reads a slot of recurrent state that another writes");
     }
 }
 
@@ -68,64 +101,68 @@ void Program::check(const Batch& batch) const {
                         lookup->by_position ? "a position is past the model's last"
                                             : "a token is not in the vocabulary");
 
-    if (cache_.size() == 0) return;
-    for (int row = 0; row < batch.rows; ++row)
-        require(unsigned(batch.positions[row]) < unsigned(limits.max_positions),
-                "a position is past the context");
-    check_pages(batch, limits);
+    if (slots_.size()) check_slots(batch, limits.slots);
+    for (const bool windowed : {false, true}) {
+        if (!widest_window_[windowed]) continue;
+        for (int row = 0; row < batch.rows; ++row)
+            require(unsigned(batch.positions[row]) < unsigned(limits.max_positions),
+                    "a position is past the context");
+        check_pages(batch, windowed, widest_window_[windowed], windowed ? limits.window_pages : limits.pages);
+    }
 }
 
-// A page holds every layer's keys and values, so the pages in use are the only memory touched.
-void Program::allocate_cache() {
+// A page holds the keys and values of every layer of its kind, so the pages in use are the only memory
+// touched.
+void Program::allocate_pages(bool windowed) {
+    std::vector<Attention*> layers;
     size_t page_halves = 0;
-    for (const Op& op : ops)
-        if (const auto* attention = std::get_if<Attention>(&op))
-            page_halves += attention->kv_heads * attention->head_halves();
-    if (page_halves == 0) return;
-    page_halves += 65 * kCacheLine / sizeof(half);  // or a head's pages would all map to the same cache sets
-    cache_ = Mapping(page_halves * sizeof(half) * limits.pages);
-    half* next = reinterpret_cast<half*>(cache_.data());
     for (Op& op : ops)
-        if (auto* attention = std::get_if<Attention>(&op)) {
-            attention->cache = next;
-            attention->page_stride = page_halves;
-            next += attention->kv_heads * attention->head_halves();
+        if (auto* layer = std::get_if<Attention>(&op); layer && layer->windowed == windowed) {
+            layers.push_back(layer);
+            if (layer->lender < 0) page_halves += layer->kv_heads * layer->head_halves();
         }
+    if (layers.empty()) return;
+    page_halves += 65 * kCacheLine / sizeof(half);  // or a head's pages would all map to the same cache sets
+    pages_[windowed] = Mapping(page_halves * sizeof(half) * (windowed ? limits.window_pages : limits.pages));
+    half* next = reinterpret_cast<half*>(pages_[windowed].data());
+    for (Attention* layer : layers) {
+        widest_window_[windowed] = std::max(widest_window_[windowed], layer->window);
+        layer->page_stride = page_halves;
+        layer->cache = layer->lender < 0 ? std::exchange(next, next + layer->kv_heads * layer->head_halves())
+                                         : std::get<Attention>(ops[layer->lender]).cache;
+    }
+}
+
+// Likewise a slot holds every layer's state.
+void Program::allocate_slots() {
+    std::vector<std::pair<States*, size_t>> offsets;
+    size_t slot_floats = 0;
+    const auto place = [&](auto* layer) {
+        if (!layer) return;
+        offsets.emplace_back(&layer->states, slot_floats);
+        slot_floats += round_up(layer->state_floats(), kCacheLine / sizeof(float));
+    };
+    for (Op& op : ops) place(std::get_if<Convolve>(&op)), place(std::get_if<DeltaRule>(&op));
+    if (offsets.empty()) return;
+    slots_ = Mapping(slot_floats * sizeof(float) * limits.slots);
+    for (const auto& [states, offset] : offsets)
+        *states = {reinterpret_cast<float*>(slots_.data()) + offset, slot_floats};
 }
 
 int Program::run(const Batch& batch, int stretch) {
     std::lock_guard lock(team->turn);
-    if (!started_) allocate_cache();
+    if (!started_) allocate_pages(false), allocate_pages(true), allocate_slots();
     started_ = true;
     check(batch);
 
-    int rows = batch.rows, pauses = 0;
+    Batch left = batch;
+    int pauses = 0;
     for (const Op& op : ops) {
-        if (rows == 0) break;
-        if (std::holds_alternative<Pause>(op)) {
-            if (pauses++ == stretch) break;
-        } else if (pauses < stretch) {
-            if (std::holds_alternative<KeepOutputRows>(op)) rows = batch.outputs;
-        } else if (const auto* linear = std::get_if<Linear>(&op)) {
-            run_linear(*team, *linear, rows);
-        } else if (const auto* attention = std::get_if<Attention>(&op)) {
-            run_attention(*team, *attention, batch);
-        } else if (const auto* lookup = std::get_if<Lookup>(&op)) {
-            team->reserve_scratch(lookup->out.width * sizeof(float));
-            team->pool.for_each(rows, [&](int row, int thread) {
-                auto* scratch = reinterpret_cast<float*>(team->scratch[thread].data());
-                look_up(team->kernels, *lookup, batch, row, scratch);
-            });
-        } else if (const auto* norm = std::get_if<Normalize>(&op)) {
-            team->pool.for_each(rows, [&](int row, int) {
-                team->kernels.normalize(norm->norm, norm->x.row(row), norm->x.width, norm->out.row(row));
-            });
-        } else {
-            for (const Buffer& buffer : std::get<KeepOutputRows>(op).buffers) keep_rows(buffer, batch);
-            rows = batch.outputs;
-        }
+        if (left.rows == 0 || (std::holds_alternative<Pause>(op) && pauses++ == stretch)) break;
+        if (pauses == stretch) std::visit([&](const auto& one) { run_op(*team, one, left); }, op);
+        if (std::holds_alternative<KeepOutputRows>(op)) left.rows = batch.outputs;
     }
-    return rows;
+    return left.rows;
 }
 
 }  // namespace halfbyte

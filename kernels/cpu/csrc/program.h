@@ -1,8 +1,10 @@
 // A recorded list of ops, replayed for each batch.
 #pragma once
 
+#include <array>
 #include <deque>
 #include <memory>
+#include <optional>
 #include <stdexcept>
 #include <variant>
 
@@ -23,24 +25,32 @@ struct Team {
     void reserve_scratch(size_t bytes) {
         for (Mapping& own : scratch) own.at_least(bytes);
     }
+    float* floats(int thread) const { return reinterpret_cast<float*>(scratch[thread].data()); }
 
     const Kernels& kernels;
     Pool pool;
     std::vector<Mapping> scratch;  // one for each thread
     Mapping shared_scratch;
+    Mapping experts_scratch;  // outlasts the products that use the other
     std::mutex turn;
 };
 
 struct Limits {
-    int max_rows, max_positions, pages;
+    int max_rows, max_positions, pages, window_pages, slots;
 };
 
 // The arrays of Batch in batch.py.
 struct Batch {
     int rows, sequences, page_columns, outputs;
-    const int32_t *tokens, *positions, *starts, *page_table, *output_rows;
+    const int32_t *tokens, *positions, *starts, *page_table, *output_rows, *window_table, *slots, *saves;
 
-    const int32_t* pages(int sequence) const { return page_table + size_t(sequence) * page_columns; }
+    const int32_t* pages(int sequence, bool windowed) const {
+        return (windowed ? window_table : page_table) + size_t(sequence) * page_columns;
+    }
+    Span span(int sequence) const {
+        const int first = starts[sequence];
+        return {first, starts[sequence + 1], positions[first] ? slots[sequence] : -1, saves};
+    }
 };
 
 enum class TableType { float16, bfloat16, float32 };
@@ -54,9 +64,44 @@ struct Lookup {
     bool by_position;
 };
 
+struct Linear {
+    Buffer x, out;  // `out` starts at the first column that this op writes
+    Norm norm;
+    Product product;
+};
+
 struct Normalize {
     Buffer x, out;
     Norm norm;
+    bool accumulate;
+};
+
+struct Scale {
+    Buffer out;
+    float factor, cap;
+};
+
+struct Multiply {
+    Buffer out, by;  // `by` starts at the first column that this op reads
+    bool sigmoid;
+};
+
+// An expert's products, in the order that they run. It has no `up` if its gate is a gated product.
+enum Role { kGate, kUp, kDown, kRoles };
+using Expert = std::array<std::optional<Product>, kRoles>;
+
+struct Experts {
+    Buffer x, logits, out;
+    Norm norm;
+    Routing routing;
+    std::vector<Expert> experts;
+    bool accumulate;
+    // For the gates and the ups: one of their matrices, if a row that is prepared for it suits them all.
+    std::array<const Matrix*, kDown> shared_inputs{};
+    bool prepares_for_each = false;  // some do not share
+
+    void find_shared_inputs();
+    int inner() const { return experts[0][kGate]->columns; }
 };
 
 struct KeepOutputRows {
@@ -66,10 +111,18 @@ struct KeepOutputRows {
 // Ends one stretch of ops and starts the next. The caller has its turn between them.
 struct Pause {};
 
-using Op = std::variant<Lookup, Linear, Normalize, Attention, KeepOutputRows, Pause>;
+using Op = std::variant<Lookup, Linear, Normalize, Scale, Multiply, Experts, Attention, Convolve, DeltaRule,
+                        KeepOutputRows, Pause>;
 
-void run_linear(Team& team, const Linear& op, int rows);
-void run_attention(Team& team, const Attention& op, const Batch& batch);
+// `batch.rows` is how many are left. The ops that keep state come before any are dropped.
+void run_op(Team& team, const Linear& op, const Batch& batch);
+void run_op(Team& team, const Normalize& op, const Batch& batch);
+void run_op(Team& team, const Scale& op, const Batch& batch);
+void run_op(Team& team, const Multiply& op, const Batch& batch);
+void run_op(Team& team, const Experts& op, const Batch& batch);
+void run_op(Team& team, const Attention& op, const Batch& batch);
+void run_op(Team& team, const Convolve& op, const Batch& batch);
+void run_op(Team& team, const DeltaRule& op, const Batch& batch);
 
 class Program {
   public:
@@ -87,9 +140,12 @@ class Program {
 
   private:
     void check(const Batch& batch) const;
-    void allocate_cache();
+    void allocate_pages(bool windowed);
+    void allocate_slots();
 
-    Mapping cache_;
+    Mapping pages_[2];  // by `windowed`
+    int widest_window_[2] = {};
+    Mapping slots_;
     bool started_ = false;
 };
 

@@ -1,5 +1,5 @@
-// Cuts linears and attention into tasks. No cut changes the order of any float sum.
-#include "program.h"
+// Cuts ops into tasks. No cut changes the order of any float sum.
+#include "tiles.h"
 
 namespace halfbyte {
 namespace {
@@ -7,43 +7,42 @@ namespace {
 constexpr int kTasksPerThread = 4;  // fewer leave threads idle at the end of a loop
 constexpr int kFewestRows = 16;     // that are worth a pass over the weights of their own
 constexpr int kQueriesPerTile = 48;
+constexpr int kPointwiseColumns = 8192;  // in one task
 
 // A linear's rows in tiles of equal height but for the last, laid out in the team's shared scratch memory.
 class RowTiles {
   public:
-    RowTiles(Team& team, const Matrix& matrix, int rows) : rows_(rows) {
+    RowTiles(Team& team, const Matrix& matrix, int rows) : rows_(rows), layout_(team.kernels, matrix) {
         // A narrow matrix on many threads has too few panels to go round.
         const size_t wanted = ceil_div(kTasksPerThread * team.pool.threads(), matrix.panels);
-        const bool table = matrix.coding == Coding::table;
-        const size_t tiles = std::max(ceil_div(rows, table ? kTableTileRows : kTileRows),
-                                      std::min(wanted, ceil_div(rows, kFewestRows)));
-        height = int(round_up(ceil_div(rows, tiles), table ? 12 : 4));  // the kernels take 4 or 6 at a time
-        const size_t floats = matrix.is_float() ? matrix.inputs : matrix.groups() + 1;
-        float_stride_ = (ceil_div(floats * sizeof(float), kCacheLine) | 1) * kCacheLine / sizeof(float);
-        const size_t float_bytes = rows * float_stride_ * sizeof(float);
-        row_block_bytes_ =
-            matrix.blocks * (table ? team.kernels.table_input_bytes : team.kernels.input_block_bytes);
-        uint8_t* memory = team.shared_scratch.at_least(float_bytes + rows * row_block_bytes_);
-        floats_ = reinterpret_cast<float*>(memory);
-        blocks_ = memory + float_bytes;
+        height =
+            tile_height(rows, matrix.coding == Coding::table, std::min(wanted, ceil_div(rows, kFewestRows)));
+        memory_ = team.shared_scratch.at_least(count() * layout_.bytes(height));
     }
 
     int count() const { return int(ceil_div(rows_, height)); }
     RowTile operator[](int index) const {
         const int first = index * height;
-        return {first, std::min(height, rows_ - first), blocks_ + first * row_block_bytes_,
-                floats_ + first * float_stride_, float_stride_};
+        return layout_.tile(memory_ + index * layout_.bytes(height), first, std::min(height, rows_ - first));
     }
 
     int height;
 
   private:
     int rows_;
-    size_t float_stride_;  // an odd count of cache lines, which spreads the rows over the cache's sets
-    size_t row_block_bytes_;
-    float* floats_;
-    uint8_t* blocks_;
+    TileLayout layout_;
+    uint8_t* memory_;
 };
+
+// Calls body(row, first column, columns) for each piece of each row.
+template <class Body>
+void for_each_piece(Team& team, int rows, int width, const Body& body) {
+    const int pieces = int(ceil_div(width, kPointwiseColumns));
+    team.pool.for_each(rows * pieces, [&](int task, int) {
+        const int first = task % pieces * kPointwiseColumns;
+        body(task / pieces, first, std::min(kPointwiseColumns, width - first));
+    });
+}
 
 std::vector<QueryTile> query_tiles(const Attention& op, const Batch& batch, int tile_tokens) {
     std::vector<QueryTile> tiles;
@@ -52,7 +51,7 @@ std::vector<QueryTile> query_tiles(const Attention& op, const Batch& batch, int 
             const int end = batch.starts[sequence + 1];
             for (int row = batch.starts[sequence]; row < end; row += tile_tokens)
                 tiles.push_back({row, std::min(tile_tokens, end - row), batch.positions[row], head,
-                                 batch.pages(sequence)});
+                                 batch.pages(sequence, op.windowed)});
         }
     return tiles;
 }
@@ -101,31 +100,73 @@ void attend_by_segment(Team& team, const Attention& op, const std::vector<QueryT
 
 }  // namespace
 
-void run_linear(Team& team, const Linear& op, int rows) {
-    const Matrix& matrix = *op.matrix;
+void run_op(Team& team, const Linear& op, const Batch& batch) {
+    const Matrix& matrix = *op.product.matrix;
     const Kernels& kernels = team.kernels;
-    const RowTiles tiles(team, matrix, rows);
-    // A row as it comes, the row in order and its steps; then a panel's offsets.
-    const size_t row_floats = round_up(matrix.inputs + 1, kBlock) + matrix.blocks * (kBlock + 1);
-    team.reserve_scratch(std::max<size_t>(row_floats, matrix.groups() * kPanel) * sizeof(float));
+    const RowTiles tiles(team, matrix, batch.rows);
+    team.reserve_scratch(scratch_bytes(matrix));
 
-    team.pool.for_each(rows, [&](int row, int thread) {
-        kernels.prepare_row(op, tiles[row / tiles.height], row % tiles.height, team.scratch[thread].data());
+    team.pool.for_each(batch.rows, [&](int row, int thread) {
+        kernels.prepare_row(matrix, op.norm, op.x.row(row), tiles[row / tiles.height], row % tiles.height,
+                            team.floats(thread));
     });
     // A thread goes through the panels with one tile, which stays in its cache.
     team.pool.for_each(tiles.count() * matrix.panels, [&](int task, int thread) {
-        kernels.multiply_panel(op, task % matrix.panels, tiles[task / matrix.panels],
-                               team.scratch[thread].data());
+        kernels.multiply_panel(op.product, task % matrix.panels, tiles[task / matrix.panels], op.out,
+                               team.floats(thread));
     });
 }
 
-void run_attention(Team& team, const Attention& op, const Batch& batch) {
+void run_op(Team& team, const Normalize& op, const Batch& batch) {
+    const int run = int(op.norm.weight.size());
+    team.reserve_scratch(run * sizeof(float));
+    team.pool.for_each(batch.rows, [&](int row, int thread) {
+        for (int first = 0; first < op.x.width; first += run) {
+            float *out = op.out.row(row) + first, *normed = op.accumulate ? team.floats(thread) : out;
+            team.kernels.normalize(op.norm, op.x.row(row) + first, run, normed);
+            if (op.accumulate) team.kernels.add_scaled(normed, 1, run, out);
+        }
+    });
+}
+
+void run_op(Team& team, const Scale& op, const Batch& batch) {
+    for_each_piece(team, batch.rows, op.out.width, [&](int row, int first, int count) {
+        team.kernels.scale(op.factor, op.cap, count, op.out.row(row) + first);
+    });
+}
+
+void run_op(Team& team, const Multiply& op, const Batch& batch) {
+    const bool wide = op.by.width > 1;
+    for_each_piece(team, batch.rows, op.out.width, [&](int row, int first, int count) {
+        team.kernels.multiply(op.by.row(row) + (wide ? first : 0), wide, op.sigmoid, count,
+                              op.out.row(row) + first);
+    });
+}
+
+void run_op(Team& team, const Convolve& op, const Batch& batch) {
+    const int pieces = int(ceil_div(op.out.width, kConvolvedColumns));
+    team.reserve_scratch(op.taps * (kConvolvedColumns * sizeof(float) + sizeof(float*)));
+    team.pool.for_each(pieces * batch.sequences, [&](int task, int thread) {
+        team.kernels.convolve(op, batch.span(task % batch.sequences),
+                              task / batch.sequences * kConvolvedColumns, team.floats(thread));
+    });
+}
+
+void run_op(Team& team, const DeltaRule& op, const Batch& batch) {
+    team.reserve_scratch(op.scratch_floats() * sizeof(float));
+    team.pool.for_each(op.value_heads * batch.sequences, [&](int task, int thread) {
+        team.kernels.delta_rule(op, batch.span(task % batch.sequences), task / batch.sequences,
+                                team.floats(thread));
+    });
+}
+
+void run_op(Team& team, const Attention& op, const Batch& batch) {
     const int tile_tokens = std::max(1, kQueriesPerTile / op.group_heads());
     const std::vector<QueryTile> tiles = query_tiles(op, batch, tile_tokens);
     const size_t state_bytes = tile_floats(op, tile_tokens) * sizeof(float);
     team.reserve_scratch(2 * state_bytes);  // the states, then the queries
 
-    team.pool.for_each(int(tiles.size()), [&](int task, int) {
+    team.pool.for_each(op.lender < 0 ? int(tiles.size()) : 0, [&](int task, int) {
         const QueryTile& tile = tiles[task];
         for (int token = 0; token < tile.tokens; ++token) {
             const int position = tile.first_position + token;

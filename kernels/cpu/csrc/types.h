@@ -23,6 +23,8 @@ constexpr int kSegmentTokens = 256;  // attention takes a softmax of each segmen
 constexpr int kPlanes = 4;
 constexpr int kLineBytes = 4 * kPanel;
 constexpr int kMaxHeadDim = 512;
+constexpr int kDeltaRows = 16;          // tokens that pass by one panel of the delta rule's state at a time
+constexpr int kConvolvedColumns = 512;  // in one task
 constexpr int kCacheLine = 64;
 
 constexpr size_t ceil_div(size_t count, size_t step) { return (count + step - 1) / step; }
@@ -64,7 +66,8 @@ struct Matrix {
     size_t bytes = 0;
 
     bool is_float() const { return coding == Coding::halves || coding == Coding::floats; }
-    int groups() const { return int(group_blocks.size()); }  // with zero-points
+    int groups() const { return int(group_blocks.size()); }                // with zero-points
+    int row_floats() const { return is_float() ? inputs : groups() + 1; }  // see RowTile
     uint8_t* panel(int index) const { return data + index * panel_stride; }
     GroupHeader* panel_headers(int index) const { return headers + size_t(index) * groups(); }
 };
@@ -92,20 +95,34 @@ struct Norm {
     float eps = 0;
 };
 
-enum class Activation { none, relu, gelu, gelu_tanh, silu };
+// The last two are the factors of an expert with a limit. A gated `limited_gate` has both.
+enum class Activation { none, relu, gelu, gelu_tanh, silu, limited_gate, limited_up };
 enum class Combine { store, add, multiply };  // what the result does to the output buffer
 
-struct Linear {
-    Buffer x, out;
-    int first_column, columns;  // the part of `out` that this op writes
+// A matrix, and what becomes of its sums.
+struct Product {
     const Matrix* matrix;
-    Norm norm;
+    int columns;
     std::vector<float> bias;  // [panels * 32], or empty
     Activation activation;
     bool gated;  // a panel is 16 gates, then the 16 values that they multiply
     Combine combine;
+    float limit = 0;
 
     int panel_outputs() const { return gated ? kPanel / 2 : kPanel; }
+};
+
+// As in ops.py.
+struct Routing {
+    int experts, chosen, groups, chosen_groups;
+    bool sigmoid, normalize;
+    float scale;
+    std::vector<float> bias, expert_scales;  // each may be empty
+};
+
+struct Choice {
+    int expert;
+    float weight;
 };
 
 struct Attention {
@@ -116,10 +133,14 @@ struct Attention {
     const float* rotary;  // [positions][cosines, sines][pairs]
     int rotary_pairs;
     bool rotary_interleaved;
-    Norm query_norm, key_norm;
+    Norm query_norm, key_norm, value_norm;
     float softcap;             // 0 is none
     std::vector<float> sinks;  // one for each head, or none
-    half* cache = nullptr;     // this op's part of page 0
+    float growth_rate;         // see QueryGrowth in ops.py; 0 is none
+    int growth_period;
+    bool windowed;          // its pages are those of the batch's window table
+    int lender;             // the op of the program whose pages it reads, or -1 if it has its own
+    half* cache = nullptr;  // this op's part of page 0
     size_t page_stride = 0;
 
     int padded_dim() const { return int(round_up(head_dim, kPanel)); }
@@ -140,14 +161,60 @@ struct QueryTile {
     const int32_t* pages;
 };
 
+// One op's part of every slot of recurrent state.
+struct States {
+    float* first = nullptr;
+    size_t stride = 0;
+
+    float* slot(int index) const { return first + index * stride; }
+};
+
+// One sequence's rows, for an op with a recurrent state.
+struct Span {
+    int first_row, end_row;
+    int slot;              // holds the state before the first row; -1 if that is zero
+    const int32_t* saves;  // by row of the batch, the slot that gets the state after it, or -1
+};
+
+struct Convolve {
+    Buffer x, out;
+    int taps;
+    std::vector<float> weight;  // [taps][out.width]
+    std::vector<float> bias;    // may be empty
+    Activation activation;
+    States states{};  // each [taps - 1][out.width], oldest first
+
+    size_t state_floats() const { return size_t(taps - 1) * out.width; }
+};
+
+struct DeltaRule {
+    Buffer qkv, gates, out;
+    int key_heads, value_heads, key_dim, value_dim;
+    std::vector<float> decay, decay_bias;
+    Norm norm;
+    bool cycled;
+    States states{};  // each [value_heads][panels of values][padded_keys][32 values]
+
+    int padded_keys() const { return int(round_up(key_dim, 4)); }
+    int padded_values() const { return int(round_up(value_dim, kPanel)); }
+    size_t head_floats() const { return size_t(padded_keys()) * padded_values(); }
+    size_t state_floats() const { return value_heads * head_floats(); }
+    // A head's state, then the values, queries and keys of kDeltaRows tokens.
+    size_t scratch_floats() const {
+        return head_floats() + kDeltaRows * (padded_values() + 2 * padded_keys());
+    }
+};
+
 // One instruction set's kernels. Each call runs on one thread, with scratch memory of its own.
 struct Kernels {
     const char* name;
     bool staggered;
     size_t input_block_bytes, table_input_bytes;
     void (*normalize)(const Norm&, const float* x, int width, float* out);
-    void (*prepare_row)(const Linear&, const RowTile&, int row, void* scratch);
-    void (*multiply_panel)(const Linear&, int panel, const RowTile&, void* scratch);
+    void (*prepare_row)(const Matrix&, const Norm&, const float* x, const RowTile&, int row, void* scratch);
+    // Copies a tile of one row into a row of another.
+    void (*copy_row)(const Matrix&, const RowTile& from, const RowTile& to, int row);
+    void (*multiply_panel)(const Product&, int panel, const RowTile&, Buffer out, void* scratch);
     void (*read_row)(const Matrix&, int output, float* out);
     void (*append_token)(const Attention&, int row, int position, int page, int kv_head);
     // Leaves the states of the tile's queries, over the given segments, in `states`.
@@ -155,6 +222,14 @@ struct Kernels {
                    void* scratch);
     // Merges `parts` consecutive sets of states and writes the tile's output.
     void (*finish_tile)(const Attention&, const QueryTile&, float* states, int parts);
+    void (*add_scaled)(const float* x, float factor, int count, float* out);
+    void (*scale)(float factor, float cap, int count, float* out);  // a cap of 0 is none
+    // `by` is one value unless it is `wide`.
+    void (*multiply)(const float* by, bool wide, bool sigmoid, int count, float* out);
+    // Writes `chosen` choices, best first.
+    void (*route)(const Routing&, const float* logits, Choice* choices, void* scratch);
+    void (*convolve)(const Convolve&, const Span&, int first_column, void* scratch);
+    void (*delta_rule)(const DeltaRule&, const Span&, int head, void* scratch);
 };
 
 // The kernels that this processor can run, fastest first.

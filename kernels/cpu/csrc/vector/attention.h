@@ -22,19 +22,15 @@ void rotate(const Attention& op, int position, float* head) {
 
 // Writes a whole vector of halves, saturated, of which the first `count` come from x.
 HALFBYTE_INLINE void narrow(const float* x, int count, half* out) {
-    Floats values{};
-    if (count >= kLanes)
-        values = load<Floats>(x);
-    else
-        std::memcpy(&values, x, count * sizeof(float));
-    store_halves(out, minimum(splat(65504), maximum(splat(-65504), values)));
+    store_halves(out, minimum(splat(65504), maximum(splat(-65504), load_some(x, count))));
 }
 
 void append_token(const Attention& op, int row, int position, int page, int kv_head) {
     const int dim = op.head_dim, slot = position % kPageTokens;
     float* key = op.qkv.row(row) + (op.heads + kv_head) * dim;
-    const float* value = key + op.kv_heads * dim;
+    float* value = key + op.kv_heads * dim;
     if (!op.key_norm.weight.empty()) normalize(op.key_norm, key, dim, key);
+    if (!op.value_norm.weight.empty()) normalize(op.value_norm, value, dim, value);
     rotate(op, position, key);
 
     half *keys = op.keys(page, kv_head) + slot, *values = op.values(page, kv_head) + slot * op.padded_dim();
@@ -64,12 +60,6 @@ void merge_state(const Attention& op, const float* part, float* state) {
 struct Range {
     int first, end;
 };
-
-// cap * tanh(score / cap), over whole vectors. tanh u is 1 - 2 / (e^2u + 1).
-void cap_scores(float* scores, Range computed, float cap) {
-    for (int i = computed.first; i < computed.end; i += kLanes)
-        store(scores + i, cap - 2 * cap / (exponential(load<Floats>(scores + i) * (2 / cap)) + 1.f));
-}
 
 // Turns scores into softmax weights over `seen`, and into zeros over the rest of `computed`, which is whole
 // vectors. Writes the largest score and the sum of weights to `summary`.
@@ -145,7 +135,8 @@ void attend_segment(const Attention& op, const QueryTile& tile, int segment, con
     }
     const Range computed{first_page * kPageTokens, end_page * kPageTokens};
     if (op.softcap > 0)
-        for (int q = 0; q < count; ++q) cap_scores(scores[q], computed, op.softcap);
+        for (int q = 0; q < count; ++q)
+            scale(1, op.softcap, computed.end - computed.first, scores[q] + computed.first);
     for (int q = 0; q < count; ++q)
         weigh_scores(scores[q], computed, seen_by(op, tile, first_query + q, base),
                      parts + q * stride + padded);
@@ -165,7 +156,6 @@ void attend_segment(const Attention& op, const QueryTile& tile, int segment, con
 void attend(const Attention& op, const QueryTile& tile, int first_segment, int end_segment, float* states,
             void* scratch) {
     const int heads = op.group_heads(), count = tile.tokens * heads, dim = op.head_dim;
-    const float scale = op.scale;
     auto* queries = static_cast<float*>(scratch);
     for (int q = 0; q < count; ++q) {
         const float* source =
@@ -175,8 +165,12 @@ void attend(const Attention& op, const QueryTile& tile, int first_segment, int e
             std::copy_n(source, dim, query);
         else
             normalize(op.query_norm, source, dim, query);
-        rotate(op, tile.first_position + q / heads, query);
-        for (int i = 0; i < dim; ++i) query[i] *= scale;
+        const int position = tile.first_position + q / heads;
+        rotate(op, position, query);
+        float factor = op.scale;
+        if (op.growth_rate != 0)
+            factor *= 1 + op.growth_rate * std::log1p(float(position / op.growth_period));
+        for (int i = 0; i < dim; ++i) query[i] *= factor;
         std::fill_n(state, op.state_floats(), 0.f);
         state[op.padded_dim()] = kMasked;
     }

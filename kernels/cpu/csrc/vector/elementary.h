@@ -28,15 +28,25 @@ HALFBYTE_INLINE Floats normal_cdf(Floats x) {
     return select(x < splat(0), tail, 1.f - tail);
 }
 
-template <Activation Kind>
-HALFBYTE_INLINE Floats activate(Floats x) {
-    switch (Kind) {
+HALFBYTE_INLINE Floats logistic(Floats x) { return 1.f / (1.f + exponential(-x)); }
+
+// cap * tanh(x / cap). tanh u is 1 - 2 / (e^2u + 1).
+HALFBYTE_INLINE Floats soft_cap(Floats x, float cap) {
+    return cap - 2 * cap / (exponential(x * (2 / cap)) + 1.f);
+}
+
+HALFBYTE_INLINE Floats activate(Activation kind, Floats x, float limit = 0) {
+    switch (kind) {
         case Activation::relu: return maximum(splat(0), x);
         case Activation::gelu: return x * normal_cdf(x);
         case Activation::gelu_tanh:  // (1 + tanh u) / 2 is the sigmoid of 2u
             return x /
                    (1.f + exponential(x * multiply_add(x * x, splat(-0.07135481627f), splat(-1.59576912f))));
         case Activation::silu: return x / (1.f + exponential(-x));
+        case Activation::limited_gate:
+            x = minimum(splat(limit), x);
+            return x / (1.f + exponential(x * -1.702f));
+        case Activation::limited_up: return minimum(splat(limit), maximum(splat(-limit), x)) + 1.f;
         default: return x;
     }
 }

@@ -11,8 +11,7 @@
 //   scale_nibbles    turns such a sum into floats, times the block's step
 //   dot_bytes        adds, in int32, four (code - kByteBias) times four int8
 //   dot_codes        adds four bytes times four int8, as fast as it can be done; the bytes are signed if
-//   there
-//                    is a kByteBias, and with kShortSums the sums wrap around in 16 bits
+//                    there is a kByteBias, and with kShortSums the sums wrap around in 16 bits
 //   widen_sums       makes such a sum an int32; with kShortSums, times the block's step
 //   look_up_bytes    replaces each byte below 16 with that entry of a table, which repeats every 16 bytes
 //   minimum, maximum, which pass on a NaN second argument
@@ -28,8 +27,26 @@
 #include "table_products.h"
 #include "floats.h"
 #include "linear.h"
+#include "pointwise.h"
 #include "attention.h"
+#include "routing.h"
+#include "recurrent.h"
 
-constexpr Kernels kKernels{kName,        kStaggered,  sizeof(InputBlock), sizeof(TableInputs),
-                           normalize,    prepare_row, multiply_panel,     read_row,
-                           append_token, attend,      finish_tile};
+constexpr Kernels kKernels{kName,
+                           kStaggered,
+                           sizeof(InputBlock),
+                           sizeof(TableInputs),
+                           normalize,
+                           prepare_row,
+                           copy_row,
+                           multiply_panel,
+                           read_row,
+                           append_token,
+                           attend,
+                           finish_tile,
+                           add_scaled,
+                           scale,
+                           multiply,
+                           route,
+                           convolve,
+                           delta_rule};

@@ -29,6 +29,21 @@ HALFBYTE_INLINE void store(void* to, Value value) {
     std::memcpy(to, &value, sizeof value);
 }
 
+// The first `count` floats of a vector, or all of it. The rest load as zeros.
+HALFBYTE_INLINE Floats load_some(const float* from, int count) {
+    if (count >= kLanes) return load<Floats>(from);
+    float values[kLanes] = {};
+    std::memcpy(values, from, count * sizeof(float));
+    return load<Floats>(values);
+}
+
+HALFBYTE_INLINE void store_some(float* to, Floats values, int count) {
+    if (count >= kLanes) return store(to, values);
+    float copy[kLanes];
+    store(copy, values);
+    std::memcpy(to, copy, count * sizeof(float));
+}
+
 HALFBYTE_INLINE void prefetch(uintptr_t address) {
     __builtin_prefetch(reinterpret_cast<const void*>(address));
 }

@@ -1,13 +1,12 @@
 // A linear's input, and one panel of it for a tile of rows: the sums, and what follows them.
 
 // `row` counts from the tile's first.
-void prepare_row(const Linear& op, const RowTile& tile, int row, void* scratch) {
-    const Matrix& matrix = *op.matrix;
+void prepare_row(const Matrix& matrix, const Norm& norm, const float* x, const RowTile& tile, int row,
+                 void* scratch) {
     const bool floats = matrix.is_float(), reordered = !matrix.order.empty();
-    const float* x = op.x.row(tile.first_row + row);
     float* copy = floats ? tile.floats + row * tile.float_stride : static_cast<float*>(scratch);
-    if (!op.norm.weight.empty()) {
-        normalize(op.norm, x, matrix.inputs, copy);
+    if (!norm.weight.empty()) {
+        normalize(norm, x, matrix.inputs, copy);
         x = copy;
     } else if (floats || reordered) {
         std::memcpy(copy, x, matrix.inputs * sizeof(float));
@@ -25,17 +24,31 @@ void prepare_row(const Linear& op, const RowTile& tile, int row, void* scratch) 
     quantize_row(matrix, x, tile, row, rest);
 }
 
+template <class Block>
+HALFBYTE_INLINE void copy_blocks(int blocks, const RowTile& from, const RowTile& to, int row) {
+    const Block* source = static_cast<const Block*>(from.blocks);
+    Block* target = static_cast<Block*>(to.blocks) + row;
+    for (size_t block = 0, rows = to.rows; block < size_t(blocks); ++block)
+        target[block * rows] = source[block];
+}
+
+void copy_row(const Matrix& matrix, const RowTile& from, const RowTile& to, int row) {
+    std::copy_n(from.floats, matrix.row_floats(), to.floats + row * to.float_stride);
+    if (matrix.coding == Coding::table) return copy_blocks<TableInputs>(matrix.blocks, from, to, row);
+    copy_blocks<InputBlock>(matrix.blocks, from, to, row);
+}
+
 // Starts to fetch the output's cache lines, which another core has usually read last.
-HALFBYTE_INLINE void claim_outputs(const Linear& op, int panel, const RowTile& tile) {
-    const float* out = op.out.row(tile.first_row) + op.first_column + panel * op.panel_outputs();
-    for (int row = 0; row < tile.rows; ++row, out += op.out.width) {
+HALFBYTE_INLINE void claim_outputs(const Product& op, int panel, const RowTile& tile, Buffer to) {
+    const float* out = to.row(tile.first_row) + panel * op.panel_outputs();
+    for (int row = 0; row < tile.rows; ++row, out += to.width) {
         __builtin_prefetch(out, 1);
         if (!op.gated) __builtin_prefetch(out + kCacheLine / sizeof(float), 1);
     }
 }
 
 // Turns totals[rows][32] from the units of the matrix and of each row into true values, and adds the bias.
-HALFBYTE_INLINE void scale_totals(const Linear& op, int panel, const RowTile& tile, float* totals) {
+HALFBYTE_INLINE void scale_totals(const Product& op, int panel, const RowTile& tile, float* totals) {
     const Matrix& matrix = *op.matrix;
     const float gain = matrix.gain;
     const float* units = matrix.is_float() ? nullptr : tile.floats + matrix.groups();
@@ -51,23 +64,31 @@ HALFBYTE_INLINE void scale_totals(const Linear& op, int panel, const RowTile& ti
 }
 
 template <Activation Kind, bool Gated>
-void activate_totals(int rows, float* totals) {
+void activate_totals(float limit, int rows, float* totals) {
+    constexpr Activation second =
+        Kind == Activation::limited_gate ? Activation::limited_up : Activation::none;
     for (int row = 0; row < rows; ++row, totals += kPanel)
         UNROLLED_FOR (int i = 0; i < (Gated ? kPanel / 2 : kPanel); i += kLanes) {
-            const Floats result = activate<Kind>(load<Floats>(totals + i));
-            store(totals + i, Gated ? result * load<Floats>(totals + kPanel / 2 + i) : result);
+            const Floats result = activate(Kind, load<Floats>(totals + i), limit);
+            store(totals + i,
+                  Gated ? result * activate(second, load<Floats>(totals + kPanel / 2 + i), limit) : result);
         }
 }
 
 template <bool Gated>
-HALFBYTE_INLINE void activate_totals(Activation kind, int rows, float* totals) {
-    switch (kind) {
-        case Activation::relu: return activate_totals<Activation::relu, Gated>(rows, totals);
-        case Activation::gelu: return activate_totals<Activation::gelu, Gated>(rows, totals);
-        case Activation::gelu_tanh: return activate_totals<Activation::gelu_tanh, Gated>(rows, totals);
-        case Activation::silu: return activate_totals<Activation::silu, Gated>(rows, totals);
+HALFBYTE_INLINE void activate_totals(const Product& op, int rows, float* totals) {
+    switch (op.activation) {
+        case Activation::relu: return activate_totals<Activation::relu, Gated>(op.limit, rows, totals);
+        case Activation::gelu: return activate_totals<Activation::gelu, Gated>(op.limit, rows, totals);
+        case Activation::gelu_tanh:
+            return activate_totals<Activation::gelu_tanh, Gated>(op.limit, rows, totals);
+        case Activation::silu: return activate_totals<Activation::silu, Gated>(op.limit, rows, totals);
+        case Activation::limited_gate:
+            return activate_totals<Activation::limited_gate, Gated>(op.limit, rows, totals);
+        case Activation::limited_up:
+            return activate_totals<Activation::limited_up, false>(op.limit, rows, totals);
         case Activation::none:
-            if (Gated) activate_totals<Activation::none, Gated>(rows, totals);
+            if (Gated) activate_totals<Activation::none, Gated>(op.limit, rows, totals);
     }
 }
 
@@ -80,10 +101,10 @@ HALFBYTE_INLINE void combine(const float* result, float* out) {
 }
 
 template <Combine How>
-void write_results(const Linear& op, int panel, const RowTile& tile, const float* results) {
+void write_results(const Product& op, int panel, const RowTile& tile, const float* results, Buffer to) {
     const int first = panel * op.panel_outputs(), columns = std::min(op.panel_outputs(), op.columns - first);
-    const size_t stride = op.out.width;
-    float* out = op.out.row(tile.first_row) + op.first_column + first;
+    const size_t stride = to.width;
+    float* out = to.row(tile.first_row) + first;
     const int whole = columns / kLanes * kLanes;
     for (int rows = tile.rows; rows > 0; --rows, results += kPanel, out += stride) {
         UNROLLED_FOR (int i = 0; i < kPanel; i += kLanes)
@@ -119,10 +140,10 @@ void read_row(const Matrix& matrix, int output, float* out) {
     (matrix.coding == Coding::halves ? read_float_row<half> : read_float_row<float>)(matrix, output, out);
 }
 
-void multiply_panel(const Linear& op, int panel, const RowTile& tile, void* scratch) {
+void multiply_panel(const Product& op, int panel, const RowTile& tile, Buffer out, void* scratch) {
     const Matrix& matrix = *op.matrix;
     alignas(kCacheLine) float totals[std::max(kTileRows, kTableTileRows) * kPanel];
-    claim_outputs(op, panel, tile);
+    claim_outputs(op, panel, tile, out);
     switch (matrix.coding) {
         case Coding::nibbles: multiply_codes<Nibbles>(matrix, panel, tile, scratch, totals); break;
         case Coding::bytes: multiply_codes<Bytes>(matrix, panel, tile, scratch, totals); break;
@@ -132,12 +153,12 @@ void multiply_panel(const Linear& op, int panel, const RowTile& tile, void* scra
     }
     scale_totals(op, panel, tile, totals);
     if (op.gated)
-        activate_totals<true>(op.activation, tile.rows, totals);
+        activate_totals<true>(op, tile.rows, totals);
     else
-        activate_totals<false>(op.activation, tile.rows, totals);
+        activate_totals<false>(op, tile.rows, totals);
     switch (op.combine) {
-        case Combine::store: return write_results<Combine::store>(op, panel, tile, totals);
-        case Combine::add: return write_results<Combine::add>(op, panel, tile, totals);
-        case Combine::multiply: return write_results<Combine::multiply>(op, panel, tile, totals);
+        case Combine::store: return write_results<Combine::store>(op, panel, tile, totals, out);
+        case Combine::add: return write_results<Combine::add>(op, panel, tile, totals, out);
+        case Combine::multiply: return write_results<Combine::multiply>(op, panel, tile, totals, out);
     }
 }

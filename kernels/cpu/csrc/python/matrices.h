@@ -1,9 +1,9 @@
 // The Python module's functions that pack a matrix, for module.cpp alone.
 #pragma once
 
-#include "python_handles.h"
+#include "handles.h"
 // Python.h comes before any standard header.
-#include "pack.h"
+#include "../pack.h"
 
 namespace halfbyte {
 namespace {

@@ -1,9 +1,9 @@
 // The objects that Python holds.
 #pragma once
 
-#include "python_values.h"
+#include "values.h"
 // Python.h comes before any standard header.
-#include "program.h"
+#include "../program.h"
 
 namespace halfbyte {
 

@@ -9,6 +9,8 @@ A `Contents` is two dicts, which a test may edit before it writes them.
 
 import json
 import math
+import re
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,6 +42,14 @@ class Stored:
 class Contents:
     metadata: dict  # a value is plain, or a gguf.GGUFValue that states its type
     tensors: dict  # a value is a Stored, or an array of float16 or float32
+
+    @classmethod
+    def read(cls, path):
+        reader = gguf.GGUFReader(path)
+        metadata = {key: one.contents() for key, one in reader.fields.items() if not key.startswith("GGUF.")}
+        return cls(
+            metadata, {one.name: Stored(np.array(one.data), one.tensor_type) for one in reader.tensors}
+        )
 
     def write(self, path, shards=1):
         """Returns the file's path, or the first shard's."""
@@ -101,7 +111,7 @@ def _encode_matrices(tensors, types):
     types = {"": types} if isinstance(types, str) else {**types, "": types.get("", "F16")}
     return {
         name: encode(values, next(types[part] for part in types if part in name))
-        if values.ndim == 2
+        if values.ndim >= 2 and "ffn_gate_inp" not in name
         else values.astype(np.float32)
         for name, values in tensors.items()
     }
@@ -167,10 +177,11 @@ def from_folder(folder, types="F16"):
 
     It takes the llama, mistral, qwen2, qwen3, gpt_neox and gpt2 folders of `tiny_models.build_model` with
     their "bpe" tokenizer, and `scripted_model`'s. Only types that the package encodes keep the weights.
+    Of smollm3, ministral3, glm4, glm4_moe and lfm2_moe it leaves the settings of their own to the caller.
     """
     config = json.loads((folder / "config.json").read_text())
     model_type = config["model_type"]
-    architecture = {"mistral": "llama", "gpt_neox": "gptneox"}.get(model_type, model_type)
+    architecture = {"mistral": "llama", "ministral3": "mistral3"}.get(model_type, model_type.replace("_", ""))
     settings = _settings(config)
     metadata = {"general.architecture": architecture, "general.file_type": _file_type(types)}
     metadata |= {f"{architecture}.{key}": value for key, value in settings.items() if value is not None}
@@ -179,7 +190,9 @@ def from_folder(folder, types="F16"):
     known = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(known, settings["block_count"])
     tensors = {}
-    for name, values in load_file(folder / "model.safetensors").items():
+    for name, values in _stacked(load_file(folder / "model.safetensors")).items():
+        name = name.replace("e_score_correction_bias", "e_score_correction.bias")
+        name = name.replace(".expert_bias", ".expert_bias.bias")
         name = names.get_name(name, try_suffixes=(".weight", ".bias"))
         tensors[name] = _rearranged(architecture, name, values, settings)
     if extra := len(metadata["tokenizer.ggml.tokens"]) - config["vocab_size"]:
@@ -189,6 +202,16 @@ def from_folder(folder, types="F16"):
         tensors["token_embd.weight"] = np.vstack([table, np.tile(unknown, (extra, 1))])
         tensors["output.weight"] = np.pad(head, ((0, extra), (0, 0)))
     return Contents(metadata, _encode_matrices(tensors, types))
+
+
+def _stacked(tensors):
+    """With each layer's experts in one tensor for each role, under the names that the package knows."""
+    stacks = defaultdict(dict)
+    for name in list(tensors):
+        if match := re.fullmatch(r"(.*\.experts)\.(\d+)(\..*)", name):
+            stack = (match[1].removeprefix("model.") if "feed_forward" in name else match[1]) + match[3]
+            stacks[stack][int(match[2])] = tensors.pop(name)
+    return tensors | {name: np.stack([one[key] for key in sorted(one)]) for name, one in stacks.items()}
 
 
 def _settings(config):
@@ -209,7 +232,7 @@ def _settings(config):
         "attention.key_length": first("head_dim"),
         "attention.value_length": first("head_dim"),
         "attention.layer_norm_epsilon": eps,
-        "attention.layer_norm_rms_epsilon": None if eps else first("rms_norm_eps", default=1e-6),
+        "attention.layer_norm_rms_epsilon": None if eps else first("rms_norm_eps", "norm_eps", default=1e-6),
         "rope.freq_base": float(rope["rope_theta"]) if rope else None,
         "rope.dimension_count": int(fraction * width / heads) if fraction else None,
     }
@@ -217,10 +240,12 @@ def _settings(config):
 
 def _rearranged(architecture, name, values, settings):
     heads = settings["attention.head_count"]
-    if architecture == "llama" and (".attn_q." in name or ".attn_k." in name):
+    if architecture in ("llama", "mistral3", "smollm3") and (".attn_q." in name or ".attn_k." in name):
         heads = heads if ".attn_q." in name else settings["attention.head_count_kv"] or heads
         halves = values.reshape(heads, 2, -1, *values.shape[1:])
         return np.stack([halves[:, 0], halves[:, 1]], axis=2).reshape(values.shape)
+    if ".shortconv.conv." in name:
+        return values[:, 0]
     if architecture == "gptneox" and ".attn_qkv." in name:
         by_head = values.reshape(heads, 3, -1)
         return np.stack([by_head[:, part] for part in range(3)]).reshape(values.shape)

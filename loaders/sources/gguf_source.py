@@ -15,9 +15,9 @@ from halfbyte.loaders.ggml_types import TypeTotal
 from halfbyte.loaders.sources.choice import WeightChoice
 from halfbyte.loaders.sources.gguf.header import Header, TensorEntry
 from halfbyte.loaders.sources.gguf.model import GgufModel, read_model
-from halfbyte.loaders.sources.gguf.modules import RowOrder
-from halfbyte.loaders.sources.gguf.settings import Sizes
+from halfbyte.loaders.sources.gguf.modules import Module, Order
 from halfbyte.loaders.sources.gguf.shards import is_gguf, model_stem
+from halfbyte.loaders.sources.gguf.stored import View
 from halfbyte.loaders.sources.source import Source
 from halfbyte.loaders.tensors import LazyTensor, TensorStore, tensor_at
 from halfbyte.loaders.tokenizer.gguf import gguf_sampling_defaults
@@ -37,19 +37,37 @@ class GgufStore(TensorStore):
         self.files = [header.path for header in model.headers]
         self.file_bytes = sum(header.file_bytes for header in model.headers)
         self._own_names: dict[str, str] = {}
-        for name, (own_name, module, entries) in model.modules.items():
-            self._own_names[name] = own_name
-            for suffix, entry in entries.items():
-                tensor = _lazy_tensor(entry)
-                if module.row_order and suffix != "scale":
-                    tensor = _reordered(tensor, module.row_order, model.sizes)
-                if module.transposed and suffix == "weight" and not tensor.ggml_type:
-                    tensor = _transposed(tensor)
-                self._tensors[f"{name}.{suffix}"] = tensor
-                self._own_names[f"{name}.{suffix}"] = f"{own_name}.{suffix}"
+        for pattern, (own_name, module, views) in model.modules.items():
+            for expert in range(module.experts or 1):
+                name = pattern.format(expert)
+                self._own_names[name] = own_name
+                for suffix, view in views.items():
+                    self._tensors[name + suffix] = _restored(view, expert, module, suffix)
+                    self._own_names[name + suffix] = view.own_name
 
     def name_in_file(self, name: str) -> str:
         return self._own_names.get(name, name)
+
+
+def _restored(view: View, expert: int, module: Module, suffix: str) -> LazyTensor:
+    """One of a module's tensors as Hugging Face has it."""
+    tensor = _lazy_tensor(view.of_expert(expert))
+    if suffix == ".scale":
+        return tensor
+    for order in filter(None, (view.rows, module.row_order)):
+        tensor = _with_rows(tensor, order, module.shape[0])
+    if suffix == ".bias":
+        return tensor
+    if module.column_order:
+        tensor = _with_columns(tensor, module.column_order)
+    match module.change:
+        case "transposed" if not tensor.ggml_type:
+            return LazyTensor(tensor.dtype, tensor.shape[::-1], lambda: tensor.read().T.contiguous())
+        case "plus_one":
+            return LazyTensor(torch.float32, tensor.shape, lambda: tensor.read().float() - 1)
+        case "negative_exp":
+            return LazyTensor(torch.float32, tensor.shape, lambda: tensor.read().float().neg().log())
+    return tensor
 
 
 def _lazy_tensor(entry: TensorEntry) -> LazyTensor:
@@ -61,17 +79,21 @@ def _lazy_tensor(entry: TensorEntry) -> LazyTensor:
     return replace(tensor_at(entry.path, entry.offset, layout), shape=entry.shape, ggml_type=entry.type)
 
 
-def _reordered(tensor: LazyTensor, order: RowOrder, sizes: Sizes) -> LazyTensor:
+def _with_rows(tensor: LazyTensor, order: Order, rows: int) -> LazyTensor:
     """Blocks never span rows, so quantized rows move as they are."""
 
     def read() -> Tensor:
-        return tensor.read().index_select(0, torch.from_numpy(order(tensor.shape[0], sizes)))
+        return tensor.read().index_select(0, torch.from_numpy(order()))
+
+    return replace(tensor, shape=(rows, *tensor.shape[1:]), read=read, location=None)
+
+
+def _with_columns(tensor: LazyTensor, order: Order) -> LazyTensor:
+    def read() -> Tensor:
+        runs = torch.from_numpy(order())
+        return tensor.read().unflatten(1, (len(runs), -1)).index_select(1, runs).flatten(1)
 
     return replace(tensor, read=read, location=None)
-
-
-def _transposed(tensor: LazyTensor) -> LazyTensor:
-    return LazyTensor(tensor.dtype, tensor.shape[::-1], lambda: tensor.read().T.contiguous())
 
 
 class GgufSource(Source):

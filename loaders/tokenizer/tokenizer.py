@@ -182,7 +182,8 @@ def _eos_ids(folder: Path, model_config: Config | None, bos_id: int | None, eos_
     configs = [
         Config.read(folder / name, optional=True) for name in ("config.json", "generation_config.json")
     ]
-    for config in filter(None, [*configs, model_config]):
+    configs += [model_config] if model_config else []
+    for config in (part for whole in configs for part in (whole, whole.section("text_config"))):
         stated = config.ids("eos_token_id")
         # March 2023 LLaMA configs are off by one: they call the tokenizer's BOS the EOS.
         if stated != [bos_id] or config.ids("bos_token_id") in ([], [bos_id]):

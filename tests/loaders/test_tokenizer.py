@@ -82,6 +82,11 @@ def test_eos_ids_come_from_all_three_places(tmp_path):
     assert load_tokenizer(tmp_path).eos_ids == {EOS_ID, 4, 7, 9}
 
 
+def test_a_model_with_towers_names_its_eos_in_its_decoders_config(tmp_path):
+    edit_json(write_tokenizer(tmp_path) / "config.json", text_config={"eos_token_id": 7})
+    assert load_tokenizer(tmp_path).eos_ids == {EOS_ID, 7}
+
+
 def test_added_tokens_and_saved_truncation(tmp_path):
     saved = tokenizers.Tokenizer.from_file(path := str(write_tokenizer(tmp_path) / "tokenizer.json"))
     saved.enable_truncation(3)

@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from halfbyte.loaders.errors import LoadError
-from halfbyte.loaders.sources.gguf.architectures import ARCHITECTURES, Architecture
+from halfbyte.loaders.sources.gguf.architectures import ARCHITECTURES
+from halfbyte.loaders.sources.gguf.architectures.architecture import Architecture, Description
 from halfbyte.loaders.sources.gguf.cursor import shown
-from halfbyte.loaders.sources.gguf.header import Header, TensorEntry
-from halfbyte.loaders.sources.gguf.modules import Module
-from halfbyte.loaders.sources.gguf.settings import Settings, Sizes
+from halfbyte.loaders.sources.gguf.header import Header
+from halfbyte.loaders.sources.gguf.modules import Fusion, Module, Modules
+from halfbyte.loaders.sources.gguf.settings import Settings
 from halfbyte.loaders.sources.gguf.shards import read_shards
-from halfbyte.loaders.sources.gguf.stored import StoredTensors
+from halfbyte.loaders.sources.gguf.sizes import Sizes
+from halfbyte.loaders.sources.gguf.stored import StoredTensors, View
 
 COMPANIONS = {
     "projector": "a projector (mmproj) for pictures or sound",
@@ -21,21 +23,28 @@ COMPANIONS = {
     "vocabulary": "a vocabulary with no weights",
 }
 ROTATED_WEIGHTS = "prism.hadamard."
+SUPPRESSED_TOKENS = "tokenizer.ggml.suppress_tokens"
+# Tensors in which a converter may have put several modules' rows, one module after another.
+MERGED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+}
 
 
 class StoredModule(NamedTuple):
     own_name: str  # the file's
     module: Module
-    entries: Mapping[str, TensorEntry]  # by suffix: weight, bias and scale
+    views: Mapping[str, View]  # by suffix: .weight, .bias and .scale, or none for a single tensor
 
 
 @dataclass(frozen=True, slots=True)
 class GgufModel:
     headers: Sequence[Header]
-    sizes: Sizes
     config: Mapping[str, Any]  # in Hugging Face's words
     modules: Mapping[str, StoredModule]  # by Hugging Face's names
-    ignored: Sequence[str]  # keys of its architecture that change nothing here
+    ignored: Sequence[str]  # keys that change nothing here
 
 
 def read_model(path: Path) -> GgufModel:
@@ -45,16 +54,19 @@ def read_model(path: Path) -> GgufModel:
     architecture = _architecture(first)
     settings, stored = Settings(first), StoredTensors(headers)
     settings.refuse_features()
-    sizes = Sizes.read(settings, stored.embedding_rows())
-    config = architecture.config(settings, sizes, stored)
-    ignored = settings.unread()
-    config |= {"vocab_size": sizes.tokens, "tie_word_embeddings": "output.weight" not in stored}
+    tokens = stored.entry("token_embd.weight").shape[0]
+    sizes = Sizes.read(settings, tokens, drafts=architecture.drafts, kv_by_layer=architecture.kv_by_layer)
+    stored.pass_over(range(sizes.layers, sizes.layers + sizes.draft_layers))
+    description = architecture.describe(settings, sizes, stored)
+    ignored = settings.unread() + [SUPPRESSED_TOKENS] * bool(first.metadata.array_length(SUPPRESSED_TOKENS))
+    config = description.config | {"vocab_size": tokens, "tie_word_embeddings": "output.weight" not in stored}
     for key in ("bos_token_id", "eos_token_id"):
         token = first.metadata.integer(f"tokenizer.ggml.{key}")
-        config[key] = token if token is not None and 0 <= token < sizes.tokens else None
-    modules = dict(_modules(architecture, sizes, stored))
+        config[key] = token if token is not None and 0 <= token < tokens else None
+    config["pad_token_id"] = None  # a family's default may lie past the embedding's rows
+    modules = {name: found for name, found in _modules(description, sizes, stored) if found.module.name}
     stored.refuse_rest(sizes.layers)
-    return GgufModel(headers, sizes, config, modules, ignored)
+    return GgufModel(headers, config, modules, ignored)
 
 
 def _architecture(header: Header) -> Architecture:
@@ -79,28 +91,46 @@ def _architecture(header: Header) -> Architecture:
 
 
 def _modules(
-    architecture: Architecture, sizes: Sizes, stored: StoredTensors
+    description: Description, sizes: Sizes, stored: StoredTensors
 ) -> Iterator[tuple[str, StoredModule]]:
-    for own_name, module in architecture.outer.items():
-        yield module.name, _take(stored, own_name, module, sizes, has_bias=f"{own_name}.bias" in stored)
-    layers = range(sizes.layers)
-    if "attn_qkv" not in architecture.layer:
-        for index in layers:
-            stored.split_qkv(f"blk.{index}.", sizes)
-    # A bias that any layer has, every layer must have.
-    biased = {role for role in architecture.layer for index in layers if f"blk.{index}.{role}.bias" in stored}
-    for index in layers:
-        for role, module in architecture.layer.items():
-            found = _take(stored, f"blk.{index}.{role}", module, sizes, has_bias=role in biased)
-            yield f"{architecture.layers}.{index}.{module.name}", found
+    for own_name, module in description.outer.items():
+        yield module.name, _take(stored, own_name, module, has_bias=f"{own_name}.bias" in stored)
+    for index in range(sizes.layers):
+        modules, prefix = description.layer(index), f"blk.{index}."
+        fusions = _fusions(modules, description.fusions)
+        for fused, fusion in fusions.items():
+            stored.split(prefix, fused, fusion, modules[fusion.runs[0][0]])
+        for role, module in modules.items():
+            # A bias that any layer has, every layer must have.
+            holders = [role, *(fused for fused, fusion in fusions.items() if role in dict(fusion.runs))]
+            has_bias = stored.in_any_layer(*(f"{holder}.bias" for holder in holders))
+            found = _take(stored, prefix + role, module, has_bias=has_bias)
+            yield f"{description.layers}.{index}.{module.name}", found
 
 
-def _take(stored: StoredTensors, name: str, module: Module, sizes: Sizes, *, has_bias: bool) -> StoredModule:
-    shape, shapes = tuple(getattr(sizes, size) for size in module.shape), {}
-    if not module.optional or f"{name}.weight" in stored:
-        shapes["weight"] = shape
-        if module.linear and f"{name}.scale" in stored:
-            shapes["scale"] = (1,)
+def _fusions(modules: Modules, own: Mapping[str, Fusion]) -> dict[str, Fusion]:
+    """The fused tensors that a layer of these modules may have. `own` are its architecture's."""
+    merged = {
+        fused: Fusion(tuple((part, modules[part].shape[0]) for part in parts))
+        for fused, parts in MERGED.items()
+        if all(part in modules for part in parts)
+    }
+    return merged | {fused: fusion for fused, fusion in own.items() if fusion.runs[0][0] in modules}
+
+
+def _take(stored: StoredTensors, name: str, module: Module, *, has_bias: bool) -> StoredModule:
+    shapes: dict[str, tuple[int, ...]] = {}
+    if module.single:
+        shapes[""] = module.shape
+    elif not module.optional or f"{name}.weight" in stored:
+        shapes[".weight"] = module.shape
+        if module.kind == "linear" and f"{name}.scale" in stored:
+            shapes[".scale"] = (1,)
     if module.bias == "always" or (module.bias == "optional" and has_bias):
-        shapes["bias"] = shape[:1]
-    return StoredModule(name, module, {key: stored.take(f"{name}.{key}", shapes[key]) for key in shapes})
+        shapes[".bias"] = module.shape[:1]
+    matrix = module.kind != "floats"
+    views = {
+        suffix: stored.take(name + suffix, shape, module.experts, matrix=matrix and suffix == ".weight")
+        for suffix, shape in shapes.items()
+    }
+    return StoredModule(name, module, views)

@@ -3,14 +3,18 @@
 import math
 from typing import Any
 
-from halfbyte.loaders.sources.gguf.settings import Settings, Sizes
+from halfbyte.loaders.sources.gguf.settings import Settings
+from halfbyte.loaders.sources.gguf.sizes import Sizes
+from halfbyte.loaders.sources.gguf.stored import StoredTensors
 
 TYPE = "rope.scaling.type"
 MAX_FACTOR = 1e6
+DIVISORS = "rope_freqs.weight"
+SHORT_DIVISORS, LONG_DIVISORS = "rope_factors_short.weight", "rope_factors_long.weight"
 
 
-def rope_theta(settings: Settings) -> float:
-    return settings.number("rope.freq_base", 10000.0, above=1, most=1e30)
+def rope_theta(settings: Settings, key: str = "rope.freq_base", default: float = 10000.0) -> float:
+    return settings.number(key, default, above=1, most=1e30)
 
 
 def require_whole_heads(settings: Settings, sizes: Sizes) -> None:
@@ -24,31 +28,74 @@ def require_whole_heads(settings: Settings, sizes: Sizes) -> None:
         raise settings.wrong("attention.key_length", f"even; heads of {sizes.head_dim} cannot rotate")
 
 
-def rotated_fraction(settings: Settings, sizes: Sizes) -> float:
+def rotated_dimensions(settings: Settings, sizes: Sizes) -> int:
     dimensions = settings.count("rope.dimension_count", sizes.head_dim, most=sizes.head_dim)
     if dimensions % 2:
         raise settings.wrong("rope.dimension_count", "even")
-    fraction = dimensions / sizes.head_dim
-    # Readers multiply it out again and round down.
-    return fraction if int(fraction * sizes.head_dim) == dimensions else math.nextafter(fraction, 1)
+    return dimensions
 
 
-def rope_scaling(settings: Settings, sizes: Sizes, divisors: list[float] | None) -> dict[str, Any] | None:
-    """`divisors` are the values of rope_freqs.weight, one for each frequency."""
-    kind = settings.get(TYPE, "linear")
-    if kind not in ("none", "linear", "yarn"):
-        raise settings.wrong(TYPE, "a scaling that halfbyte supports (none, linear, yarn)")
+def fraction(dimensions: int, head_dim: int) -> float:
+    """Readers multiply it out again and round down."""
+    share = dimensions / head_dim
+    return share if int(share * head_dim) == dimensions else math.nextafter(share, 1)
+
+
+def whole_heads(
+    settings: Settings, sizes: Sizes, stored: StoredTensors, kind: str = "linear"
+) -> dict[str, Any]:
+    """`rope_parameters` for heads that turn whole. `kind` is the scaling of a file that names none."""
+    require_whole_heads(settings, sizes)
+    scaling = rope_scaling(settings, sizes, stored, sizes.head_dim, kind)
+    return {"rope_type": "default", "rope_theta": rope_theta(settings), **(scaling or {})}
+
+
+def part_of_heads(settings: Settings, sizes: Sizes, stored: StoredTensors) -> dict[str, Any]:
+    """`rope_parameters` for heads whose first dimensions turn."""
+    dimensions = rotated_dimensions(settings, sizes)
+    return {
+        "rope_type": "default",
+        "rope_theta": rope_theta(settings),
+        "partial_rotary_factor": fraction(dimensions, sizes.head_dim),
+        **(rope_scaling(settings, sizes, stored, dimensions) or {}),
+    }
+
+
+def trained_positions(settings: Settings, sizes: Sizes) -> int:
+    return settings.count("rope.scaling.original_context_length", 0, least=0) or sizes.positions
+
+
+def rope_scaling(
+    settings: Settings, sizes: Sizes, stored: StoredTensors, dimensions: int, kind: str = "linear"
+) -> dict[str, Any] | None:
+    kind = settings.get(TYPE, kind) or kind
+    has_two_tables = SHORT_DIVISORS in stored or LONG_DIVISORS in stored
+    if kind not in ("none", "default", "linear", "yarn") and not (kind == "longrope" and has_two_tables):
+        raise settings.wrong(TYPE, "none, linear, yarn, or longrope with its tables")
     key = "rope.scaling.factor" if "rope.scaling.factor" in settings else "rope.scale_linear"
-    unscaled = settings.get(key, 0) == 0 or kind == "none"
+    unscaled = settings.get(key, 0) == 0 or kind in ("none", "default")
     factor = 1.0 if unscaled else settings.number(key, above=1 / MAX_FACTOR, most=MAX_FACTOR)
-    trained = settings.count("rope.scaling.original_context_length", 0, least=0) or sizes.positions
+    trained = trained_positions(settings, sizes)
     if kind == "yarn":
-        if divisors:
-            raise settings.wrong(TYPE, "none or linear in a file that has rope_freqs.weight")
+        if DIVISORS in stored:
+            raise settings.wrong(TYPE, f"none or linear in a file that has {DIVISORS}")
         return _yarn(settings, factor, trained)
-    if divisors:
+
+    def divisors(name: str) -> list[float]:
+        return [divisor * factor for divisor in stored.take_divisors(name, dimensions // 2)]
+
+    if has_two_tables:
+        return {
+            "rope_type": "longrope",
+            "short_factor": divisors(SHORT_DIVISORS),
+            "long_factor": divisors(LONG_DIVISORS),
+            "factor": max(sizes.positions / trained, 1.0),
+            "attention_factor": _yarn_number(settings, "attn_factor", 1),
+            "original_max_position_embeddings": trained,
+        }
+    if DIVISORS in stored:
         # The file keeps the result of Llama 3's scaling and not its settings. LongRoPE can state any result.
-        table = [divisor * factor for divisor in divisors]
+        table = divisors(DIVISORS)
         return {
             "rope_type": "longrope",
             "short_factor": table,
@@ -60,19 +107,23 @@ def rope_scaling(settings: Settings, sizes: Sizes, divisors: list[float] | None)
     return None if factor == 1 else {"rope_type": "linear", "factor": factor}
 
 
-def _yarn(settings: Settings, factor: float, trained: int) -> dict[str, Any]:
-    def number(key: str, default: float) -> float:
-        return settings.number(f"rope.scaling.{key}", default, above=1e-3, most=1e3)
+def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
 
+
+def _yarn_number(settings: Settings, key: str, default: float) -> float:
+    return settings.nonzero(f"rope.scaling.{key}", above=1e-3, most=1e3) or default
+
+
+def _yarn(settings: Settings, factor: float, trained: int) -> dict[str, Any]:
     # `yarn_attn_factor` is not read, as in llama.cpp. The converter fills it from either of two fields, of
     # which one replaces this magnitude and the other multiplies it, so the file does not say what it means.
-    magnitude = 1 + 0.1 * math.log(max(factor, 1))
     return {
         "rope_type": "yarn",
         "factor": factor,
         "original_max_position_embeddings": trained,
-        "attention_factor": magnitude * number("attn_factor", 1),
-        "beta_fast": number("yarn_beta_fast", 32),
-        "beta_slow": number("yarn_beta_slow", 1),
+        "attention_factor": yarn_magnitude(factor) * _yarn_number(settings, "attn_factor", 1),
+        "beta_fast": _yarn_number(settings, "yarn_beta_fast", 32.0),
+        "beta_slow": _yarn_number(settings, "yarn_beta_slow", 1.0),
         "truncate": settings.flag("rope.scaling.yarn_truncate", True),
     }

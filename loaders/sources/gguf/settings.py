@@ -1,22 +1,21 @@
 """A model's settings: the keys under its architecture's name, checked as they are read."""
 
 import re
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.gguf.cursor import shown
 from halfbyte.loaders.sources.gguf.header import Header
 
 MAX_BLOCKS = 4096
-MAX_HEAD_DIM = 1 << 16
 MAX_COUNT = 1 << 27  # of any size; the longest contexts are about 10 million
 
 # What has no bearing on text, or repeats what the tensors show. Text gives every rotary section one position.
 IRRELEVANT = re.compile(
     r"vocab_size|tensor_data_layout|expert_used_count"
-    r"|rope\.(scaling\.finetuned|dimension_sections|mrope_section)"
-    r"|(vision|audio|mm)\..*|(image|video|vision_start|vision_end)_token_id"
+    r"|rope\.(scaling\.finetuned|dimension_sections|mrope_section|mrope_interleaved)|mrope_sections"
+    r"|(vision|audio|mm)\..*|(image|video|vision_start|vision_end)_token_(id|index)"
+    r"|spatial_merge_size|deepstack_mapping"
     r"|attention\.layer_norm(_rms)?_epsilon"  # of the kind of norm that the architecture does not have
 )
 # What llama.cpp applies to every architecture, each with the value at which it changes nothing.
@@ -28,9 +27,17 @@ NEUTRAL = {
     "rope.scaling.attn_factor": 1,
 }
 FEATURES = {
-    "expert_count": "mixtures of experts",
     "attention.causal": "models that look both ways",
     "pooling_type": "embedding and reranking models",
+}
+OLLAMA_SPELLINGS = {
+    "attention.temperature_scale": "rope.scaling_beta",
+    "expert_weights_norm": "norm_top_k_prob",
+    "rope.freq_base": "rope.global.freq_base",
+    "rope.freq_base_swa": "rope.local.freq_base",
+    "rope.scaling.yarn_beta_fast": "rope.scaling.beta_fast",
+    "rope.scaling.yarn_beta_slow": "rope.scaling.beta_slow",
+    "rope.scaling.yarn_log_multiplier": "rope.scaling.mscale_all_dim",
 }
 
 
@@ -43,11 +50,11 @@ class Settings:
         self._read: set[str] = set()
 
     def __contains__(self, key: str) -> bool:
-        return self._prefix + key in self._metadata
+        return self._prefix + self._spelling(key) in self._metadata
 
     def get(self, key: str, default: Any = None) -> Any:
         """A value, of which None is no default. A list by layer whose items are all alike counts as one."""
-        self._read.add(key)
+        self._read.add(key := self._spelling(key))
         if (self._metadata.array_length(self._prefix + key) or 0) > MAX_BLOCKS:
             raise LoadError(f"{self.path}: {self._name(key)} lists more than {MAX_BLOCKS:,} values")
         value = self._metadata.get(self._prefix + key, default)
@@ -69,11 +76,29 @@ class Settings:
             raise self.wrong(key, f"a number above {above:g}, and at most {most:g}")
         return float(value)
 
+    def nonzero(self, key: str, *, above: float = 0, most: float = 1e6) -> float | None:
+        """A number, or None if it is absent or 0, which writers put for none."""
+        return None if self.get(key, 0) == 0 else self.number(key, above=above, most=most)
+
+    def by_layer(self, key: str, layers: int, default: Any = None, *, spare: int = 0) -> list[Any]:
+        """A whole number or a flag for each layer. A list may go on for `spare` more."""
+        value = self.get(key, default)
+        values = value if isinstance(value, list) else [value] * layers
+        is_valid = all(isinstance(item, int) and 0 <= item <= MAX_COUNT for item in values)
+        if len(values) not in (layers, layers + spare) or not is_valid:
+            raise self.wrong(key, f"one whole number or flag, or one for each of {layers} layers")
+        return values[:layers]
+
     def flag(self, key: str, default: bool) -> bool:
         value = self.get(key, default)
         if value not in (True, False):
             raise self.wrong(key, "true or false")
         return bool(value)
+
+    def require(self, key: str, expected: Any, reason: str) -> None:
+        """Refuses any other value that is stated."""
+        if self.get(key, expected) != expected:
+            raise self.wrong(key, reason)
 
     def wrong(self, key: str, expected: str) -> LoadError:
         return LoadError(f"{self.path}: {self._stated(key)}, but should be {expected}")
@@ -96,62 +121,14 @@ class Settings:
     def _is_neutral(self, key: str) -> bool:
         return bool(self.get(key) == NEUTRAL[key])
 
+    def _spelling(self, key: str) -> str:
+        other = OLLAMA_SPELLINGS.get(key, key)
+        is_other = self._prefix + key not in self._metadata and self._prefix + other in self._metadata
+        return other if is_other else key
+
     def _name(self, key: str) -> str:
-        return shown(self._prefix + key)
+        return shown(self._prefix + self._spelling(key))
 
     def _stated(self, key: str) -> str:
-        value = shown(repr(self._metadata[self._prefix + key])) if key in self else "absent"
+        value = shown(repr(self._metadata[self._prefix + self._spelling(key)])) if key in self else "absent"
         return f"{self._name(key)} is {value}"
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Sizes:
-    """The sizes that every architecture has. Tensors' shapes are given by these names."""
-
-    layers: int
-    positions: int
-    tokens: int  # the embedding's rows, which may be more or fewer than the vocabulary's entries
-    hidden: int
-    intermediate: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-
-    @classmethod
-    def read(cls, settings: Settings, tokens: int) -> Self:
-        hidden, heads = settings.count("embedding_length"), settings.count("attention.head_count")
-        kv_heads = settings.count("attention.head_count_kv", heads)
-        if heads % kv_heads:
-            raise settings.wrong("attention.head_count_kv", f"a divisor of the {heads} heads")
-        if hidden % heads and "attention.key_length" not in settings:
-            raise settings.wrong("attention.head_count", f"a divisor of the width, {hidden}")
-        head_dim = settings.count("attention.key_length", hidden // heads, most=MAX_HEAD_DIM)
-        for key in ("attention.value_length", "attention.head_dim"):  # the second is Ollama's
-            if settings.count(key, head_dim) != head_dim:
-                raise settings.wrong(key, f"the keys' length, {head_dim}")
-        return cls(
-            layers=settings.count("block_count", most=MAX_BLOCKS),
-            positions=settings.count("context_length"),
-            tokens=tokens,
-            hidden=hidden,
-            intermediate=settings.count("feed_forward_length"),
-            heads=heads,
-            kv_heads=kv_heads,
-            head_dim=head_dim,
-        )
-
-    @property
-    def queries(self) -> int:
-        return self.heads * self.head_dim
-
-    @property
-    def keys(self) -> int:
-        return self.kv_heads * self.head_dim
-
-    @property
-    def qkv(self) -> int:
-        return self.queries + 2 * self.keys
-
-    @property
-    def pairs(self) -> int:
-        return self.head_dim // 2

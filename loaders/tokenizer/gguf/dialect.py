@@ -9,6 +9,7 @@ from halfbyte.loaders.tokenizer.gguf.rules import RULES, Rule
 logger = logging.getLogger(__name__)
 
 UNSTATED = ("", "default")
+OLLAMA_GPT_OSS = "gptoss"  # whose files name GPT-2's rule
 # The rule of a file that names none: by a token that only one vocabulary has, or else by its architecture.
 RULE_BY_TOKEN = {
     "<|start_header_id|>": "llama-bpe",
@@ -23,10 +24,12 @@ RULE_BY_ARCHITECTURE = {
     **dict.fromkeys(("starcoder", "starcoder2"), "starcoder"),
     **dict.fromkeys(("lfm2", "lfm2moe"), "lfm2"),
     **dict.fromkeys(("gpt-oss", "gptoss"), "gpt-4o"),
+    **dict.fromkeys(("glm4", "glm4moe"), "glm4"),
     "bloom": "bloom",
     "command-r": "command-r",
     "falcon": "falcon",
     "mistral3": "tekken",
+    "smollm3": "smaug-bpe",
 }
 
 
@@ -44,7 +47,7 @@ def splitting_rule(fields: Fields, kind: str, tokens: Container[str]) -> Rule:
     if kind == "gemma4":
         return RULES[kind]
     name = fields.text("pre")
-    if name in UNSTATED:
+    if name in UNSTATED or fields.under("general.").text("architecture") == OLLAMA_GPT_OSS:
         return RULES[_likely_rule(fields, tokens)]
     if name not in RULES:
         raise fields.unsupported("splitting rule", "pre")

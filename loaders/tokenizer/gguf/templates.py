@@ -82,6 +82,20 @@ FORMATS = (
         assistant=("<|turn>model\n", "<turn|>\n"),
         start=BOS,
     ),
+    # A reply begins in the channel of final answers, so the model does not reason first.
+    ChatFormat(
+        "Harmony",
+        ("<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>"),
+        user=("<|start|>user<|message|>", "<|end|>"),
+        assistant=("<|start|>assistant<|channel|>final<|message|>", "<|end|>"),
+        system=("<|start|>developer<|message|># Instructions\n\n", "<|end|>"),
+    ),
+    ChatFormat(
+        "GLM-4",
+        ("[gMASK]", "<sop>", "<|system|>", "<|assistant|>", "<|user|>"),
+        ("<|ROLE|>\n", ""),
+        start="[gMASK]<sop>",
+    ),
     ChatFormat("Phi-4-mini", ("<|user|>", "<|assistant|>", "<|/tool|>", "<|end|>"), ("<|ROLE|>", "<|end|>")),
     ChatFormat("Phi-3", ("<|user|>", "<|assistant|>", "<|end|>"), ("<|ROLE|>\n", "<|end|>\n")),
     ChatFormat(

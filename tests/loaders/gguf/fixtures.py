@@ -11,7 +11,7 @@ from tests.shared import shared_path
 CONTEXT = 256
 # The worst error and the root mean square, as fractions of the largest logit.
 EXACT, ROUNDED_ACTIVATIONS = (4e-3, 1.2e-3), (8e-2, 2e-2)
-OUR_FAMILIES = ("llama", "qwen2", "qwen3")
+DENSE_FAMILIES = ("llama", "qwen2", "qwen3")  # tests/loaders/families/ runs the others
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Case:
     path: Path
     expected_path: Path
     architecture: str
-    runs: bool
+    family: str
 
     @property
     def expected(self):
@@ -37,10 +37,10 @@ CASES = {
         folder / case["path"],
         folder / "expected" / f"{case['expected']}.safetensors",
         case["architecture"],
-        case["family"] in OUR_FAMILIES,
+        case["family"],
     )
     for folder in map(shared_path, ("gguf", "families"))
     for case in json.loads((folder / "manifest.json").read_text())
     if case["format"] == "gguf"
 }
-RUNNING = [name for name, case in CASES.items() if case.runs]
+RUNNING = [name for name, case in CASES.items() if case.family in DENSE_FAMILIES]

@@ -5,7 +5,7 @@ import torch
 from safetensors import safe_open
 
 from halfbyte.kernels.batch import Batch, Span, pages_for
-from tests.loaders.gguf.damage import refusal
+from halfbyte.loaders.sources.gguf_source import GgufSource
 from tests.loaders.gguf.fixtures import CASES, CONTEXT, EXACT, ROUNDED_ACTIVATIONS, RUNNING
 from tests.tiny_models import load, logits_of
 
@@ -33,7 +33,8 @@ def test_logits_and_token_ids(name, kernels, limits):
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in RUNNING])
-def test_other_families_are_refused_by_name(name):
+def test_token_ids_of_the_other_families(name):
     case = CASES[name]
-    cause = "mixtures of experts" if case.architecture == "llama" else f"architecture {case.architecture},"
-    assert cause in refusal(case.path)
+    with safe_open(case.expected_path, "pt") as file:
+        ids = GgufSource(case.path).tokenizer().encode(file.metadata()["text"])
+    assert ids == case.expected["text_ids"].tolist()

@@ -83,6 +83,14 @@ LAYOUTS = {
     "<|user|> <|assistant|> <|end|>": (
         "<|system|>\nS<|end|>\n<|user|>\nU<|end|>\n<|assistant|>\nA<|end|>\n<|user|>\nV<|end|>\n<|assistant|>\n"
     ),
+    "<|start|> <|channel|> <|message|> <|end|> <|call|> <|return|>": (
+        "<|start|>developer<|message|># Instructions\n\nS<|end|><|start|>user<|message|>U<|end|>"
+        "<|start|>assistant<|channel|>final<|message|>A<|end|><|start|>user<|message|>V<|end|>"
+        "<|start|>assistant<|channel|>final<|message|>"
+    ),
+    "[gMASK] <sop> <|system|> <|assistant|> <|user|>": (
+        "[gMASK]<sop><|system|>\nS<|user|>\nU<|assistant|>\nA<|user|>\nV<|assistant|>\n"
+    ),
     "[INST] [/INST] </s>": "<bos>[INST]S\n\nU[/INST]A</s>[INST]V[/INST]",
     "[SYSTEM_PROMPT] [/SYSTEM_PROMPT] [INST] [/INST] </s>": (
         "<bos>[SYSTEM_PROMPT]S[/SYSTEM_PROMPT][INST]U[/INST]A</s>[INST]V[/INST]"

@@ -17,11 +17,17 @@ from halfbyte.loaders.sources.locate import find_model
 
 PROMPT_TOKENS = 512
 KINDS = ("decode", "prefill")
+GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # A model, its quantization, and the tokens to decode.
 FILES = {
     **{f"1b-{kind}": ("llama-1b", kind, 64) for kind in ("Q4_K_M", "Q4_0", "IQ4_XS", "Q6_K", "Q8_0")},
     "360m-Q4_K_M": (SMOL_360M, "Q4_K_M", 128),
     "7b-Q4_K_M": ("llama-7b", "Q4_K_M", 16),
+    "granite-1b-a400m-Q4_K_M": (GRANITE_MOE, "Q4_K_M", 128),
+    **{
+        f"{shape}-Q4_K_M": (shape, "Q4_K_M", 32) for shape in ("qwen3-30b-a3b-12l", "qwen3.5-4b", "gemma3-4b")
+    },
+    "gpt-oss-20b-8l-MXFP4": ("gpt-oss-20b-8l", "MXFP4_MOE", 32),
 }
 # A setting leaves the race once its best round is under this share of the leader's median: after the first
 # round, and after any later one. The drift is too large to choose a setting by one trial.

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     subject = parser.add_mutually_exclusive_group(required=True)
     subject.add_argument("model", nargs="?", metavar="MODEL", help=MODEL_HELP)
-    subject.add_argument("--shape", help="random weights, shaped as llama-1b, llama-7b, opt-1.3b and so on")
+    subject.add_argument("--shape", help="random weights, shaped as llama-7b, gemma3-4b and so on")
     parser.add_argument("--act-order", action="store_true", help="give the shape act-order weights")
     for flag, least, default, meaning in (
         ("--prompt-tokens", 0, 512, "tokens in the timed prompt; 0 skips prefill"),

@@ -15,11 +15,14 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 CARD_TESTS = [
     f"tests/kernels/cuda/test_{name}.py"
-    for name in ("linear", "tables", "attention", "handoff", "layout", "models")
+    for name in ("linear", "tables", "attention", "experts", "recurrent", "handoff", "layout", "models")
 ]
 EMULATOR_ONLY = "tests/kernels/cuda/test_handoff.py::test_every_size_of_block_in_either_order"
 # Those that use shared memory.
-OWN_KERNELS = ("product", "table_product", "attend", "attend_prompts", "prepare", "normalize")
+OWN_KERNELS = (
+    *("product", "table_product", "attend", "attend_prompts", "prepare", "normalize"),
+    *("route", "expert_product", "expert_table_product", "expand", "delta_rule"),
+)
 
 
 def main() -> int:

@@ -7,7 +7,7 @@ import torch
 
 from halfbyte.kernels.backend import Backend, Limits
 from halfbyte.kernels.batch import Batch
-from halfbyte.kernels.check_cases import ENTRIES, PAGES, Case, cases, replay_case
+from halfbyte.kernels.check_cases import ENTRIES, PAGES, SLOTS, Case, cases, replay_cases
 from halfbyte.kernels.reference import ReferenceBackend
 
 
@@ -29,12 +29,14 @@ def self_check(
     A backend that replays steps must also give the very bits of `uncaptured`, its twin that does not.
     """
     results = [_compare(case, backend, ReferenceBackend(), tolerance) for case in cases(rows)]
-    return results if uncaptured is None else [*results, _compare(replay_case(), backend, uncaptured, 0)]
+    if uncaptured is not None:
+        results += [_compare(case, backend, uncaptured, 0) for case in replay_cases()]
+    return results
 
 
 def _compare(case: Case, backend: Backend, oracle: Backend, tolerance: float) -> CheckResult:
     batches = [Batch.of(spans) for spans in case.steps]
-    limits = Limits(max(len(batch.tokens) for batch in batches), ENTRIES, PAGES)
+    limits = Limits(max(len(batch.tokens) for batch in batches), ENTRIES, PAGES, slots=SLOTS)
     errors = []
     try:
         programs = backend.compile(case.ops, limits), oracle.compile(case.ops, limits)

@@ -1,5 +1,9 @@
 """An Attention op: one launch for the rows of short spans, and two for all of a step's prompts."""
 
+import math
+from collections.abc import Mapping
+from itertools import chain
+
 import torch
 from torch import Tensor
 
@@ -16,18 +20,21 @@ MOST_SPLITS = 32
 
 
 class CudaAttention:
+    """`lent` has the program's earlier ops that lend their pages, by name."""
+
     _cache: Tensor  # float16 [slots, keys then values, kv_heads, width]
 
-    def __init__(self, op: Attention, workspace: Workspace) -> None:
+    def __init__(self, op: Attention, workspace: Workspace, lent: Mapping[str, "CudaAttention"]) -> None:
         if op.head_dim > HEAD_WIDTHS[-1]:
             raise BackendError(
                 f"the CUDA kernels take heads of up to {HEAD_WIDTHS[-1]} dimensions, not {op.head_dim}; "
                 "add --kernels reference"
             )
         gpu, limits = workspace.gpu, workspace.limits
-        self._gpu, self._workspace, self._op = gpu, workspace, op
+        self._gpu, self._workspace, self.op = gpu, workspace, op
         self._qkv, self._out = workspace.buffer(op.qkv), workspace.buffer(op.out)
         self._width = op.head_dim + -op.head_dim % 8
+        self.windowed, self._lender = op.window is not None, _lender_of(op, lent)
         self._sizes = (op.heads, op.kv_heads, op.head_dim, self._width)
         self._decode = decode_kernel(self._width, op.heads > op.kv_heads)
         self._prompt = prompt_kernel(self._width, gpu.card.capability)
@@ -45,16 +52,18 @@ class CudaAttention:
             if rotary
             else (None, 0, 0)
         )
-        query_norm, key_norm = (norm_arguments(CudaNorm.of(gpu, one)) for one in (op.query_norm, op.key_norm))
-        self._turn_and_norms = (*turn, *query_norm, *key_norm)
+        growth = (float(op.query_growth.rate), op.query_growth.period) if op.query_growth else (0.0, 1)
+        norms = (norm_arguments(CudaNorm.of(gpu, one)) for one in (op.query_norm, op.key_norm, op.value_norm))
+        self._conversion = (self._lender is None, *turn, *growth, *chain(*norms))
         self.out, self.destination, self._moments = op.out, Destination(), Moments()
-        self.cache_bytes = 4 * limits.pages * PAGE_TOKENS * op.kv_heads * self._width
+        self._cache_shape = limits.pages_of(op.window) * PAGE_TOKENS, 2, op.kv_heads, self._width
+        self.cache_bytes = 0 if self._lender else 2 * math.prod(self._cache_shape)
         workspace.halves.reserve(limits.max_rows * op.heads * self._width)
         workspace.sums.reserve(self._most_blocks * self._decode.heads * (self._width + 4))
 
     def allocate(self) -> None:
-        slots = self._workspace.limits.pages * PAGE_TOKENS
-        self._cache = self._gpu.empty(slots, 2, self._op.kv_heads, self._width, dtype=torch.float16)
+        lender = self._lender
+        self._cache = lender._cache if lender else self._gpu.empty(*self._cache_shape, dtype=torch.float16)
 
     def measure_output(self, centered: bool) -> Moments:
         """Makes decode steps write the moments of their results, always about zero."""
@@ -70,27 +79,40 @@ class CudaAttention:
 
     def _head_arguments(self) -> tuple[Argument, ...]:
         """HEAD_PARAMETERS in csrc/heads.cuh."""
-        return self._qkv, self._cache, *self._sizes, *self._turn_and_norms
+        return self._qkv, self._cache, *self._sizes, *self._conversion
 
     def _attend_rows(self, step: Step) -> None:
         kernel, workspace = self._decode, self._workspace
         splits = max(1, min(MOST_SPLITS, self._most_blocks // (self._head_blocks * step.job_count)))
-        own = (step.jobs, step.page_table, self._out, kernel.lanes, workspace.sums.tensor, workspace.tickets)
+        pages = (step.jobs(self.windowed), step.page_tables)
+        own = (*pages, self._out, kernel.lanes, workspace.sums.tensor, workspace.tickets)
         handed = (self._moments, self.destination) if step.hands_on else (Moments(), Destination())
         arguments = (*own, *self._softmax, *self._head_arguments(), *next_arguments(*handed))
         grid = (splits, self._head_blocks, step.job_count)
         self._gpu.launch(Launch(kernel.variant, "attend", grid, THREADS, kernel.shared_bytes, arguments))
 
     def _attend_prompts(self, step: Step, rows: int) -> None:
-        op, kernel, queries = self._op, self._prompt, self._workspace.halves.tensor
-        arguments = (step.positions, step.slots, queries, *self._head_arguments())
-        grid = (-(-(op.heads + 2 * op.kv_heads) // 4), rows)
+        op, kernel, queries = self.op, self._prompt, self._workspace.halves.tensor
+        arguments = (step.positions, step.places(self.windowed), queries, *self._head_arguments())
+        grid = (-(-(op.qkv.width // op.head_dim) // 4), rows)
         self._gpu.launch(Launch(APPEND, "append", grid, THREADS, 0, arguments))
 
-        tensors = (step.jobs[4 * step.job_count :], step.page_table, queries, self._cache, self._out)
+        prompts = step.jobs(self.windowed)[4 * step.job_count :]
+        tensors = (prompts, step.page_tables, queries, self._cache, self._out)
         arguments = (*tensors, *self._sizes, *self._softmax)
         blocks = -(-step.longest_span * (op.heads // op.kv_heads) // kernel.queries)
         grid = (blocks * op.kv_heads, step.prompt_count)
         self._gpu.launch(
             Launch(kernel.variant, "attend_prompts", grid, THREADS, kernel.shared_bytes, arguments)
         )
+
+
+def _lender_of(op: Attention, lent: Mapping[str, CudaAttention]) -> CudaAttention | None:
+    if not op.borrows:
+        return None
+    lender = lent.get(op.borrows)
+    if lender is None or any(
+        getattr(lender.op, name) != getattr(op, name) for name in ("kv_heads", "head_dim", "window")
+    ):
+        raise ValueError(f"no earlier attention with the same KV heads and window lends {op.borrows!r}")
+    return lender

@@ -12,15 +12,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from halfbyte.kernels.cuda.attention import CudaAttention
+from halfbyte.kernels.cuda.experts import CudaExperts
 from halfbyte.kernels.cuda.linear import Handoff, Product
 from halfbyte.kernels.cuda.matrices import TiledMatrix, dequantized_pieces
-from halfbyte.kernels.cuda.rows import CudaKeepOutputRows, CudaLookup, CudaNormalize
+from halfbyte.kernels.cuda.recurrent import CudaConvolve, CudaDeltaRule
+from halfbyte.kernels.cuda.rows import CudaElementwise, CudaKeepOutputRows, CudaLookup, CudaNormalize
 from halfbyte.kernels.cuda.variants import TILE
 from halfbyte.kernels.cuda.workspace import Destination, Moments, Workspace
 from halfbyte.kernels.fusing import Combine
 from halfbyte.kernels.ops import Buffer
 
-CudaOp = CudaLookup | Product | CudaNormalize | CudaAttention | CudaKeepOutputRows
+# These hand nothing on, so a linear that reads what they wrote prepares its own input.
+PlainOp = CudaLookup | CudaNormalize | CudaElementwise | CudaExperts | CudaConvolve | CudaDeltaRule
+CudaOp = PlainOp | Product | CudaAttention | CudaKeepOutputRows
 # Gives the moments of a buffer's present rows, and makes some launch write them. Its argument says that they
 # are for a layer norm, which wants them taken about an estimate of the mean.
 Measure = Callable[[bool], Moments]

@@ -10,7 +10,7 @@ from torch.nn import functional
 from halfbyte.kernels.cuda.gpu import Launch
 from halfbyte.kernels.cuda.matrices import HalfMatrix, TiledMatrix, join_parts
 from halfbyte.kernels.cuda.repacker import Repacker
-from halfbyte.kernels.cuda.rows import ROW_SHARED_BYTES, CudaNorm, norm_arguments, row_threads
+from halfbyte.kernels.cuda.rows import CudaInput
 from halfbyte.kernels.cuda.step import Step
 from halfbyte.kernels.cuda.stripes import Division, divide
 from halfbyte.kernels.cuda.tables import TableMatrix
@@ -81,10 +81,8 @@ class Product:
         self._output = (out, op.out.width, run.outputs, *ending)
         self.handoff, self._no_handoff = (Handoff(self.matrix.gain, self.bias) for _ in range(2))
 
-        self.norm = CudaNorm.of(gpu, op.norm)
-        bias_peak = 0.0 if op.norm is None or op.norm.bias is None else float(op.norm.bias.abs().max())
-        norm = norm_arguments(self.norm)
-        self._input = (workspace.buffer(op.x), op.x.width, *norm, bias_peak, self.matrix.order)
+        self._input = CudaInput(op.x, op.norm, workspace, self.matrix.order, inputs)
+        self.norm = self._input.norm
 
         pieces = -(-columns // max(TILE, min(DENSE_COLUMNS, DENSE_WEIGHTS // inputs)))
         self._dense_columns = min(columns, -(-columns // (pieces * TILE)) * TILE)
@@ -104,13 +102,7 @@ class Product:
         self.multiply(rows, handoff)
 
     def prepare(self, rows: int, moments: Tensor | None = None) -> None:
-        inputs, workspace = self.matrix.shape[1], self._workspace
-        arguments = (*self._input, workspace.halves.tensor, inputs, workspace.row_scales, moments)
-        # Few rows are spread over the idle card; many take small blocks, whose phases then overlap.
-        processors = self._gpu.card.processors
-        threads = row_threads(inputs if rows <= processors else inputs // 4)
-        shares = max(1, min(-(-inputs // (4 * threads)), processors // rows))
-        self._gpu.launch(Launch(ROWS, "prepare", (rows, shares), threads, ROW_SHARED_BYTES, arguments))
+        self._input.prepare(rows, moments)
 
     def multiply(self, rows: int, handoff: Handoff | None = None) -> None:
         if isinstance(self.matrix, TiledMatrix) and rows <= self.most_fused_rows:

@@ -159,6 +159,10 @@ def arrange_inputs(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
     return order, functional.pad(span_groups, (0, len(order) // span - len(span_groups)))
 
 
+def is_in_order(order: Tensor, inputs: int) -> bool:
+    return torch.equal(order[:inputs], torch.arange(inputs))
+
+
 def tile_codes(codes: Tensor, bits: int) -> Tensor:
     """uint8 [inputs, outputs], both whole tiles, as [tiles, stages, bytes]."""
     stages, tiles = codes.shape[0] // TILE, codes.shape[1] // TILE
@@ -196,12 +200,16 @@ def repack_zero_points(gpu: Gpu, weights: Sequence[QuantizedWeight], gated: bool
     scales = whole_tiles(joined([weight.scales for weight in weights])).float()
     zeros = whole_tiles(joined([weight.zero_points for weight in weights]))
     span_groups = span_groups.to(gpu.device)
-    halves = _by_lane((scales / gain).half()[span_groups]).view(torch.uint8)
-    groups = torch.cat([halves, _by_lane(zeros[span_groups])], -1).flatten(2)
+    groups = tile_groups(scales[span_groups] / gain, zeros[span_groups])
 
-    in_order = torch.equal(order[: first.in_features], torch.arange(first.in_features))
+    in_order = is_in_order(order, first.in_features)
     kept_order, padding = None if in_order else gpu.keep(order, torch.int32), (order < 0).nonzero()
     return ZeroPointMatrix(codes, kept_order, padding.numpy().tobytes(), gain, gpu.keep(groups), bits)
+
+
+def tile_groups(scales: Tensor, zeros: Tensor) -> Tensor:
+    """Both [spans, whole tiles of outputs], as uint8 [tiles, spans, bytes]."""
+    return torch.cat([_by_lane(scales.half()).view(torch.uint8), _by_lane(zeros)], -1).flatten(2)
 
 
 def _by_lane(values: Tensor) -> Tensor:

@@ -10,17 +10,35 @@ from torch import Tensor
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import Batch
 from halfbyte.kernels.cuda.attention import CudaAttention
+from halfbyte.kernels.cuda.experts import CudaExperts
 from halfbyte.kernels.cuda.gpu import Gpu, Work
 from halfbyte.kernels.cuda.handoff import CudaOp, link
 from halfbyte.kernels.cuda.linear import Product, products
 from halfbyte.kernels.cuda.matrices import TiledMatrix
+from halfbyte.kernels.cuda.recurrent import CudaConvolve, CudaDeltaRule
 from halfbyte.kernels.cuda.repacker import Repacker
-from halfbyte.kernels.cuda.rows import CudaKeepOutputRows, CudaLookup, CudaNormalize
+from halfbyte.kernels.cuda.rows import CudaElementwise, CudaKeepOutputRows, CudaLookup, CudaNormalize
 from halfbyte.kernels.cuda.step import Step, most_outputs
 from halfbyte.kernels.cuda.variants import fused_rows
 from halfbyte.kernels.cuda.workspace import Scratch, Workspace
 from halfbyte.kernels.gpu_memory import explained_shortage
-from halfbyte.kernels.ops import Attention, Buffer, Callback, KeepOutputRows, Linear, Lookup, Normalize, Op
+from halfbyte.kernels.ops import (
+    Attention,
+    Buffer,
+    Callback,
+    Convolve,
+    DeltaRule,
+    Experts,
+    KeepOutputRows,
+    Linear,
+    Lookup,
+    MixerOp,
+    Multiply,
+    Normalize,
+    Op,
+    RowOp,
+    Scale,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,18 +69,22 @@ class CudaProgram:
             for index, (stretch, _) in enumerate(self._stretches)
             if any(isinstance(op, CudaKeepOutputRows) for op in stretch)
         }
-        attentions = [op for op in self._ops if isinstance(op, CudaAttention)]
+        mixers = [op for op in self._ops if isinstance(op, CudaAttention | CudaConvolve | CudaDeltaRule)]
+        windowed = {op.windowed for op in mixers if isinstance(op, CudaAttention)}
+        recurrent = any(not isinstance(op, CudaAttention) for op in mixers)
         self.lookups = [op for op in self._ops if isinstance(op, CudaLookup)]
         self.products = [op for op in self._ops if isinstance(op, Product)]
+        self.experts = [op for op in self._ops if isinstance(op, CudaExperts)]
         self.weight_bytes = sum(product.matrix.nbytes for product in self.products)
+        self.weight_bytes += sum(op.weight_bytes for op in self.experts)
 
         # These come last, when the temporaries of repacking are gone.
-        needed = scratch.missing_bytes + sum(op.cache_bytes for op in attentions)
+        needed = scratch.missing_bytes + sum(op.cache_bytes for op in mixers)
         with explained_shortage(gpu.device, "the KV cache and workspace", needed), gpu.active(), scratch.turn:
             scratch.allocate()
-            self._step = Step(gpu, limits, bool(attentions), handoff_rows)
+            self._step = Step(gpu, limits, windowed, recurrent, handoff_rows)
             self._choose_paths()
-            for op in attentions:
+            for op in mixers:
                 op.allocate()
         self._graphs: dict[tuple[int, int], Work] = {}  # by stretch and rows
         self._graphs_moves = scratch.moves
@@ -113,17 +135,20 @@ class CudaProgram:
     def _split(self, ops: Iterable[Op]) -> Iterator[tuple[list[CudaOp], Callback | None]]:
         """The stretches between callbacks, each with the one that ends it. A graph cannot hold a callback."""
         stretch: list[CudaOp] = []
-        repacker = Repacker(self._gpu)
+        repacker, lent = Repacker(self._gpu), dict[str, CudaAttention]()
         for op in ops:
             if isinstance(op, Callback):
                 yield stretch, op
                 stretch = []
             else:
-                stretch += self._build(op, repacker)
+                stretch += self._build(op, repacker, lent)
         yield stretch, None
 
     def _build(
-        self, op: Lookup | Linear | Normalize | Attention | KeepOutputRows, repacker: Repacker
+        self,
+        op: Lookup | RowOp | MixerOp | KeepOutputRows,
+        repacker: Repacker,
+        lent: dict[str, CudaAttention],
     ) -> Iterator[CudaOp]:
         match op:
             case Lookup():
@@ -132,8 +157,19 @@ class CudaProgram:
                 yield from products(op, self._workspace, repacker)
             case Normalize():
                 yield CudaNormalize(op, self._workspace)
+            case Scale() | Multiply():
+                yield CudaElementwise(op, self._workspace)
+            case Experts():
+                yield CudaExperts(op, self._workspace)
             case Attention():
-                yield CudaAttention(op, self._workspace)
+                attention = CudaAttention(op, self._workspace, lent)
+                if op.lends:
+                    lent[op.lends] = attention
+                yield attention
+            case Convolve():
+                yield CudaConvolve(op, self._workspace)
+            case DeltaRule():
+                yield CudaDeltaRule(op, self._workspace)
             case KeepOutputRows():
                 yield CudaKeepOutputRows(op, self._workspace)
                 self._workspace.max_rows = most_outputs(self._workspace.limits)

@@ -1,4 +1,4 @@
-"""The ops that only look up, normalize or move rows."""
+"""The ops that only look up, normalize, scale or move rows, and the preparing of a product's input."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -12,7 +12,7 @@ from halfbyte.kernels.cuda.step import Step
 from halfbyte.kernels.cuda.tables import TableMatrix
 from halfbyte.kernels.cuda.variants import ROWS, TABLE_ROWS
 from halfbyte.kernels.cuda.workspace import Workspace
-from halfbyte.kernels.ops import KeepOutputRows, Lookup, Norm, Normalize
+from halfbyte.kernels.ops import Buffer, KeepOutputRows, Lookup, Multiply, Norm, Normalize, Scale
 
 TABLE_TYPES = (torch.float16, torch.bfloat16, torch.float32)  # as in csrc/rows.cu
 ROW_SHARED_BYTES = 512
@@ -48,6 +48,27 @@ def row_threads(width: int) -> int:
     return min(1024, -(-width // 128) * 32)
 
 
+class CudaInput:
+    """A product's input: normalized rows of `places` float16 values, in the workspace's `halves`."""
+
+    def __init__(
+        self, x: Buffer, norm: Norm | None, workspace: Workspace, order: Tensor | None, places: int
+    ) -> None:
+        self._workspace, self._x, self._places = workspace, workspace.buffer(x), places
+        self.norm = CudaNorm.of(workspace.gpu, norm)
+        bias_peak = 0.0 if norm is None or norm.bias is None else float(norm.bias.abs().max())
+        self._arguments = (x.width, *norm_arguments(self.norm), bias_peak, order)
+
+    def prepare(self, rows: int, moments: Tensor | None = None, first: int = 0) -> None:
+        workspace, places, x = self._workspace, self._places, self._x[first:] if first else self._x
+        arguments = (x, *self._arguments, workspace.halves.tensor, places, workspace.row_scales, moments)
+        # Few rows are spread over the idle card; many take small blocks, whose phases then overlap.
+        processors = workspace.gpu.card.processors
+        threads = row_threads(places if rows <= processors else places // 4)
+        shares = max(1, min(-(-places // (4 * threads)), processors // rows))
+        workspace.gpu.launch(Launch(ROWS, "prepare", (rows, shares), threads, ROW_SHARED_BYTES, arguments))
+
+
 class CudaLookup:
     def __init__(self, op: Lookup, workspace: Workspace, table: TableMatrix | HalfMatrix | Tensor) -> None:
         self._gpu = workspace.gpu
@@ -73,12 +94,29 @@ class CudaNormalize:
     def __init__(self, op: Normalize, workspace: Workspace) -> None:
         self._gpu = workspace.gpu
         self.out = op.out
-        self._threads = row_threads(op.x.width)
-        norm = norm_arguments(CudaNorm.of(self._gpu, op.norm))
-        self._arguments = (workspace.buffer(op.x), workspace.buffer(op.out), op.x.width, *norm)
+        width, norm = len(op.norm.weight), norm_arguments(CudaNorm.of(self._gpu, op.norm))
+        self._threads, self._runs = row_threads(width), op.x.width // width
+        self._arguments = (workspace.buffer(op.x), workspace.buffer(op.out), width, *norm, op.accumulate)
 
     def run(self, step: Step, rows: int) -> None:
-        self._gpu.launch(Launch(ROWS, "normalize", (rows,), self._threads, ROW_SHARED_BYTES, self._arguments))
+        grid = (rows * self._runs,)
+        self._gpu.launch(Launch(ROWS, "normalize", grid, self._threads, ROW_SHARED_BYTES, self._arguments))
+
+
+class CudaElementwise:
+    def __init__(self, op: Scale | Multiply, workspace: Workspace) -> None:
+        self._gpu, self.out = workspace.gpu, op.out
+        self._arguments: tuple[Argument, ...] = (workspace.buffer(op.out), op.out.width)
+        if isinstance(op, Scale):
+            self._kernel = "scale_rows"
+            self._arguments += (float(op.factor), float(op.cap or 0))
+        else:
+            self._kernel = "multiply_rows"
+            self._arguments += (workspace.buffer(op.by), op.by.width, op.first_column, op.sigmoid)
+
+    def run(self, step: Step, rows: int) -> None:
+        grid = (-(-self.out.width // COLUMN_THREADS), rows)
+        self._gpu.launch(Launch(ROWS, self._kernel, grid, COLUMN_THREADS, 0, self._arguments))
 
 
 class CudaKeepOutputRows:

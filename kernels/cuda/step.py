@@ -1,8 +1,12 @@
 """A batch as the kernels read it: checked on the host, and copied to fixed addresses in one transfer."""
 
+from collections.abc import Collection
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import PAGE_TOKENS, Batch, pages_for
@@ -19,71 +23,114 @@ def most_outputs(limits: Limits) -> int:
     return min(limits.max_rows, max(limits.max_outputs or limits.max_rows, GRAPH_ROWS))
 
 
+@dataclass(frozen=True, slots=True)
+class _Paging:
+    """Where a step's words hold what attention needs of one table of pages."""
+
+    jobs: slice  # those of csrc/attend.cu, then those of csrc/prompt.cu
+    places: slice  # of prompts' rows in the cache
+
+
 class Step:
-    """The tensors stay where they are; `load` changes their contents and the counts."""
+    """The tensors stay where they are; `load` changes their contents and the counts.
 
-    def __init__(self, gpu: Gpu, limits: Limits, attends: bool, handoff_rows: int) -> None:
-        self._gpu = gpu
-        self._limits = limits
-        self._attends = attends
-        self._handoff_rows = handoff_rows
-        rows = limits.max_rows
-        self._page_columns = pages_for(limits.max_positions) if attends else 0
-        self._words = gpu.empty(rows * (8 + self._page_columns), dtype=torch.int32)
-        self.jobs = self._words[: 4 * rows]  # those of csrc/attend.cu, then those of csrc/prompt.cu
-        self.tokens, self.positions, self.slots, self.output_rows = self._words[4 * rows : 8 * rows].view(
-            4, rows
-        )
-        self.page_table = self._words[8 * rows :]
+    `windowed` has False if some attention has no window, and True if some has one.
+    """
 
-        self.rows = self.outputs = self.job_count = 0  # each with its padding
+    def __init__(
+        self, gpu: Gpu, limits: Limits, windowed: Collection[bool], recurrent: bool, handoff_rows: int
+    ) -> None:
+        self._gpu, self._limits, self._recurrent, self._handoff_rows = gpu, limits, recurrent, handoff_rows
+        rows, self._fixed_words = limits.max_rows, 0
+        self._tokens, self._positions, self._output_rows = (self._reserve(rows) for _ in range(3))
+        self._live_rows = self._reserve(1)
+        self._spans, self._saves = self._reserve(4 * rows * recurrent), self._reserve(rows * recurrent)
+        self._pagings = {kind: _Paging(self._reserve(4 * rows), self._reserve(rows)) for kind in windowed}
+        self._page_columns = pages_for(limits.max_positions)
+        table_words = len(windowed) * rows * self._page_columns
+        words = self._words = gpu.empty(self._fixed_words + table_words, dtype=torch.int32)
+
+        self.tokens, self.positions = words[self._tokens], words[self._positions]
+        self.output_rows = words[self._output_rows]
+        self.live_rows = words[self._live_rows]  # one count, without the padding
+        self.spans, self.saves = words[self._spans], words[self._saves]  # as in csrc/recurrent.cu
+        self.page_tables = words[self._fixed_words :]  # end to end
+
+        self.rows = self.outputs = self.job_count = self.span_count = 0  # each with its padding
         self.replayable = False  # if so, the launches depend on `rows` alone
         self.hands_on = False  # each launch prepares the input of the next (handoff.py)
         self.prompt_count = self.longest_span = 0
 
+    def jobs(self, windowed: bool) -> Tensor:
+        return self._words[self._pagings[windowed].jobs]
+
+    def places(self, windowed: bool) -> Tensor:
+        return self._words[self._pagings[windowed].places]
+
     def load(self, batch: Batch) -> None:
-        """Raises ValueError for a batch that would send a kernel out of bounds."""
-        rows, outputs, most_rows = len(batch.tokens), len(batch.output_rows), self._limits.max_rows
+        """Raises ValueError for a batch that would send a kernel out of bounds, or make blocks race."""
+        rows, outputs = len(batch.tokens), len(batch.output_rows)
         counts = batch.starts[1:] - batch.starts[:-1]
         self._check_rows(batch, counts)
-        table = batch.page_table[:, : self._page_columns]
-        words = np.zeros(8 * most_rows + table.size, np.int32)
-        jobs = words[: 4 * most_rows].reshape(most_rows, 4)
-        tokens, positions, slots, output_rows = words[4 * most_rows : 8 * most_rows].reshape(4, most_rows)
-        tokens[:rows], positions[:rows], output_rows[:outputs] = (
-            batch.tokens,
-            batch.positions,
-            batch.output_rows,
-        )
-        words[8 * most_rows :] = table.ravel()
+        fixed = np.zeros(self._fixed_words, np.int32)
+        fixed[self._tokens][:rows], fixed[self._positions][:rows] = batch.tokens, batch.positions
+        fixed[self._output_rows][:outputs], fixed[self._live_rows] = batch.output_rows, rows
+        self.span_count, self.longest_span = len(counts), int(counts.max())
 
-        if self._attends:
-            self._check_pages(batch, table, counts)
-            self._plan_attention(batch, table, jobs, slots)
+        if self._pagings or self._recurrent:
+            self._check_positions(batch, counts)
+        if self._recurrent:
+            self._check_slots(batch, counts)
+            self._plan_recurrence(batch, counts, fixed)
+        tables: list[Words] = []
+        for windowed, paging in self._pagings.items():
+            table = (batch.window_table if windowed else batch.page_table)[:, : self._page_columns]
+            self._check_pages(batch, table, windowed)
+            jobs, places = fixed[paging.jobs].reshape(-1, 4), fixed[paging.places]
+            self._plan_attention(batch, table, sum(map(len, tables)), jobs, places)
+            tables.append(table.ravel())
 
         self.rows, self.outputs = rows, outputs
         self.replayable = outputs == rows <= GRAPH_ROWS and not self.prompt_count
         if self.replayable:
-            self.rows = self.outputs = self.job_count = min(1 << (rows - 1).bit_length(), most_rows)
+            padded = min(1 << (rows - 1).bit_length(), self._limits.max_rows)
+            self.rows = self.outputs = self.job_count = self.span_count = self.longest_span = padded
         self.hands_on = self.replayable and self.rows <= self._handoff_rows
+        words = np.concatenate([fixed, *tables], dtype=np.int32)
         self._gpu.upload(words, self._words[: len(words)])
         if batch.device_tokens is not None:
             self.tokens[:rows].copy_(batch.device_tokens)
 
-    def _plan_attention(self, batch: Batch, table: Words, jobs: Words, slots: Words) -> None:
-        """Fills in a job for each row of a short span and for each prompt, and the slots of prompts' rows."""
-        starts, counts, columns = batch.starts[:-1], np.diff(batch.starts), table.shape[1]
+    def _reserve(self, words: int) -> slice:
+        """Each part starts on 16 bytes."""
+        first = self._fixed_words
+        self._fixed_words += words + -words % 4
+        return slice(first, first + words)
+
+    def _plan_attention(self, batch: Batch, table: Words, table_at: int, jobs: Words, places: Words) -> None:
+        """Fills in a job for each row of a short span and for each prompt, and prompts' places."""
+        starts, counts = batch.starts[:-1], np.diff(batch.starts)
         sequences = np.arange(len(counts)).repeat(counts)
         firsts, in_prompt = batch.positions[starts], counts[sequences] > SHORT_SPAN
         [short], [long] = (~in_prompt).nonzero(), (counts > SHORT_SPAN).nonzero()
-        owners = sequences[short]
+        owners, pages_at = sequences[short], table_at + np.arange(len(counts)) * table.shape[1]
         jobs[:, 0] = -1
-        jobs[: len(short)].T[:] = short, batch.positions[short], owners * columns, firsts[owners]
-        jobs[len(short) :][: len(long)].T[:] = starts[long], firsts[long], long * columns, counts[long]
-        self.job_count, self.prompt_count, self.longest_span = len(short), len(long), int(counts.max())
+        jobs[: len(short)].T[:] = short, batch.positions[short], pages_at[owners], firsts[owners]
+        jobs[len(short) :][: len(long)].T[:] = starts[long], firsts[long], pages_at[long], counts[long]
+        self.job_count, self.prompt_count = len(short), len(long)
         if len(long):
             pages = table[sequences, batch.positions // PAGE_TOKENS]
-            slots[: len(pages)] = np.where(in_prompt, pages * PAGE_TOKENS + batch.positions % PAGE_TOKENS, -1)
+            places[: len(pages)] = np.where(
+                in_prompt, pages * PAGE_TOKENS + batch.positions % PAGE_TOKENS, -1
+            )
+
+    def _plan_recurrence(self, batch: Batch, counts: Words, fixed: Words) -> None:
+        starts, spans = batch.starts[:-1], fixed[self._spans].reshape(-1, 4)[: len(counts)]
+        sources = np.where(batch.positions[starts] > 0, batch.slots, -1)
+        overwrites = (batch.saves >= 0) & (batch.saves == sources.repeat(counts))
+        rows = np.where(overwrites, np.arange(len(overwrites)) - starts.repeat(counts), -1)
+        spans.T[:] = starts, counts, sources, np.maximum.reduceat(rows, starts)
+        fixed[self._saves][: len(batch.saves)] = batch.saves
 
     def _check_rows(self, batch: Batch, counts: Words) -> None:
         rows, kept = len(batch.tokens), batch.output_rows
@@ -96,15 +143,29 @@ class Step:
         if len(kept) and (kept[0] < 0 or kept[-1] >= rows or (kept[1:] <= kept[:-1]).any()):
             raise ValueError("the output rows do not ascend within the batch")
 
-    def _check_pages(self, batch: Batch, table: Words, counts: Words) -> None:
+    def _check_positions(self, batch: Batch, counts: Words) -> None:
         offsets = batch.positions - np.arange(len(batch.positions))
         if len(counts) < len(offsets) and (offsets != offsets[batch.starts[:-1]].repeat(counts)).any():
             raise ValueError("positions are not consecutive")
         # As unsigned, a negative number is too large.
-        last = int(batch.positions.view(np.uint32).max())
-        if last >= self._limits.max_positions:
+        if batch.positions.view(np.uint32).max() >= self._limits.max_positions:
             raise ValueError("a position is past the context")
-        if last // PAGE_TOKENS >= table.shape[1]:
+
+    def _check_pages(self, batch: Batch, table: Words, windowed: bool) -> None:
+        if batch.positions.max() // PAGE_TOKENS >= table.shape[1]:
             raise ValueError("a sequence has too few KV pages")
-        if table.view(np.uint32).max() >= self._limits.pages:
+        if table.view(np.uint32).max() >= self._limits.pages_of(1 if windowed else None):
             raise ValueError("no such KV page")
+
+    def _check_slots(self, batch: Batch, counts: Words) -> None:
+        saving = batch.saves != -1
+        written = batch.saves[saving]
+        if np.concatenate([batch.slots, written]).view(np.uint32).max() >= self._limits.slots:
+            raise ValueError("no such slot of recurrent state")
+        spans, writers = np.arange(len(counts)), np.full(self._limits.slots, -1)
+        writers[written] = spans.repeat(counts)[saving]
+        if (writers >= 0).sum() < len(written):
+            raise ValueError("a slot of recurrent state is written twice")
+        others = (writers[batch.slots] >= 0) & (writers[batch.slots] != spans)
+        if (others & (batch.positions[batch.starts[:-1]] > 0)).any():
+            raise ValueError("a sequence reads a slot of recurrent state that another writes")

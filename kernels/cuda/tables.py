@@ -57,6 +57,10 @@ class TableMatrix(TiledMatrix):
     def timing_key(self) -> tuple[int, ...]:
         return *self.codes.shape, self.nbytes, self.form.table is not None
 
+    @property
+    def stage_bytes(self) -> int:
+        return sum(self._stage_bytes())
+
     def arguments(self) -> tuple[Argument, ...]:
         """MATRIX_PARAMETERS in csrc/table.cuh."""
         floats, integers = self.floats, self.integers
@@ -72,7 +76,7 @@ class TableMatrix(TiledMatrix):
         return self.codes, floats, integers, *layout, *self.form.arguments()
 
     def kernel(self, rows: int) -> FusedKernel:
-        return table_kernel(sum(self._stage_bytes()), rows)
+        return table_kernel(self.stage_bytes, rows)
 
     def _stage_bytes(self) -> list[int]:
         tensors = (self.codes, self.floats, self.integers)
@@ -100,7 +104,7 @@ def repack_table(gpu: Gpu, weights: Sequence[QuantizedWeight], gated: bool) -> T
         to.copy_(_by_owner(_padded(unpacked, stages * TILE, len(to) * TILE), form))
 
     stage_groups = TILE // first.group_size
-    if _has_byte_scales(weights):
+    if has_byte_scales(weights):
         scales = (joined("scales", torch.float32) / E4M3_GAIN).half().view(torch.int16) >> 7
         scales = _by_level([scales.byte()], tiles, stages, stage_groups)
         return TableMatrix(codes, None, b"", first.gain * E4M3_GAIN, form, None, scales)
@@ -121,7 +125,7 @@ def repack_table(gpu: Gpu, weights: Sequence[QuantizedWeight], gated: bool) -> T
     return TableMatrix(codes, None, b"", first.gain * gain, form, floats, integers)
 
 
-def _has_byte_scales(weights: Sequence[QuantizedWeight]) -> bool:
+def has_byte_scales(weights: Sequence[QuantizedWeight]) -> bool:
     """Whether one unsigned E4M3 for each group is all there is. Any other E4M3 fits float16."""
     return all(
         weight.scales.dtype == torch.float8_e4m3fn

@@ -11,6 +11,8 @@ SPAN_BYTES = 3 * TILE  # a tile's scales and zero-points
 BITS = (4, 8)
 MMA_ROWS = (8, 16, 32, 64)
 GEMV_ROWS = (1, 4)
+EXPERT_ROWS = (8, 64)
+EXPERT_BITS = (*BITS, 16, None)  # None is a table
 HEAD_WIDTHS = (64, 128, 256, 512)  # that attention for prompts is compiled for
 OLDEST_CAPABILITY = 75
 MMA_CAPABILITY = 80
@@ -35,6 +37,8 @@ class Variant:
 ROWS = Variant("rows.cu")
 APPEND = Variant("append.cu")
 TABLE_ROWS = Variant("table_rows.cu")
+RECURRENT = Variant("recurrent.cu")
+CHOICES = Variant("experts/choices.cu")
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +66,7 @@ def fused_kernel(bits: int, rows: int) -> FusedKernel:
     macros = (("BITS", bits), ("ROWS", rows), ("BLOCKS", blocks))
     if rows in GEMV_ROWS:
         return FusedKernel(Variant("gemv.cu", macros), rows, _gemv_bytes(rows), blocks)
-    slots, shared_bytes = _pipeline(TILE * TILE * bits // 8 + 4 * SPAN_BYTES, rows)
+    slots, shared_bytes = _pipeline(zero_point_stage_bytes(bits), rows, _header_bytes(rows))
     return FusedKernel(Variant("mma.cu", (*macros, ("SLOTS", slots))), rows, shared_bytes, blocks)
 
 
@@ -73,9 +77,28 @@ def table_kernel(stage_bytes: int, rows: int) -> FusedKernel:
     macros = (("ROWS", rows), ("BLOCKS", blocks))
     if rows in GEMV_ROWS:
         return FusedKernel(Variant("table_gemv.cu", macros), rows, _gemv_bytes(rows), blocks, "table_product")
-    slots, shared_bytes = _pipeline(stage_bytes, rows)
+    slots, shared_bytes = _pipeline(stage_bytes, rows, _header_bytes(rows))
     variant = Variant("table_mma.cu", macros)
     return FusedKernel(variant, rows, shared_bytes, blocks, "table_product", (slots,), MOST_SHARED_BYTES)
+
+
+@cache
+def expert_kernel(bits: int | None, stage_bytes: int, rows: int, capability: int) -> FusedKernel:
+    """For a stack of experts. On sm_75 too it uses the tensor cores, with one slot of shared memory."""
+    blocks, plain = _register_blocks(rows), capability < MMA_CAPABILITY
+    macros = (("ROWS", rows), ("PLAIN", int(plain)), ("BLOCKS", blocks))
+    slots, slot_bytes = (1, _slot_bytes(stage_bytes, rows)) if plain else _pipeline(stage_bytes, rows, 0)
+    shared_bytes = max(slot_bytes, 6 * rows * TILE)  # in the end it holds the sums
+    if bits is None:
+        variant, most = Variant("experts/table_mma.cu", macros), 0 if plain else MOST_SHARED_BYTES
+        return FusedKernel(variant, rows, shared_bytes, blocks, "expert_table_product", (slots,), most)
+    variant = Variant("experts/mma.cu", (("BITS", bits), *macros))
+    return FusedKernel(variant, rows, shared_bytes, blocks, "expert_product", (slots,))
+
+
+def zero_point_stage_bytes(bits: int) -> int:
+    """In shared memory, where there is room for four spans."""
+    return TILE * TILE * bits // 8 + 4 * SPAN_BYTES
 
 
 def _register_blocks(rows: int) -> int:
@@ -90,12 +113,16 @@ def _gemv_bytes(rows: int) -> int:
     return _header_bytes(rows) + 2 * rows * TILE * 4
 
 
-def _pipeline(stage_bytes: int, rows: int) -> tuple[int, int]:
+def _slot_bytes(stage_bytes: int, rows: int) -> int:
+    return stage_bytes + rows * (2 * TILE + 16)
+
+
+def _pipeline(stage_bytes: int, rows: int, header_bytes: int) -> tuple[int, int]:
     """How many stages a block holds in shared memory, and all its bytes there."""
-    slot_bytes, room = stage_bytes + rows * (2 * TILE + 16), MOST_SHARED_BYTES - _header_bytes(rows)
+    slot_bytes, room = _slot_bytes(stage_bytes, rows), MOST_SHARED_BYTES - header_bytes
     # A fourth slot only where two blocks still fit on any card.
     slots = 4 if 8 * slot_bytes < MOST_SHARED_BYTES else min(3, room // slot_bytes)
-    return slots, _header_bytes(rows) + slots * slot_bytes
+    return slots, header_bytes + slots * slot_bytes
 
 
 def dequantize_variant(bits: int) -> Variant:
@@ -145,7 +172,13 @@ def variants_for(capability: int) -> list[Variant]:
     tables = [table_kernel(TILE * TILE, rows).variant for rows in fused_rows(capability)]
     decode = [decode_kernel(*shape).variant for shape in ((128, False), (128, True), (512, True))]
     prompts = [prompt_kernel(width, capability).variant for width in HEAD_WIDTHS]
-    return [*map(dequantize_variant, BITS), *tables, *fused, *decode, *prompts, TABLE_ROWS, ROWS, APPEND]
+    experts = [
+        expert_kernel(bits, TILE * TILE, rows, capability).variant
+        for bits in EXPERT_BITS
+        for rows in EXPERT_ROWS
+    ]
+    others = [TABLE_ROWS, ROWS, APPEND, RECURRENT, CHOICES]
+    return [*map(dequantize_variant, BITS), *tables, *fused, *decode, *prompts, *experts, *others]
 
 
 def _inlined(name: str, seen: set[str]) -> str:

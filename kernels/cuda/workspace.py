@@ -1,6 +1,7 @@
 """The memory that a program's ops share, and the scratch memory that a backend's programs share."""
 
 from dataclasses import dataclass
+from functools import partial
 from threading import Lock
 
 import torch
@@ -37,7 +38,7 @@ class Scratch:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self.halves = Region(torch.float16)  # a linear's prepared input, or attention's queries
-        self.weights = Region(torch.float16)  # dequantized for cuBLAS
+        self.weights = Region(torch.float16)  # dequantized for cuBLAS, or experts' inputs in act-order
         self.sums = Region(torch.float32)  # from cuBLAS, or from blocks that add up their results
         self.moves = 0  # a graph holds addresses, so one from before the last move must not be replayed
         self.turn = Lock()
@@ -78,6 +79,22 @@ def next_arguments(moments: Moments, destination: Destination) -> tuple[Argument
     return moments.values, moments.parts, destination.halves, stride, destination.places
 
 
+@dataclass(frozen=True, slots=True)
+class Dispatch:
+    """The routing of one pass of an Experts op (csrc/experts/dispatch.cuh)."""
+
+    counts: Tensor
+    jobs: Tensor
+    lists: Tensor
+    experts: Tensor  # these three have an entry for each choice
+    weights: Tensor
+    scales: Tensor  # of the downs' inputs
+
+    def arguments(self) -> tuple[Argument, ...]:
+        """DISPATCH_PARAMETERS."""
+        return self.counts, self.jobs, self.lists, self.lists.shape[1]
+
+
 class Workspace:
     def __init__(self, gpu: Gpu, limits: Limits, scratch: Scratch, handoff_rows: int) -> None:
         self.gpu = gpu
@@ -90,6 +107,7 @@ class Workspace:
         self._buffers: dict[Buffer, Tensor] = {}
         self._handed: dict[tuple[Buffer, int, bytes], Tensor] = {}
         self._rotary_tables: dict[Rotary, Tensor] = {}
+        self._dispatches: dict[tuple[int, int, int], Dispatch] = {}
 
     def buffer(self, buffer: Buffer) -> Tensor:
         if buffer not in self._buffers:
@@ -106,6 +124,19 @@ class Workspace:
     def moments(self, parts: int) -> Moments:
         parts += -parts % 4
         return Moments(self.gpu.empty(self._handoff_rows, 4 + 2 * parts).zero_(), parts)
+
+    def dispatch(self, experts: int, chosen: int, rows: int) -> Dispatch:
+        if (experts, chosen, rows) not in self._dispatches:
+            integers, choices = partial(self.gpu.empty, dtype=torch.int32), rows * chosen
+            self._dispatches[experts, chosen, rows] = Dispatch(
+                counts=integers(1 + experts).zero_(),
+                jobs=integers(choices),
+                lists=integers(experts, rows),
+                experts=integers(choices),
+                weights=self.gpu.empty(choices),
+                scales=self.gpu.empty(choices),
+            )
+        return self._dispatches[experts, chosen, rows]
 
     def rotary(self, rotary: Rotary) -> Tensor:
         if rotary not in self._rotary_tables:

@@ -10,7 +10,7 @@ from torch import Tensor
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import Batch
 from halfbyte.kernels.gpu_memory import explained_shortage, spare_gpu_bytes
-from halfbyte.kernels.ops import Lookup, Op
+from halfbyte.kernels.ops import Expert, Lookup, Op
 from halfbyte.kernels.reference.backend import ReferenceProgram
 from halfbyte.kernels.step_profile import CPU_STEPS
 from halfbyte.kernels.weight import Weight
@@ -49,6 +49,8 @@ def _on_device(ops: Iterable[Op], device: torch.device) -> Iterator[Op]:
             return tied[value]
         if isinstance(value, Tensor):
             return value.to(device)
+        if isinstance(value, Expert):
+            return Expert(*map(moved, value))
         if isinstance(value, tuple):
             return tuple(map(moved, value))
         if is_dataclass(value) and not isinstance(value, type):

@@ -7,7 +7,7 @@ extern "C" __global__ void __launch_bounds__(128, 4)
     append(const int* positions, const int* slots, unsigned short* queries, HEAD_PARAMETERS) {
     const int head = blockIdx.x * 4 + threadIdx.x / 32;
     const long long row = blockIdx.y, slot = load<int>(slots + row), position = load<int>(positions + row);
-    if (head >= heads + 2 * kv_heads || slot < 0) return;
+    if (head >= heads + 2 * kv_heads * appends || slot < 0) return;
     unsigned short* to =
         head < heads ? queries + (row * heads + head) * width : cache + (slot * 2 * kv_heads + head - heads) * width;
     convert_head(to, row, position, head, HEAD_ARGUMENTS);

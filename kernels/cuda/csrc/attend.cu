@@ -62,7 +62,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, HEADS == 1 ? 4 : DIMS == 
     // A block appends every new token that it is to read, so it waits for no other. Blocks that read the same token
     // all write the same bits.
     unsigned short* const queries = reinterpret_cast<unsigned short*>(shared_memory());
-    const int first_new = max(begin, job.w);
+    const int first_new = appends ? max(begin, job.w) : end;
 #pragma unroll 1
     for (int item = threadIdx.x / 32; item < live_heads + 2 * max(0, end - first_new); item += kThreads / 32) {
         int position = job.y, head = first_head + item;

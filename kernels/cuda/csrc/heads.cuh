@@ -1,37 +1,25 @@
 // A head of a new token on its way from a linear's output to float16: normed, rotated and saturated.
 //
 // `cache` is float16 [slots][keys, then values][kv_heads][width], where width is head_dim padded with zeros to a
-// multiple of 8. `rotary` is [positions][cosines, then sines][pairs].
+// multiple of 8. `rotary` is [positions][cosines, then sines][pairs]. Unless the op `appends`, `qkv` holds queries
+// alone, and an earlier op has filled the cache.
 #include "norm.cuh"
-#include "reduce.cuh"
 
 #define HEAD_PARAMETERS \
-    const float *qkv, unsigned short *cache, int heads, int kv_heads, int head_dim, int width, const float *rotary, \
-        int pairs, int interleaved, NORM_PARAMETERS(query), NORM_PARAMETERS(key)
+    const float *qkv, unsigned short *cache, int heads, int kv_heads, int head_dim, int width, int appends, \
+        const float *rotary, int pairs, int interleaved, float growth_rate, int growth_period, NORM_PARAMETERS(query), \
+        NORM_PARAMETERS(key), NORM_PARAMETERS(value)
 #define HEAD_ARGUMENTS \
-    qkv, cache, heads, kv_heads, head_dim, width, rotary, pairs, interleaved, NORM_ARGUMENTS(query), NORM_ARGUMENTS(key)
-
-DEVICE void measure_head(Norm& norm, const float* x, int head_dim) {
-    float sum = 0, squares = 0;
-    if (norm.centered) {
-#pragma unroll 4
-        for (int i = threadIdx.x % 32; i < head_dim; i += 32) sum += load<float>(x + i);
-        norm.mean = warp_sum(sum) / head_dim;
-    }
-#pragma unroll 4
-    for (int i = threadIdx.x % 32; i < head_dim; i += 32) {
-        const float value = load<float>(x + i) - norm.mean;
-        squares += value * value;
-    }
-    norm.factor = rsqrtf(warp_sum(squares) / head_dim + norm.eps);
-}
+    qkv, cache, heads, kv_heads, head_dim, width, appends, rotary, pairs, interleaved, growth_rate, growth_period, \
+        NORM_ARGUMENTS(query), NORM_ARGUMENTS(key), NORM_ARGUMENTS(value)
 
 // A whole warp converts one head of one row. `head` counts the queries, then the keys, then the values.
 DEVICE void convert_head(unsigned short* to, long long row, long long position, int head, HEAD_PARAMETERS) {
-    const float* x = qkv + (row * (heads + 2 * kv_heads) + head) * head_dim;
+    const float* x = qkv + (row * (heads + 2 * kv_heads * appends) + head) * head_dim;
     const bool is_value = head >= heads + kv_heads;
-    Norm norm = head < heads ? NORM(query) : is_value ? Norm{} : NORM(key);
+    Norm norm = head < heads ? NORM(query) : is_value ? NORM(value) : NORM(key);
     if (norm.weight) measure_head(norm, x, head_dim);
+    const float growth = growth_rate && head < heads ? 1 + growth_rate * log1pf(int(position) / growth_period) : 1;
 
     constexpr int kAtOnce = 4;  // dimensions whose loads overlap: two pairs
 #pragma unroll 1
@@ -45,7 +33,7 @@ DEVICE void convert_head(unsigned short* to, long long row, long long position, 
             const float* angle = rotary + position * 2 * pairs + (interleaved ? i / 2 : second ? i - pairs : i);
             const float cosine = turns ? load<float>(angle) : 1, sine = turns ? load<float>(angle + pairs) : 0;
             const float own = norm.apply(x, i), other = norm.apply(x, partner);
-            const float value = turns ? own * cosine + other * (second ? sine : -sine) : own;
+            const float value = growth * (turns ? own * cosine + other * (second ? sine : -sine) : own);
             values[j] = wanted >= head_dim ? 0 : fabsf(value) > 65504.f ? copysignf(65504.f, value) : value;
         }
 #pragma unroll

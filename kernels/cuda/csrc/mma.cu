@@ -3,12 +3,8 @@
 //
 // The weights are mma's 16-row operand and the activations its 8-column one, so up to 8 rows cost one mma for each
 // 256 weights. A column of the result depends on its own row alone, so rows past the batch are never even copied.
-#include "mma_sums.cuh"
-#include "weights.cuh"
-
-constexpr int kGroupsAt = kStageCodeBytes;
-constexpr int kRowsAt = kGroupsAt + 4 * kSpanBytes;
-constexpr int kSlotBytes = kRowsAt + ROWS * kRowBytes;
+#include "mma_stage.cuh"
+#include "tile.cuh"
 
 // One thread's share of the copies, stage after stage.
 struct Feed {
@@ -33,33 +29,6 @@ struct Feed {
         input = input + kStageInputs == x_stride ? 0 : input + kStageInputs;
     }
 };
-
-DEVICE void multiply_stage(float (&sums)[4][ROWS / 8][4], const char* slot, int spans) {
-    const int lane = threadIdx.x % 32, panel = threadIdx.x / 32 % 2, half = threadIdx.x / 64;
-    Group group;
-#pragma unroll
-    for (int quarter = 0; quarter < 2; ++quarter) {
-        const int input = 64 * half + 32 * quarter;
-        if (quarter == 0 || spans == 4) group.read(slot + kGroupsAt + group_offset(input, spans, panel), lane / 4);
-        Codes codes[2];
-#pragma unroll
-        for (int step = 0; step < 2; ++step)
-            codes[step].read(slot + panel * kPanelBytes + (input / 16 + step) * kStepBytes, lane);
-        unsigned b[ROWS / 8][4];
-#pragma unroll
-        for (int r = 0; r < ROWS / 8; ++r)
-            load_matrices(b[r], slot + kRowsAt + (8 * r + lane % 8) * kRowBytes + 2 * (input + lane / 8 * 8));
-#pragma unroll
-        for (int step = 0; step < 2; ++step)
-#pragma unroll
-            for (int fragment = 0; fragment < 4; ++fragment) {
-                unsigned a[4];
-                group.dequantize(a, codes[step], fragment);
-#pragma unroll
-                for (int r = 0; r < ROWS / 8; ++r) mma(sums[fragment][r], a, b[r][2 * step], b[r][2 * step + 1]);
-            }
-    }
-}
 
 // The copies run on across the end of a tile, so memory stays busy while that tile is finished.
 extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS) product(PRODUCT_PARAMETERS) {

@@ -1,5 +1,5 @@
-// How the products on tensor cores hold their rows in shared memory, and leave their sums.
-#include "tile.cuh"
+// How the products on tensor cores hold their rows in shared memory, and leave their sums. Needs ROWS.
+#include "plain.cuh"
 
 constexpr int kRowBytes = 2 * 128 + 16;  // a stage of one row; the padding puts eight rows in different banks
 

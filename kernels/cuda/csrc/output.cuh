@@ -19,6 +19,8 @@ struct Columns {
         : first(combine == kGate ? column / 2 : column), width(min(outputs - first, combine == kGate ? 2 : 4)) {}
 };
 
+DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
 // Not inlined: a copy for each accumulator would be several times the size of the main loop.
 __device__ __noinline__ float activate(float x, int activation) {
     if (activation == kRelu) return x < 0 ? 0 : x;

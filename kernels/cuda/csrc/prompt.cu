@@ -3,32 +3,17 @@
 //   WIDTH   64, 128, 256 or 512: `width`, rounded up
 //   TOKENS  the keys and values in a tile, a multiple of 16
 //   SLICES  the warps that divide the dimensions of 16 queries' results, where one warp's registers would not do
-//   PLAIN   1 for sm_75, which has no async copies and only the shorter mma
+//   PLAIN   as in plain.cuh
 //
 // A prompt's queries for one KV head are numbered token * group + head, so that a group shares each tile that is read.
 // The grid is (blocks of kQueries times kv_heads, prompts); a block past the end of a shorter prompt leaves at once.
+#include "plain.cuh"
 #include "softmax.cuh"
 
 constexpr int kThreads = 128;
 constexpr int kQueries = 64 / SLICES;
 constexpr int kSlice = WIDTH / SLICES;
 constexpr int kRowBytes = 2 * WIDTH;
-
-#if PLAIN
-DEVICE void copy_chunk(void* to, const void* from) { store<uint4>(to, load<uint4>(from)); }
-DEVICE void await_chunks() {}
-DEVICE void multiply(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-    mma_k8(c, a[0], a[1], b0);
-    mma_k8(c, a[2], a[3], b1);
-}
-#else
-DEVICE void copy_chunk(void* to, const void* from) { copy_async(to, from); }
-DEVICE void await_chunks() {
-    commit_copies();
-    wait_for_copies<0>();
-}
-DEVICE void multiply(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) { mma(c, a, b0, b1); }
-#endif
 
 // A row of a tile is chunks of 8 dimensions. Chunk c of row r lies in place c ^ (r % 8), which puts the eight rows
 // that ldmatrix reads together in different banks. This is for the first 8 chunks.

@@ -29,6 +29,9 @@ DEVICE float4 load_from_l2(const float* from) { return __ldcg(reinterpret_cast<c
 
 DEVICE int atomic_increment(int* counter) { return atomicAdd(counter, 1); }
 
+// The same for a counter that only hands out places. It publishes nothing within its launch, so it needs no fence.
+DEVICE int take_place(int* count) { return atomicAdd(count, 1); }
+
 DEVICE float shuffle_xor(float value, int lanes) { return __shfl_xor_sync(0xFFFFFFFF, value, lanes); }
 
 // (value & mask) | bits, in one instruction. The table is that expression on 0xF0, 0xCC and 0xAA.

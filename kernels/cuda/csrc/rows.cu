@@ -5,16 +5,6 @@
 
 constexpr int kAtOnce = 4;  // loads that a thread has in flight
 
-// The block's sum of x and maximum of y, which is not negative. `scratch` is 32 float2 that no other call uses.
-DEVICE float2 block_sum_and_max(float2 value, char* scratch) {
-    const int lane = threadIdx.x % 32;
-    value = {warp_sum(value.x), warp_max(value.y)};
-    if (lane == 0) store<float2>(scratch + threadIdx.x / 32 * 8, value);
-    __syncthreads();
-    value = lane < blockDim.x / 32 ? load<float2>(scratch + lane * 8) : float2{};
-    return {warp_sum(value.x), warp_max(value.y)};
-}
-
 // Four values from i on, and `fill` past the width. A row whose width is a multiple of four is ALIGNED.
 template <bool ALIGNED>
 DEVICE float4 load_four(const float* row, int i, int width, float fill) {
@@ -72,13 +62,34 @@ DEVICE float2 measure_row(Norm& norm, const float* x, int width) {
     return width % 4 ? measure<false>(norm, x, width) : measure<true>(norm, x, width);
 }
 
-// A block for each row. It may work in place: after the last barrier a thread reads only what it writes.
+// A block for each row, or for each run of one. It may work in place: after the last barrier a thread reads only what
+// it writes.
 extern "C" __global__ void __launch_bounds__(1024, 1)
-    normalize(const float* x, float* out, int width, NORM_PARAMETERS(row)) {
+    normalize(const float* x, float* out, int width, NORM_PARAMETERS(row), int adds) {
     x += (long long)blockIdx.x * width, out += (long long)blockIdx.x * width;
     Norm norm = NORM(row);
     measure_row(norm, x, width);
-    for (int i = threadIdx.x; i < width; i += blockDim.x) store<float>(out + i, norm.apply(x, i));
+    for (int i = threadIdx.x; i < width; i += blockDim.x)
+        store<float>(out + i, adds ? load<float>(out + i) + norm.apply(x, i) : norm.apply(x, i));
+}
+
+// The grid of these two is (blocks of columns, rows). A cap of 0 is none.
+extern "C" __global__ void scale_rows(float* out, int width, float factor, float cap) {
+    const int column = blockIdx.x * blockDim.x + threadIdx.x;
+    if (column >= width) return;
+    out += (long long)blockIdx.y * width + column;
+    const float value = load<float>(out) * factor;
+    store<float>(out, cap ? cap * tanhf(value / cap) : value);
+}
+
+extern "C" __global__ void
+    multiply_rows(float* out, int width, const float* by, int by_width, int first_column, int by_sigmoid) {
+    const int column = blockIdx.x * blockDim.x + threadIdx.x;
+    if (column >= width) return;
+    out += (long long)blockIdx.y * width + column;
+    by += (long long)blockIdx.y * by_width;
+    const float factor = load<float>(by_width > 1 ? by + first_column + column : by);
+    store<float>(out, load<float>(out) * (by_sigmoid ? sigmoid(factor) : factor));
 }
 
 // A linear's input: normalized, in the weights' order (where -1 is padding), and in float16.

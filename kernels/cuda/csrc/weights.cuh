@@ -1,5 +1,5 @@
 // The layout of weights with zero-points, as matrices.py writes it, and their conversion to float16.
-// Needs BITS, 4 or 8.
+// Needs BITS: 4, 8, or 16 for float experts, whose codes are the weights themselves and which have no groups.
 //
 // A tile is 128 outputs, and is one stream in memory. A stage is 128 inputs of a tile: two panels of 64 outputs,
 // each eight steps of 16 inputs. A step holds four 16 x 16 fragments, each the A operand of one mma:
@@ -13,12 +13,8 @@ constexpr int kStageInputs = 128;
 constexpr int kStepBytes = 16 * 64 * BITS / 8;
 constexpr int kPanelBytes = 8 * kStepBytes;
 constexpr int kStageCodeBytes = 2 * kPanelBytes;
-constexpr int kGroupBytes = 64 * 3;
+constexpr int kGroupBytes = BITS == 16 ? 0 : 64 * 3;
 constexpr int kSpanBytes = 2 * kGroupBytes;
-
-// In float16, 1024 has a last place of 1: or-ing a small integer into its bits adds that integer.
-constexpr unsigned kPair1024 = 0x64006400;
-constexpr unsigned kPair960 = 0x63806380;
 
 // Where the scales for an input of a stage lie, from the stage's first. `spans` is 1, 2 or 4 to a stage.
 DEVICE int group_offset(int input, int spans, int panel) {
@@ -37,6 +33,23 @@ struct Codes {
         }
     }
 };
+
+#if BITS == 16
+
+struct Group {
+    DEVICE void read(const char*, int) {}
+
+    DEVICE void dequantize(unsigned (&a)[4], const Codes& codes, int fragment) const {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) a[i] = codes.words[4 * fragment + i];
+    }
+};
+
+#else
+
+// In float16, 1024 has a last place of 1: or-ing a small integer into its bits adds that integer.
+constexpr unsigned kPair1024 = 0x64006400;
+constexpr unsigned kPair960 = 0x63806380;
 
 // The scales and zero-points of one lane's eight outputs, each twice in a pair.
 struct Group {
@@ -76,3 +89,5 @@ struct Group {
         }
     }
 };
+
+#endif

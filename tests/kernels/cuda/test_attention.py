@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -5,6 +7,7 @@ from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import Batch, Span
 from halfbyte.kernels.cuda import CudaBackend
 from halfbyte.kernels.errors import BackendError
+from halfbyte.kernels.ops import Buffer, QueryGrowth
 from halfbyte.kernels.reference import ReferenceBackend
 from tests.kernels.cases import random_norm, relative_error
 from tests.kernels.test_cpu_attention import attention_op, rotary
@@ -56,6 +59,51 @@ def largest_error(gpu, op, steps):
 @pytest.mark.slow
 def test_attention_matches_the_reference(any_gpu, options):
     assert largest_error(any_gpu, attention_op(**options), STEPS) < 3e-3
+
+
+def test_a_norm_on_values_and_queries_that_grow(any_gpu):
+    norm, growth = random_norm("layer", 32), QueryGrowth(0.7, 6)
+    op = attention_op(heads=2, kv_heads=1, rotary=rotary(8), value_norm=norm, query_growth=growth)
+    assert largest_error(any_gpu, op, [(20, 5), (3, 2), (1, 1)]) < 3e-3
+
+
+def borrower_of(lender, **options):
+    queries, out = (Buffer(name, 3 * lender.kv_heads * lender.head_dim) for name in ("queries", "borrowed"))
+    options = {"heads": 3 * lender.kv_heads, "lends": None, "borrows": lender.lends, **options}
+    return replace(lender, qkv=queries, out=out, **options)
+
+
+@pytest.mark.slow
+def test_windows_reuse_their_own_few_pages_beside_full_attention_and_lend_them(any_gpu):
+    """The entries behind the window name page 3, which nothing writes: emulated, it holds NaNs."""
+    full = attention_op(heads=2, kv_heads=2, head_dim=12, rotary=rotary(4), lends="full")
+    window = replace(attention_op(heads=2, kv_heads=1, head_dim=16), window=20, lends="window")
+    ops = [full, window, borrower_of(full), borrower_of(window)]
+    limits = Limits(40, 200, 7, window_pages=4)
+    programs = [backend.compile(ops, limits) for backend in (CudaBackend(any_gpu), ReferenceBackend())]
+    cached = 0
+    for count in (40, 33, 1, 1, 16, 39, 1, 17, 1):
+        seen = max(0, cached + 1 - window.window) // 32
+        ring = [page % 3 if page >= seen else 3 for page in range(7)]
+        batch = Batch.of([Span([0] * count, cached, range(6, -1, -1), count, ring)])
+        inputs = {op.qkv: torch.randn(count, op.qkv.width) for op in ops}
+        for program in programs:
+            for buffer, values in inputs.items():
+                program.buffer(buffer)[:count] = values
+            program.run(batch)
+        for op in ops:
+            assert relative_error(*(program.buffer(op.out)[:count].cpu() for program in programs)) < 3e-3
+        cached += count
+    for span in (Span([0], 0, [6], window_pages=[4]), Span([0], 0, [7], window_pages=[0])):
+        with pytest.raises(ValueError, match="no such KV page"):
+            programs[0].run(Batch.of([span]))
+
+
+@pytest.mark.parametrize("change", [{"borrows": "other"}, {"window": 5}, {"kv_heads": 1}])
+def test_borrowing_pages_that_nothing_lends_is_refused(gpu, change):
+    lender = attention_op(lends="pages")
+    with pytest.raises(ValueError, match="no earlier attention"):
+        CudaBackend(gpu).compile([lender, borrower_of(lender, **change)], LIMITS)
 
 
 @pytest.mark.slow

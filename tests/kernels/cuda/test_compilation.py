@@ -11,12 +11,15 @@ from halfbyte.kernels.cuda.gpu import DEFAULT_SHARED_BYTES, load_cupy
 from halfbyte.kernels.cuda.variants import (
     BITS,
     COMPILER_OPTIONS,
+    EXPERT_ROWS,
     decode_kernel,
+    expert_kernel,
     fused_kernel,
     fused_rows,
     prompt_kernel,
     table_kernel,
     variants_for,
+    zero_point_stage_bytes,
 )
 
 pytestmark = pytest.mark.slow
@@ -64,6 +67,12 @@ def test_every_kernel_fits_the_cards_shared_memory(capability, kilobytes):
     kernels = [fused_kernel(bits, rows) for bits in BITS for rows in fused_rows(capability)]
     for rows in fused_rows(capability):  # from 4 bits and no scales to 8 bits and the most
         tables = [table_kernel(size, rows) for size in range(8192, 16384 + 6144 + 1, 128)]
+        assert all(one.shared_bytes <= (one.most_shared_bytes or DEFAULT_SHARED_BYTES) for one in tables)
+        assert tables[0].most_shared_bytes <= kilobytes * 1024
+    for rows in EXPERT_ROWS:
+        kernels += [expert_kernel(bits, zero_point_stage_bytes(bits), rows, capability) for bits in BITS]
+        kernels.append(expert_kernel(16, 32768, rows, capability))
+        tables = [expert_kernel(None, size, rows, capability) for size in range(8192, 16384 + 6144 + 1, 128)]
         assert all(one.shared_bytes <= (one.most_shared_bytes or DEFAULT_SHARED_BYTES) for one in tables)
         assert tables[0].most_shared_bytes <= kilobytes * 1024
     for width in range(8, 513, 8):

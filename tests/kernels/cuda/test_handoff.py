@@ -9,13 +9,14 @@ import torch
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import Batch, Span
 from halfbyte.kernels.cuda import CudaBackend
-from halfbyte.kernels.ops import Buffer, Callback, Linear, Normalize, Projection
+from halfbyte.kernels.ops import Buffer, Callback, Convolve, Linear, Multiply, Normalize, Projection, Scale
 from halfbyte.kernels.reference import ReferenceBackend
 from halfbyte.kernels.weight import QuantizedWeight
 from halfbyte.loaders.random_weights import shape_spec
 from tests.kernels.cases import random_norm, random_weight
 from tests.kernels.cuda.counting import hollow_mixed_runner, hollow_runner
 from tests.kernels.cuda.emulator import EmulatedGpu
+from tests.kernels.cuda.test_experts import experts_op
 from tests.kernels.table_weights import random_table_weight
 from tests.kernels.test_cpu_attention import attention_op
 
@@ -186,6 +187,40 @@ def test_attention_hands_on_to_a_linear_with_no_norm(any_gpu, heads, head_dim, n
 def test_whatever_comes_between_a_maker_and_its_reader(gpu, between, prepares):
     *branch, reader = mlp("rms")
     check(gpu, [*branch, between(), reader], torch.randn(3, HIDDEN.width), prepares)
+
+
+def routed_branch():
+    op = replace(experts_op(width=203, accumulate=True), x=HIDDEN, out=HIDDEN)
+    return [linear(HIDDEN, op.logits, "rms", size=30), op]
+
+
+@pytest.mark.parametrize(
+    ("between", "prepares"),
+    [
+        (lambda: [Scale(HIDDEN, 1e7)], 2),
+        (lambda: [linear(HIDDEN, Buffer("gate", 1), size=1e6), Multiply(HIDDEN, Buffer("gate", 1))], 2),
+        (lambda: [Normalize(HIDDEN, HIDDEN, random_norm("rms", 29), accumulate=True)], 2),
+        (
+            lambda: [
+                linear(HIDDEN, Buffer("x", 203)),
+                Convolve(Buffer("x", 203), HIDDEN, torch.randn(203, 3)),
+            ],
+            2,
+        ),
+        (lambda: [Scale(HIDDEN, 1e7), linear(EXPANDED, HIDDEN, accumulate=True)], 3),
+        (lambda: [Scale(EXPANDED, 1e7)], 1),
+        (routed_branch, 3),
+    ],
+    ids=["scale", "gate", "added norm", "convolution", "sum on a scaled row", "another buffer", "experts"],
+)
+def test_other_ops_between_a_maker_and_its_reader(gpu, between, prepares):
+    *branch, reader = mlp("rms", gated=False)
+    check(gpu, [*branch, *between(), reader], torch.randn(3, HIDDEN.width), prepares)
+
+
+def test_a_gate_with_no_activation_hands_on_products_far_outside_float16(any_gpu):
+    ops = [linear(HIDDEN, EXPANDED, "rms", size=3e3, gated=True), linear(EXPANDED, OUT)]
+    check(any_gpu, ops, torch.randn(3, HIDDEN.width) * 1e6)
 
 
 def table_linear(x, out, forms, norm=None, gain=1.0, **options):

@@ -5,8 +5,10 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from halfbyte.kernels.backend import Limits
+from halfbyte.kernels.batch import Batch
 from halfbyte.kernels.cuda import CudaBackend, linear, matrices
-from halfbyte.kernels.ops import Buffer, Normalize
+from halfbyte.kernels.ops import Buffer, Multiply, Normalize, Scale
 from halfbyte.kernels.reference import ReferenceBackend
 from halfbyte.kernels.weight import QuantizedWeight
 from tests.kernels.cases import linear_op, random_norm, random_weight, relative_error, run_rows
@@ -148,6 +150,33 @@ def test_norms_alone_and_before_a_linear(any_gpu, kind, width):
         replace(norm, bias=torch.randn(width) * 1e6),
     ):
         assert error(any_gpu, linear_op(random_weight(32, width, act_order=True), norm=scaled), x) < ROUNDING
+
+
+X, SAME, WIDER, ONE = Buffer("x", 300), Buffer("same", 300), Buffer("wider", 307), Buffer("one", 1)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        Scale(X, -3e4),
+        Scale(X, 0.5, cap=30.0),
+        Multiply(X, SAME),
+        Multiply(X, WIDER, first_column=7, sigmoid=True),
+        Multiply(X, ONE, sigmoid=True),
+        Normalize(SAME, X, random_norm("rms", 300), accumulate=True),
+        Normalize(X, X, random_norm("layer", 75), accumulate=True),
+        Normalize(SAME, X, random_norm("rms", 4)),
+    ],
+)
+def test_scales_gates_and_norms_by_runs(any_gpu, op):
+    sizes = torch.tensor([1e-3, 1, 1e6])[:, None]
+    inputs = {buffer: torch.randn(3, buffer.width) * sizes for buffer in (X, SAME, WIDER, ONE)}
+    programs = [one.compile([op], Limits(3, 0, 0)) for one in (CudaBackend(any_gpu), ReferenceBackend())]
+    for program in programs:
+        for buffer, values in inputs.items():
+            program.buffer(buffer).copy_(values)
+        program.run(Batch.of_rows(3))
+    torch.testing.assert_close(*(program.buffer(X).cpu() for program in programs), rtol=1e-5, atol=1e-5)
 
 
 def test_a_zero_row_gives_zeros_and_a_nan_stays_in_its_row(any_gpu):

@@ -16,7 +16,10 @@
 #define __syncthreads machine::barrier
 #define __threadfence machine::fence
 #define __expf __builtin_expf
+#define expf __builtin_expf
 #define exp2f __builtin_exp2f
+#define log1pf __builtin_log1pf
+#define tanhf __builtin_tanhf
 #define erff __builtin_erff
 #define fabsf __builtin_fabsf
 #define fmaf __builtin_fmaf
@@ -55,6 +58,7 @@ void store(void* to, T value) {
 
 inline float4 load_from_l2(const float* from) { return *static_cast<float4*>(machine::reach_past_l1(from, 16)); }
 inline int atomic_increment(int* counter) { return machine::increment(counter); }
+inline int take_place(int* count) { return (*static_cast<int*>(machine::reach(count, 4, true)))++; }
 
 inline float shuffle_xor(float value, int lanes) {
     unsigned words[10] = {__builtin_bit_cast(unsigned, value), unsigned(lanes)};

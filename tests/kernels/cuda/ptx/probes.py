@@ -119,6 +119,9 @@ PROBES = {
         __threadfence();
         __syncthreads();
         store(out + first + (ticket & 31), ticket);  // by ticket, since lanes draw in any order"""),
+    "take_place": Probe(f"""
+        const int first = blockIdx.x * 32 * {WORDS}, place = take_place(in + first);
+        store(out + first + (place & 31), place);"""),
     "shuffle_xor": Probe("OUT(0, shuffle_xor(F(0), blockIdx.x & 31)); OUT(1, shuffle_xor(F(1), U(2) & 31));"),
     "and_or": Probe("OUT(0, and_or(U(0), U(1), U(2))); OUT(1, and_or(U(0), 0x000F000F, 0x64006400));"),
     "pick_bytes": Probe(

@@ -12,23 +12,41 @@ from halfbyte.loaders.errors import LoadError
 from halfbyte.modules.convert.inspection import inspect_model
 from halfbyte.modules.convert.writer import write_float, write_quantized
 from tests.loaders.gptq_files import random_layer
-from tests.tiny_models import VOCAB_SIZE, build_model, edit_json, edit_tensors, load, logit_error, logits_of
+from tests.tiny_models import (
+    VOCAB_SIZE,
+    build_model,
+    edit_json,
+    edit_tensors,
+    load,
+    logit_error,
+    logits_of,
+    write_tokenizer,
+)
 
 TOKENS = list(range(5, 55))
 SIZES = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 LLAMA_LIKE = {**SIZES, "intermediate_size": 256, "num_key_value_heads": 2, "max_position_embeddings": 128}
 MODELS = {
     "gemma": ("gemma", {**LLAMA_LIKE, "head_dim": 64}),
-    "gemma2": ("gemma2", {**LLAMA_LIKE, "head_dim": 32, "sliding_window": 16, "attn_logit_softcapping": 1.0}),
-    "phi3": ("phi3", {**LLAMA_LIKE, "sliding_window": 16}),
+    "vaultgemma": (
+        "vaultgemma",
+        {**LLAMA_LIKE, "head_dim": 32, "sliding_window": 16, "attn_logit_softcapping": 1.0},
+    ),
+    "glm": ("glm", {**LLAMA_LIKE, "head_dim": 32}),
     "falcon": ("falcon", SIZES),
     "falcon-alibi": (
         "falcon",
         {**SIZES, "alibi": True, "multi_query": False, "bias": True, "parallel_attn": False},
     ),
     "bloom": ("bloom", SIZES),
-    "mixtral": ("mixtral", {**LLAMA_LIKE, "num_local_experts": 3}),
+    "minimax_m2": (
+        "minimax_m2",
+        {**LLAMA_LIKE, "head_dim": 32, "num_local_experts": 3, "num_experts_per_tok": 2},
+    ),
 }
+
+# For each token, a key and a value in 16 bits in two layers, where that is not 1024.
+KV_BYTES = {"vaultgemma": 512, "glm": 512, "falcon": 256, "minimax_m2": 512}
 
 
 def build(folder, case, **changes):
@@ -66,15 +84,15 @@ def test_gptq_matches_transformers_and_the_log_says_how_it_runs(tmp_path, caplog
     assert logit_error(logits_of(load(tmp_path), TOKENS), expected) < 2e-3
     model = load(tmp_path, "cpu")
     errors = (logits_of(model, TOKENS) - expected).abs().amax(1) / expected.abs().max()
-    assert errors.quantile(0.9 if case == "mixtral" else 1) < 4e-2  # a near tie can change a token's experts
+    assert errors.quantile(0.9 if case == "minimax_m2" else 1) < 4e-2  # a near tie can change the experts
     assert (model.info.family, model.info.format, model.info.bits) == (MODELS[case][0], "gptq", 4)
     assert "runs through transformers" in caplog.text
     found = inspect_model(tmp_path)
     assert not found.native and found.act_order
-    assert found.kv_cache_bytes == found.context_size * model.runner.spec.kv_bytes_per_token
+    assert found.kv_cache_bytes == found.context_size * KV_BYTES.get(case, 1024)
 
 
-@pytest.mark.parametrize("case", ["gemma2", "falcon", "bloom"])
+@pytest.mark.parametrize("case", ["vaultgemma", "falcon", "bloom"])
 def test_ragged_chunks_on_shared_and_recycled_pages(tmp_path, case):
     folder, other = build(tmp_path, case), TOKENS[:32] + list(range(100, 110))
     first, second = transformers_logits(folder), transformers_logits(folder, other)
@@ -96,22 +114,42 @@ def test_a_float_model_saved_from_the_bare_decoder_is_rounded_while_loading(tmp_
 
 def test_longrope_uses_one_set_of_frequencies_for_the_whole_context(tmp_path):
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
-    build(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=32)
+    rope["original_max_position_embeddings"] = 32
+    build(tmp_path, "glm", rope_parameters=rope, partial_rotary_factor=1.0)
     short, long = load(tmp_path), load(tmp_path, context_size=128)
     assert short.info.context_size == 32
     assert logit_error(logits_of(short, TOKENS[:20]), transformers_logits(tmp_path, TOKENS[:20])) < 1e-4
     assert logit_error(logits_of(long, TOKENS[:20]), transformers_logits(tmp_path)[:20]) < 1e-4
 
 
-def test_of_the_models_that_see_pictures_gemma_3_runs_its_text_decoder_and_smolvlm_is_refused(tmp_path):
-    text = {**MODELS["gemma"][1], "vocab_size": VOCAB_SIZE}
-    vision = {**SIZES, "intermediate_size": 32, "image_size": 32, "patch_size": 8}
-    build_model(tmp_path, "gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
-    assert logit_error(logits_of(load(tmp_path), TOKENS), transformers_logits(tmp_path)) < 1e-4
-    smolvlm = {"model_type": "llama", "is_decoder": False}
-    edit_json(tmp_path / "config.json", model_type="idefics3", text_config=smolvlm, drop=["vision_config"])
-    with pytest.raises(LoadError, match="not a decoder-only"):
-        load(tmp_path)
+VISION = {**SIZES, "intermediate_size": 32, "image_size": 32, "patch_size": 8}
+MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "text", "vision"),
+    [
+        ("llava", {"model_type": "gemma", "head_dim": 32}, VISION),
+        ("idefics3", {"model_type": "llama", "is_decoder": False}, VISION),
+        (
+            "qwen2_vl",
+            {"rope_parameters": MROPE},
+            {"depth": 1, "embed_dim": 32, "num_heads": 2, "hidden_size": 128},
+        ),
+    ],
+)
+def test_a_model_that_sees_pictures_runs_its_text_decoder(tmp_path, wrapper, text, vision):
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    text = {**LLAMA_LIKE, "vocab_size": VOCAB_SIZE, "pad_token_id": 0, **text}
+    config = AutoConfig.for_model(wrapper, text_config=text, vision_config=dict(vision))
+    whole = AutoModelForImageTextToText.from_config(config).eval()
+    whole.half().save_pretrained(write_tokenizer(tmp_path))
+    with torch.no_grad():
+        expected = whole.float()(input_ids=torch.tensor([TOKENS])).logits[0]
+    forward = load(tmp_path).runner.forward
+    steps = Span(TOKENS[:30], 0, [1, 0], 30), Span(TOKENS[30:], 30, [1, 0], 20)
+    assert logit_error(torch.cat([forward(Batch.of([span])) for span in steps]), expected) < 1e-3
 
 
 def test_it_converts_like_any_other(tmp_path):
@@ -140,14 +178,13 @@ def test_a_config_cannot_choose_code_to_run(tmp_path):
     [
         ({"model_type": "t5"}, "not a decoder-only"),
         ({"model_type": "bert"}, "not a decoder-only"),
-        ({"model_type": "mamba"}, "attention-only"),
         ({"hidden_size": "wide"}, "config.json"),
         ({"num_hidden_layers": 1}, "has no place"),
         ({"intermediate_size": 512}, "has shape"),
     ],
 )
 def test_what_cannot_run_is_refused_by_name(tmp_path, changes, message):
-    edit_json(build(tmp_path, "phi3") / "config.json", **changes)
+    edit_json(build(tmp_path, "glm") / "config.json", **changes)
     with pytest.raises(LoadError, match=message):
         load(tmp_path)
 

@@ -4,19 +4,25 @@ It is built from transformers' own classes, and never from a repository's.
 """
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, DynamicCache
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
+from halfbyte.loaders.cache_shape import CacheShape
 from halfbyte.loaders.config import Config
 from halfbyte.loaders.errors import LoadError
 
-# The cache layers that hold one key and one value for each token, or nothing.
-PAGEABLE_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
 # Keys that choose code to run, or that make a layer reach into its linears' weights.
 DROPPED_KEYS = ("auto_map", "quantization_config", "slow_but_exact", "return_dict", "output_attentions")
 
@@ -28,11 +34,22 @@ class TransformersSpec:
     family: str
     vocab_size: int
     max_position_embeddings: int
-    kv_bytes_per_token: int
+    measure_cache: Callable[[], CacheShape]  # runs the model, which converting it has no need of
+
+    @property
+    def cache(self) -> CacheShape:
+        return self.measure_cache()
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return self.cache.full_bytes
 
 
 def read_config(model_config: Config, folder_name: str) -> Any:
-    """transformers' config of the text decoder. Raises LoadError for a model that cannot be served."""
+    """transformers' config of the text decoder, or of the whole model if that has no class of its own.
+
+    Raises LoadError for a model that cannot be served.
+    """
     model_type = model_config.text("model_type")
     if model_type not in CONFIG_MAPPING:
         raise LoadError(
@@ -41,24 +58,29 @@ def read_config(model_config: Config, folder_name: str) -> Any:
         )
     try:
         config = CONFIG_MAPPING[model_type](**_cleaned(dict(model_config.values)))
-        is_seq2seq = config.is_encoder_decoder
-        if getattr(config, "text_config", None) is not None:
-            config = config.text_config
-        is_decoder = not is_seq2seq and getattr(config, "is_decoder", True)
-        model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None) if is_decoder else None
-        layers = DynamicCache(config=config).layers if model_class else []
+        text = getattr(config, "text_config", None) or config
+        is_tied = any(getattr(one, "tie_word_embeddings", False) for one in (config, text))
+        # Older files state is_decoder for every model, and it means something only to those that declare it.
+        is_decoder = not config.is_encoder_decoder and (
+            not hasattr(type(text), "is_decoder") or text.is_decoder
+        )
+        if type(text) in MODEL_FOR_CAUSAL_LM_MAPPING:
+            config = text
+        elif text is config or type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            is_decoder = False
+        config.tie_word_embeddings = is_tied
     except Exception as error:  # each config class checks its fields in its own way
         raise failure(f"{model_config.source} does not describe a {model_type} model", error) from error
-    if model_class is None:
+    if not is_decoder:
         raise LoadError(
             f"{folder_name} holds a {model_type} model, which is not a decoder-only language model"
         )
-    if any(type(layer).__name__ not in PAGEABLE_LAYERS for layer in layers):
-        raise LoadError(
-            f"{folder_name} holds a {model_type} model, whose layers keep other state than keys and values; "
-            "halfbyte runs attention-only models"
-        )
     return config
+
+
+def is_wrapped(config: Any) -> bool:
+    """Whether a result of `read_config` is that of a model with towers, and not that of its decoder."""
+    return type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
 
 
 def build_meta_model(config: Any) -> Any:
@@ -67,36 +89,45 @@ def build_meta_model(config: Any) -> Any:
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
 
-    # SDPA leaves out soft-capping without a word.
-    fused = getattr(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], "_supports_sdpa", False)
-    attention = "sdpa" if fused and not getattr(config, "attn_logit_softcapping", None) else "eager"
+    classes, builder = (
+        (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImageTextToText)
+        if is_wrapped(config)
+        else (MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM)
+    )
     try:
+        # SDPA leaves out soft-capping without a word.
+        is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+        fused = getattr(classes[type(config)], "_supports_sdpa", False) and not is_capped
         with register_module_parameter_registration_hook(to_meta), warnings.catch_warnings(action="ignore"):
-            return AutoModelForCausalLM.from_config(
-                config, dtype=torch.float32, attn_implementation=attention, trust_remote_code=False
-            ).eval()
+            model = builder.from_config(
+                config,
+                dtype=torch.float32,
+                attn_implementation="sdpa" if fused else "eager",
+                trust_remote_code=False,
+            )
+        if is_wrapped(config):
+            _drop_towers(model)
+        return model.eval()
     except Exception as error:
         raise failure(f"transformers cannot build this {config.model_type} model", error) from error
 
 
-def describe(config: Any, family: str, vocab_size: int) -> TransformersSpec:
-    """The model's shape.
+def _drop_towers(model: Any) -> None:
+    decoder, base = model.get_decoder(), model.base_model
+    if decoder not in base.children():
+        raise ValueError("its text decoder is not a part of its own")
+    for name, part in list(base.named_children()):
+        if part is not decoder:
+            setattr(base, name, nn.Identity())
 
-    The KV size is an estimate: the pages take their shapes from what the model stores.
-    """
 
-    def first(*keys: str, default: int) -> int:
-        return next((value for key in keys if isinstance(value := getattr(config, key, None), int)), default)
-
-    heads = first("num_attention_heads", default=1)
-    one_head = getattr(config, "multi_query", False) and not getattr(
-        config, "new_decoder_architecture", False
-    )
-    kv_heads = 1 if one_head else first("num_key_value_heads", default=heads)
-    head_dim = first("head_dim", default=first("hidden_size", default=heads) // heads)
-    positions = first("max_position_embeddings", "max_seq_len", "seq_length", default=2048)
-    kv_bytes = 4 * first("num_hidden_layers", default=1) * kv_heads * head_dim
-    return TransformersSpec(family, vocab_size, positions, kv_bytes)
+def describe(
+    config: Any, family: str, vocab_size: int, measure_cache: Callable[[], CacheShape]
+) -> TransformersSpec:
+    keys = "max_position_embeddings", "max_seq_len", "seq_length"
+    stated = (getattr(config.get_text_config(), key, None) for key in keys)
+    positions = next((value for value in stated if isinstance(value, int)), 2048)
+    return TransformersSpec(family, vocab_size, positions, measure_cache)
 
 
 def failure(what: str, error: Exception) -> LoadError:
@@ -104,10 +135,16 @@ def failure(what: str, error: Exception) -> LoadError:
     return LoadError(f"{what} ({reason}); check config.json against the original's")
 
 
-def _cleaned(values: dict[str, Any]) -> dict[str, Any]:
+def _cleaned(value: Any) -> Any:
     """A config without the keys that choose code: an attention implementation may name a kernel to fetch."""
+    if isinstance(value, list):
+        return list(map(_cleaned, value))
+    if not isinstance(value, dict):
+        return value
+    if list(value) == ["__float__"]:  # how transformers writes an infinity
+        return float(value["__float__"])
     return {
-        key: _cleaned(value) if isinstance(value, dict) else value
-        for key, value in values.items()
+        key: _cleaned(inner)
+        for key, inner in value.items()
         if not (key.startswith("_") or key.endswith("_implementation") or key in DROPPED_KEYS)
     }

@@ -1,7 +1,8 @@
 """The Runner for an architecture with no family: transformers' forward pass, with our linears in it."""
 
 import copy
-import inspect
+import logging
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -15,12 +16,15 @@ from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.kernels.ops import Buffer, Linear, Projection
 from halfbyte.kernels.step_profile import CPU_STEPS
 from halfbyte.loaders.checkpoints.checkpoint import Quantization
+from halfbyte.loaders.checkpoints.transformers_path.cache import PagedCache
 from halfbyte.loaders.checkpoints.transformers_path.checkpoint import TransformersCheckpoint
-from halfbyte.loaders.checkpoints.transformers_path.meta_model import failure
+from halfbyte.loaders.checkpoints.transformers_path.dry_run import look_up_in
 from halfbyte.loaders.formats.floats import require_finite, to_16_bits
 from halfbyte.loaders.rtn import round_projection
+from halfbyte.loaders.tensors import TensorStore
 from halfbyte.modules.model.head import round_head
-from halfbyte.modules.model.transformers_path.cache import PagedCache
+
+logger = logging.getLogger(__name__)
 
 # Each linear is a program with buffers of its own. For a whole step's rows they would outweigh the weights.
 LINEAR_ROWS = 32
@@ -50,17 +54,11 @@ class KernelLinear(nn.Module):
         return result.view(*x.shape[:-1], self.out_features)
 
 
-class _NarrowEmbedding(nn.Embedding):
-    """Holds its table in 16 bits and gives 32. A model's own class goes on top, to scale the result."""
-
-    table: Tensor
-
-    def forward(self, input: Tensor) -> Tensor:
-        return self.table[input].float()
-
-
 class TransformersRunner:
-    """A transformers model as a Runner. It runs a batch's sequences in turn."""
+    """A transformers model as a Runner. It runs a batch's sequences in turn.
+
+    transformers gives a recurrent state only after a pass's last token, so each state to save ends a pass.
+    """
 
     def __init__(
         self,
@@ -71,56 +69,82 @@ class TransformersRunner:
         rounds_head: bool,
     ) -> None:
         self.limits = limits
-        self.profile = CPU_STEPS
+        self.spec = checkpoint.spec
+        self._is_recurrent = self.spec.cache.state_bytes > 0
+        # Each guessed token would be a pass of its own, so at this cost none is ever guessed.
+        self.profile = replace(CPU_STEPS, row_cost=1.0) if self._is_recurrent else CPU_STEPS
         self.kernels = backend.description
         config = _config_for(checkpoint, limits.max_positions)
         self._model = checkpoint.meta_model(config)
         self._linears = _swap_linears(self._model, checkpoint, backend, rounding, rounds_head)
         self._device = self._linears[0].weight.device
         _load_plain_tensors(self._model, checkpoint, self._device)
-        arguments = inspect.signature(self._model.forward).parameters
-        self._cache_argument = "cache" if "cache" in arguments else "past_key_values"  # the older name
         dtype = torch.float32 if backend.name == "reference" else torch.float16
-        self._cache = PagedCache(config.num_hidden_layers, limits.pages, dtype)
+        self._blank = PagedCache(config, limits.pages, dtype)
+        self._slots: dict[int, PagedCache] = {}
         self._no_logits = torch.empty(0, checkpoint.spec.vocab_size, device=self._device)
-        self._try_out(checkpoint.name)
-        self.spec = replace(checkpoint.spec, kv_bytes_per_token=self._cache.bytes_per_token)
+        try:
+            self._resumes_in_chunks = checkpoint.dry_run.resumes_in_chunks()
+            self._try_out()
+        except HalfbyteError:
+            raise
+        except Exception as error:
+            raise checkpoint.run_failure(error) from error
+        self._report(checkpoint, rounding)
 
     @property
     def weight_bytes(self) -> int:
         return sum(linear.program.weight_bytes for linear in self._linears)
 
-    @torch.no_grad()
     def forward(self, batch: Batch) -> Tensor:
         tokens, page_table = (
             torch.from_numpy(one).to(self._device, torch.int64) for one in (batch.tokens, batch.page_table)
         )
-        logits = [self._no_logits]
-        for pages, (start, end) in zip(page_table, pairwise(batch.starts.tolist()), strict=True):
-            self._cache.select(pages, int(batch.positions[start]), end - start)
-            wanted = [row - end for row in batch.output_rows.tolist() if start <= row < end]
-            result = self._model(
-                input_ids=tokens[None, start:end],
-                use_cache=True,
-                logits_to_keep=-min(wanted, default=-1),
-                **{self._cache_argument: self._cache},
-            )
-            logits.append(result.logits[0, wanted])
+        logits, spans = [self._no_logits], pairwise(batch.starts.tolist())
+        for pages, slot, rows in zip(page_table, batch.slots.tolist(), spans, strict=True):
+            cache = self._starting_cache(batch, slot, *rows)
+            for start, end in self._passes(batch, *rows):
+                wanted = [row - end for row in batch.output_rows.tolist() if start <= row < end]
+                position, outputs = int(batch.positions[start]), -min(wanted, default=0)
+                logits.append(cache.run(self._model, tokens[start:end], position, pages, outputs)[wanted])
+                if self._is_recurrent and (saved := int(batch.saves[end - 1])) >= 0:
+                    self._slots[saved] = cache if end == rows[1] else copy.deepcopy(cache)
         return torch.cat(logits)
 
-    def _try_out(self, name: str) -> None:
+    def _starting_cache(self, batch: Batch, slot: int, start: int, end: int) -> PagedCache:
+        """The cache for a span to run on. The model changes it in place."""
+        if not self._is_recurrent:
+            return self._blank
+        if not batch.positions[start]:
+            return copy.deepcopy(self._blank)
+        return self._slots.pop(slot) if slot in batch.saves[start:end] else copy.deepcopy(self._slots[slot])
+
+    def _passes(self, batch: Batch, start: int, end: int) -> Iterator[tuple[int, int]]:
+        """A span's rows, cut after each whose state is saved."""
+        saved = [row + 1 for row in range(start, end - 1) if self._is_recurrent and batch.saves[row] >= 0]
+        for first, last in pairwise([start, *saved, end]):
+            is_whole = self._resumes_in_chunks or not batch.positions[first]
+            yield from [(first, last)] if is_whole else pairwise(range(first, last + 1))
+
+    def _try_out(self) -> None:
         """Runs a few steps, so that a model that does something unforeseen fails now and not in a request."""
-        try:
-            steps = [Batch.of([Span([0], position, [0])]) for position in (0, 1, 1)]
-            _, once, again = map(self.forward, steps)
-            if not self._cache.bytes_per_token or not torch.allclose(once, again, 1e-3, 1e-3, equal_nan=True):
-                raise ValueError("it keeps other state than keys and values")
-        except HalfbyteError:
-            raise
-        except Exception as error:
-            raise failure(
-                f"{name} does not run through transformers with halfbyte's linears", error
-            ) from error
+        self.forward(Batch.of([Span([0], 0, [0])]))
+        once, again = (self.forward(Batch.of([Span([0], 1, [0], saves={})])) for _ in range(2))
+        keeps_any = self._is_recurrent or self.spec.cache.full_bytes
+        if not keeps_any or not torch.allclose(once, again, 1e-3, 1e-3, equal_nan=True):
+            raise ValueError("it keeps state outside transformers' cache")
+
+    def _report(self, checkpoint: TransformersCheckpoint, rounding: Quantization | None) -> None:
+        name = checkpoint.name
+        if self._is_recurrent:
+            logger.info(
+                "%s has a recurrent state, so --speculate and --draft-model have no effect on it", name
+            )
+        if not self._resumes_in_chunks:
+            logger.warning("%s reads a prompt one token at a time after its first chunk, which is slow", name)
+        stacks = (key for key, one in self._model.named_parameters() if one.ndim == 3 and "experts" in key)
+        if rounding and (stack := next(stacks, None)):
+            logger.warning("--gptq-bits leaves experts such as %s in 32 bits, as their model needs", stack)
 
 
 def _config_for(checkpoint: TransformersCheckpoint, context_size: int) -> Any:
@@ -139,29 +163,46 @@ def _swap_linears(
     rounds_head: bool,
 ) -> list[KernelLinear]:
     blocks, swapped = set(checkpoint.block_linears()), []
-    for name, linear in checkpoint.linear_modules.items():
-        part, mean = checkpoint.projection(linear), None
-        if rounding and linear in blocks:
+
+    def swap(name: str, part: Projection, is_block: bool) -> None:
+        mean = None
+        if rounding and is_block:
             part = round_projection(part, rounding.bits, rounding.group_size)
-        elif rounds_head and linear == checkpoint.head:
+        elif rounds_head and name == checkpoint.head_module:
             part, mean = round_head(part)
         swapped.append(KernelLinear(part, backend, mean))
         model.set_submodule(name, swapped[-1])
+
+    for name, linear in checkpoint.linear_modules.items():
+        swap(name, checkpoint.projection(linear), linear in blocks)
+    for name, weight in checkpoint.stacked_weights():
+        swap(name, Projection(weight), is_block=True)
     return swapped
 
 
 def _load_plain_tensors(model: nn.Module, checkpoint: TransformersCheckpoint, device: torch.device) -> None:
-    for name, stored in checkpoint.plain_tensors.items():
+    for name, pieces in checkpoint.plain_tensors.items():
         owner, _, key = name.rpartition(".")
-        module, tensor = model.get_submodule(owner), checkpoint.store[stored].read()
+        module, tensor = model.get_submodule(owner), _joined(checkpoint.store, pieces)
         if not isinstance(getattr(module, key), nn.Parameter):
             setattr(module, key, tensor.to(getattr(module, key).dtype))
             continue
-        with checkpoint.store.naming_damage(stored):
+        with checkpoint.store.naming_damage(pieces[0]):
             require_finite(tensor)
-        if owner == checkpoint.token_module and isinstance(module, nn.Embedding) and key == "weight":
-            own = () if type(module) is nn.Embedding else (type(module),)
-            module.__class__ = type(type(module).__name__, (*own, _NarrowEmbedding), {})
-            module.table, tensor = to_16_bits(tensor).to(device), tensor.new_empty(0)
+        if owner in checkpoint.table_modules and isinstance(module, nn.Embedding) and key == "weight":
+            look_up_in(module, to_16_bits(tensor).to(device))
+            tensor = tensor.new_empty(0)
         setattr(module, key, nn.Parameter(tensor.float(), requires_grad=False))
     model.to(device)
+
+
+def _joined(store: TensorStore, pieces: tuple[str, ...]) -> Tensor:
+    """The pieces' rows together. Such a table can be most of a model, so it is never held twice."""
+    first = store[pieces[0]]
+    if len(pieces) == 1:
+        return first.read()
+    counts = [store[piece].shape[0] for piece in pieces]
+    whole = torch.empty(sum(counts), *first.shape[1:], dtype=first.dtype)
+    for part, piece in zip(whole.split(counts), pieces, strict=True):
+        part.copy_(store[piece].read())
+    return whole

@@ -8,13 +8,20 @@ from halfbyte.modules.model.lazy_model import open_model
 from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.model.plan import plan_load
 
-LIMITS = Limits(max_rows=512, max_positions=128, pages=16)
+LIMITS = Limits(max_rows=512, max_positions=128, pages=16, slots=4)
 TOKENS = torch.randint(300, (90,), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+def span(tokens, cached_tokens, pages, outputs=1):
+    """A sequence's recurrent state is in the slot that is numbered as its first page."""
+    return Span(tokens, cached_tokens, pages, outputs, slot=pages[0])
+
+
 STEPS = [
-    [Span(TOKENS[:40], 0, [2, 0], 40)],
-    [Span(TOKENS[40:41], 40, [2, 0]), Span(TOKENS[:20], 0, [3], 0), Span(TOKENS[5:8], 0, [1], 2)],
-    [Span(TOKENS[20:22], 20, [3], 0)],
-    *([Span([7], 41 + i, [2, 0]), Span([8 + i], 22 + i, [3]), Span([9], 3 + i, [1])] for i in range(2)),
+    [span(TOKENS[:40], 0, [2, 0], 40)],
+    [span(TOKENS[40:41], 40, [2, 0]), span(TOKENS[:20], 0, [3], 0), span(TOKENS[5:8], 0, [1], 2)],
+    [span(TOKENS[20:22], 20, [3], 0)],
+    *([span([7], 41 + i, [2, 0]), span([8 + i], 22 + i, [3]), span([9], 3 + i, [1])] for i in range(2)),
 ]
 
 

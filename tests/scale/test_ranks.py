@@ -39,6 +39,7 @@ MODELS = {
     "one-kv-head": ("qwen3", {"num_key_value_heads": 1}),
     "window": ("mistral", {"sliding_window": 9}),
     "opt-350m": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 64}),
+    "state-and-experts": ("lfm2_moe", {}),
     "gptj": ("gptj", {}),
     "gpt2": ("gpt2", {}),
 }

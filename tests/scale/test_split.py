@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from halfbyte.kernels.choice import choose_backend
 from halfbyte.kernels.weight import QuantizedWeight
 from halfbyte.loaders.blocks import Mlp, SelfAttention
+from halfbyte.loaders.cache_shape import CacheShape
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.random_weights import RandomWeights, shape_spec
 from halfbyte.loaders.sources.fastertransformer import ExportStore
@@ -17,7 +18,7 @@ from halfbyte.loaders.spec import LayerSpec
 from halfbyte.modules.cli.flags.parser import UsageError
 from halfbyte.modules.cli.ranks import torchrun_rank
 from halfbyte.modules.model.lazy_model import RandomModel
-from halfbyte.modules.model.parallel.leader import spare_tokens, uses_nccl
+from halfbyte.modules.model.parallel.leader import spare_memories, uses_nccl
 from halfbyte.modules.model.parallel.rank import RankReport, rank_gpu
 from halfbyte.modules.model.parallel.shard import ShardedGraph, ShardedWeights, select_inputs
 from halfbyte.modules.model.parallel.split import split
@@ -92,6 +93,9 @@ def test_some_inputs_of_a_table_weight_keep_their_values(form):
         part = select_inputs(weight, torch.arange(start, stop))
         assert torch.equal(part.dequantize(), weight.dequantize()[:, start:stop])
         assert start % 256 or part.block_groups == weight.block_groups
+    for runs in ([(0, 128), (256, 384)], [(256, 512), (544, 640)], [(0, 256), (512, 800)]):
+        inputs = torch.cat([torch.arange(*run) for run in runs])
+        assert torch.equal(select_inputs(weight, inputs).dequantize(), weight.dequantize()[:, inputs])
 
 
 @given(st.sampled_from([2, 3, 4, 8]), st.sampled_from([16, 48, 128, 200]), st.booleans(), st.data())
@@ -117,7 +121,8 @@ def test_act_order_leaves_the_mlps_groups_whole():
 @pytest.mark.parametrize(("parallel_residual", "count"), [(False, 2), (True, 1)])
 def test_all_reduces_in_a_layer(parallel_residual, count):
     spec = replace(TINY, parallel_residual=parallel_residual)
-    ops = ShardedGraph(spec, 1, None, sum).layer_ops(0, RandomWeights(spec).layer(0))
+    shard = split(spec, 2)[1]
+    ops = ShardedGraph(shard, None, sum).layer_ops(0, ShardedWeights(RandomWeights(spec), shard).layer(0))
     assert [getattr(op, "function", None) for op in ops].count(sum) == count
 
 
@@ -163,15 +168,16 @@ def test_a_rank_takes_a_gpu_of_its_own_machine(monkeypatch, local_rank, gpus, gp
 
 
 def report(memory, free_bytes=1000, on_gpu=True):
-    sizes = {"free_bytes": free_bytes, "weight_bytes": 400, "kv_bytes_per_token": 10}
+    sizes = {"free_bytes": free_bytes, "weight_bytes": 400, "cache": CacheShape(10)}
     return RankReport(model="", kernels="", on_gpu=on_gpu, memory=memory, **sizes)
 
 
 def test_ranks_on_one_device_share_its_memory():
-    assert spare_tokens("m", [report("a"), report("b", 700)]) == 30
-    assert spare_tokens("m", [report("a"), report("a")]) == 10
+    apart = spare_memories("m", [report("a"), report("b", 700)])
+    assert apart == [(CacheShape(10), 600), (CacheShape(10), 300)]
+    assert set(spare_memories("m", [report("a"), report("a")])) == {(CacheShape(20), 200)}
     with pytest.raises(LoadError, match="where rank 1 runs"):
-        spare_tokens("m", [report("a"), report("b", 700), report("b", 700)])
+        spare_memories("m", [report("a"), report("b", 700), report("b", 700)])
 
 
 def test_nccl_needs_a_gpu_for_each_rank(monkeypatch, caplog):

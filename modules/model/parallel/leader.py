@@ -3,7 +3,7 @@
 import logging
 import os
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -16,10 +16,11 @@ from halfbyte.kernels.backend import Backend
 from halfbyte.kernels.batch import Batch
 from halfbyte.kernels.host import GIB
 from halfbyte.kernels.step_profile import CPU_STEPS, combine_profiles
+from halfbyte.loaders.cache_shape import CacheShape
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.locate import ModelDirs
 from halfbyte.modules.model.lazy_model import LazyModel
-from halfbyte.modules.model.memory import Capacity, fit_limits
+from halfbyte.modules.model.memory import Capacity, fit_limits_across
 from halfbyte.modules.model.parallel.follower import end_follower, start_follower
 from halfbyte.modules.model.parallel.heartbeat import BEAT_SECONDS, Heartbeat
 from halfbyte.modules.model.parallel.peers import RankLost
@@ -106,7 +107,7 @@ def _shut_down(processes: Sequence["Popen[bytes]"], heartbeats: Sequence[Heartbe
 class ParallelRunner:
     """The Runner for a model that is split among ranks.
 
-    `spec` is the whole model's. Every rank has the same pages, each with its own heads in them.
+    `spec` is the whole model's. Every rank has the same pages and slots, with its own heads in them.
     """
 
     def __init__(
@@ -116,15 +117,16 @@ class ParallelRunner:
         self._rank = rank = Rank(group.peers, model, backend)
         self.spec = model.decoder_spec("--tensor-parallel")
         opening = {"model": asdict(model.request), "kernels": choice.kernels, "cpu_only": choice.cpu_only}
-        reports = [RankReport(**one) for one in group.ask({"open": opening}, lambda: asdict(rank.report()))]
+        answers = group.ask({"open": opening}, lambda: asdict(rank.report()))
+        reports = list(map(RankReport.from_dict, answers))
         for index, report in enumerate(reports):
             if report.model != reports[0].model:
                 raise LoadError(f"rank {index} has another {model.name} than rank 0; copy one to all")
         nccl = uses_nccl(reports)
-        spare = spare_tokens(model.name, reports, NCCL_BYTES * nccl) * self.spec.kv_bytes_per_token
+        memories = spare_memories(model.name, reports, NCCL_BYTES * nccl)
         # Without NCCL the ranks' sums and logits pass through the host, which then sets the pace.
         self.profile = combine_profiles([backend.profile], logits_on_gpu=True) if nccl else CPU_STEPS
-        self.limits = limits = fit_limits(self.spec, capacity, self.profile, spare)
+        self.limits = limits = fit_limits_across(self.spec.cache, capacity, self.profile, memories)
         self.rank_bytes: list[int] = group.ask(
             {"limits": asdict(limits), "nccl": nccl}, lambda: rank.load(limits, nccl)
         )
@@ -153,16 +155,18 @@ def uses_nccl(reports: Sequence[RankReport]) -> bool:
     return nccl
 
 
-def spare_tokens(name: str, reports: Sequence[RankReport], reserved_bytes: int = 0) -> int:
-    """How many tokens' keys and values the tightest memory holds beside its ranks' weights."""
-    weights, token_bytes = Counter[str](), Counter[str]()
+def spare_memories(
+    name: str, reports: Sequence[RankReport], reserved_bytes: int = 0
+) -> list[tuple[CacheShape, int]]:
+    """For each memory, its ranks' part of the cache and the bytes that their weights leave for it."""
+    weights, caches = Counter[str](), defaultdict[str, CacheShape](CacheShape)
     for report in reports:
         weights[report.memory] += report.weight_bytes + reserved_bytes
-        token_bytes[report.memory] += report.kv_bytes_per_token
+        caches[report.memory] += report.cache
     for rank, report in enumerate(reports):
         if weights[report.memory] > report.free_bytes:
             raise LoadError(
                 f"{name} needs {weights[report.memory] / GIB:.2f} GiB of memory where rank {rank} runs, but "
                 f"{report.free_bytes / GIB:.2f} GiB is free; use more devices, fewer bits or a smaller model"
             )
-    return min((one.free_bytes - weights[one.memory]) // token_bytes[one.memory] for one in reports)
+    return [(caches[one.memory], one.free_bytes - weights[one.memory]) for one in reports]

@@ -1,8 +1,9 @@
 """What every rank does, rank 0 included: size up its shard, load it, and run steps."""
 
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from halfbyte.kernels.backend import Backend, Limits
 from halfbyte.kernels.batch import Batch
 from halfbyte.kernels.choice import device_of
+from halfbyte.loaders.cache_shape import CacheShape
 from halfbyte.modules.model.device_runner import DeviceRunner
 from halfbyte.modules.model.lazy_model import LazyModel
 from halfbyte.modules.model.parallel.collectives import Collectives, GlooCollectives, NcclCollectives
@@ -32,7 +34,12 @@ class RankReport:
     memory: str  # ranks that have the same one share their `free_bytes`
     free_bytes: int
     weight_bytes: int
-    kv_bytes_per_token: int
+    cache: CacheShape
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> Self:
+        """The reverse of `dataclasses.asdict`."""
+        return replace(cls(**values), cache=CacheShape(**values["cache"]))
 
 
 class Rank:
@@ -56,7 +63,7 @@ class Rank:
             memory=f"GPU {torch.cuda.get_device_properties(device).uuid}" if on_gpu else socket.gethostname(),
             free_bytes=self._backend.free_bytes(),
             weight_bytes=int(held + whole.head * own.vocab_size / spec.vocab_size),
-            kv_bytes_per_token=own.kv_bytes_per_token,
+            cache=own.cache,
         )
 
     def load(self, limits: Limits, nccl: bool) -> int:
@@ -65,8 +72,10 @@ class Rank:
         collectives: Collectives = (
             NcclCollectives.open(peers, device_of(backend)) if nccl else GlooCollectives(peers)
         )
-        weights = ShardedWeights(model.weights(peers.rank, peers.size), self._shard)
-        graph = ShardedGraph(self._shard.spec, peers.rank, collectives.broadcast, collectives.all_reduce)
+        spec = self._spec.for_context(limits.max_positions)
+        shard = split(spec, peers.size, model.input_multiple)[peers.rank]
+        weights = ShardedWeights(model.weights(peers.rank, peers.size), shard)
+        graph = ShardedGraph(shard, collectives.broadcast, collectives.all_reduce)
         self._runner = DeviceRunner(graph, model.with_head_for(backend, weights), backend, limits)
         self._collectives = collectives
         return self._runner.weight_bytes

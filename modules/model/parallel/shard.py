@@ -1,7 +1,7 @@
 """The sharder: one rank's narrower weights, and the ops that join the ranks' results."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import assert_never
 
@@ -10,18 +10,24 @@ from torch import Tensor
 
 from halfbyte.kernels.ops import (
     Attention,
+    Buffer,
     Callback,
+    Convolve,
+    DeltaRule,
+    Experts,
     KeepOutputRows,
     Linear,
     Lookup,
+    Multiply,
     Normalize,
     Op,
     Projection,
+    Scale,
 )
 from halfbyte.kernels.packing import pack_bits
-from halfbyte.kernels.weight import TABLE_INPUTS, QuantizedWeight
+from halfbyte.kernels.weight import TABLE_INPUTS, QuantizedWeight, Weight
 from halfbyte.loaders.blocks.block import BlockWeights
-from halfbyte.loaders.spec import DecoderSpec, InputWeights, LayerWeights, OutputWeights, WeightReader
+from halfbyte.loaders.spec import InputWeights, LayerWeights, OutputWeights, WeightReader
 from halfbyte.modules.model.graph import DecoderGraph
 from halfbyte.modules.model.parallel.split import BlockShard, Shard
 
@@ -44,17 +50,25 @@ class ShardedWeights:
         return replace(weights, head=weights.head.select_outputs(_indexes(self.shard.vocabulary)))
 
     def _block(self, weights: BlockWeights, shard: BlockShard) -> BlockWeights:
-        order = _group_order(weights, shard) if shard.any_order else None
+        linears, orders = {**weights.linears, **weights.small_linears}, {}
+        for role, feeding in shard.any_order.items():
+            if (order := _group_order(linears[role].weight)) is not None:
+                orders |= dict.fromkeys((role, *feeding), order)
 
-        def own(columns: range) -> Tensor:
-            return _indexes(columns) if order is None else order[_indexes(columns)]
+        def own(role: str, columns: Sequence[int]) -> Tensor:
+            return orders[role][_indexes(columns)] if role in orders else _indexes(columns)
 
-        linears = dict(weights.linears)
         for role, outputs in shard.outputs.items():
-            linears[role] = linears[role].select_outputs(own(outputs))
+            linears[role] = linears[role].select_outputs(own(role, outputs))
         for role, inputs in shard.inputs.items():
-            linears[role] = self._row_parallel(linears[role], own(inputs))
-        return replace(weights, linears=linears)
+            linears[role] = self._row_parallel(linears[role], own(role, inputs))
+        tensors = {role: weights.tensors[role][_indexes(rows)] for role, rows in shard.rows.items()}
+        return replace(
+            weights,
+            linears={role: linears[role] for role in weights.linears},
+            small_linears={role: linears[role] for role in weights.small_linears},
+            tensors={**weights.tensors, **tensors},
+        )
 
     def _row_parallel(self, part: Projection, inputs: Tensor) -> Projection:
         """The projection of some inputs alone. The ranks' results add up, so only one has the bias."""
@@ -69,49 +83,73 @@ class ShardedGraph(DecoderGraph):
     """One rank's graph. Rank 0 embeds the tokens for all, and between blocks all have the same `hidden`."""
 
     def __init__(
-        self,
-        narrowed: DecoderSpec,
-        rank: int,
-        broadcast: Callable[[Tensor], None],
-        all_reduce: Callable[[Tensor], None],
+        self, shard: Shard, broadcast: Callable[[Tensor], None], all_reduce: Callable[[Tensor], None]
     ) -> None:
-        super().__init__(narrowed)
-        self._rank = rank
-        self._broadcast = Callback(self.hidden, broadcast)
-        self._all_reduce = Callback(self.hidden, all_reduce)
+        super().__init__(shard.spec)
+        self._shard, self._broadcast, self._all_reduce = shard, broadcast, all_reduce
 
     def ops(self, weights: WeightReader) -> Iterator[Op]:
-        if self._rank == 0:
+        if self._shard.rank == 0:
             yield from self.input_ops(weights.inputs())
-        yield self._broadcast
+        yield from (Callback(buffer, self._broadcast) for buffer in self.carried)
         yield from self.later_ops(weights, range(len(self.spec.layers)))
 
     def layer_ops(self, index: int, weights: LayerWeights) -> Iterator[Op]:
-        """A layer's ops, with an all-reduce wherever the residual stream is next read.
+        """A layer's ops, with an all-reduce wherever a buffer that holds this rank's addend is next read.
 
         Rank 0 adds to the residual and the others overwrite theirs, so that the sum holds it once.
         """
-        ops, summed = list(super().layer_ops(index, weights)), True
-        for op in ops:
-            match op:
-                case Linear() if op.accumulate:
-                    yield replace(op, accumulate=self._rank == 0 or not summed)
-                    summed = op is ops[-1] or not self.spec.parallel_residual
-                    if summed:
-                        yield self._all_reduce
-                # These read only this rank's own columns, or what every rank has whole.
-                case Linear() | Attention() | Normalize() | KeepOutputRows() | Lookup() | Callback():
+        blocks = zip(weights, self._shard.layers[index], strict=True)
+        row_parallel = {own.linears[role] for own, shard in blocks for role in shard.inputs}
+        unsummed: list[Buffer] = []
+
+        def sums(buffers: Sequence[Buffer]) -> Iterator[Op]:
+            for buffer in [buffer for buffer in unsummed if buffer in buffers]:
+                unsummed.remove(buffer)
+                yield Callback(buffer, self._all_reduce)
+
+        for op in super().layer_ops(index, weights):
+            if isinstance(op, Experts) or (isinstance(op, Linear) and op.parts[0] in row_parallel):
+                yield from sums((op.x,))
+                if op.out in unsummed:
                     yield op
-                case _:
-                    assert_never(op)
+                else:
+                    yield replace(op, accumulate=op.accumulate and self._shard.rank == 0)
+                    unsummed.append(op.out)
+            else:
+                yield from sums(_touched(op))
+                yield op
+        yield from sums(unsummed)
+
+
+def _touched(op: Op) -> tuple[Buffer, ...]:
+    """The buffers that an op reads or writes."""
+    match op:
+        case Linear() | Normalize() | Convolve():
+            return op.x, op.out
+        case Experts():
+            return op.x, op.logits, op.out
+        case Multiply():
+            return op.by, op.out
+        case Attention():
+            return op.qkv, op.out
+        case DeltaRule():
+            return op.qkv, op.gates, op.out
+        case Lookup() | Scale():
+            return (op.out,)
+        case KeepOutputRows():
+            return op.buffers
+        case Callback():
+            return (op.buffer,)
+        case _:
+            assert_never(op)
 
 
 def select_inputs(weight: QuantizedWeight, inputs: Tensor) -> QuantizedWeight:
     """The weight of some inputs alone, with the same codes. It keeps only the groups that they are in."""
     first, count, bits = int(inputs[0]), len(inputs), weight.bits
     if weight.table is not None:
-        assert (first | count) % TABLE_INPUTS == 0 and torch.equal(inputs, torch.arange(first, first + count))
-        return _cut_table_weight(weight, first, first + count)
+        return _cut_table_weight(weight, inputs)
     if (first | count) % 32 == 0 and torch.equal(inputs, torch.arange(first, first + count)):
         codes = weight.codes[first * bits // 32 : (first + count) * bits // 32].clone()  # whole words
     else:
@@ -122,35 +160,38 @@ def select_inputs(weight: QuantizedWeight, inputs: Tensor) -> QuantizedWeight:
     return QuantizedWeight(codes, weight.scales[groups], weight.zero_points[groups], bits, count, size, order)
 
 
-def _cut_table_weight(weight: QuantizedWeight, start: int, stop: int) -> QuantizedWeight:
-    """If `start` is inside a block, blocks are shortened so that one starts there, and repeat its floats."""
-    groups = slice(start // weight.group_size, stop // weight.group_size)
-    block_groups = math.gcd(weight.block_groups, groups.start)
-    blocks = torch.arange(groups.start, groups.stop, block_groups) // weight.block_groups
+def _cut_table_weight(weight: QuantizedWeight, inputs: Tensor) -> QuantizedWeight:
+    """If a run of inputs starts inside a block, blocks are shortened to suit, and repeat its floats."""
+    firsts = inputs[::TABLE_INPUTS]
+    assert not (firsts % TABLE_INPUTS).any()
+    assert torch.equal(inputs, (firsts[:, None] + torch.arange(TABLE_INPUTS)).flatten())
+    words = (inputs[::32, None] // 32 * weight.bits + torch.arange(weight.bits)).flatten()
+    groups = inputs[:: weight.group_size] // weight.group_size
+    starts = (groups.diff(prepend=groups[:1]) != 1).nonzero().flatten()  # of the runs, among the kept groups
+    block_groups = math.gcd(weight.block_groups, *starts.tolist(), *groups[starts].tolist())
+    blocks = groups[::block_groups] // weight.block_groups
 
     def of_groups(integers: Tensor | None) -> Tensor | None:
-        return None if integers is None else integers[groups].clone()
+        return None if integers is None else integers[groups]
 
     return replace(
         weight,
-        codes=weight.codes[start * weight.bits // 32 : stop * weight.bits // 32].clone(),
+        codes=weight.codes[words],
         scales=weight.scales[blocks],
         offsets=None if weight.offsets is None else weight.offsets[blocks],
         subscales=of_groups(weight.subscales),
         suboffsets=of_groups(weight.suboffsets),
-        in_features=stop - start,
+        in_features=len(inputs),
         block_groups=block_groups,
     )
 
 
-def _group_order(weights: BlockWeights, shard: BlockShard) -> Tensor | None:
-    """The order of the block's inner columns in which act-order's groups stay whole, if it has act-order."""
-    (role,) = shard.inputs
-    weight = weights.linears[role].weight
+def _group_order(weight: Weight) -> Tensor | None:
+    """The order of its inputs in which act-order's groups stay whole, if it has act-order."""
     if isinstance(weight, QuantizedWeight) and weight.group_index is not None:
         return weight.group_index.argsort(stable=True)
     return None
 
 
-def _indexes(items: range) -> Tensor:
-    return torch.arange(items.start, items.stop)
+def _indexes(items: Sequence[int]) -> Tensor:
+    return torch.arange(items.start, items.stop) if isinstance(items, range) else torch.tensor(items)

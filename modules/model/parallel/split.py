@@ -1,11 +1,21 @@
 """Which part of each block, and which logits, each rank computes."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise
 from typing import assert_never
 
-from halfbyte.loaders.blocks import Block, Mlp, SelfAttention
+from halfbyte.loaders.blocks import (
+    Block,
+    DeltaNet,
+    LayerInput,
+    MixtureOfExperts,
+    Mlp,
+    SelfAttention,
+    ShortConvolution,
+)
+from halfbyte.loaders.blocks.experts import expert_roles
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.spec import DecoderSpec, LayerSpec
 
@@ -19,9 +29,11 @@ class BlockShard:
     """One rank's part of a block."""
 
     block: Block  # as this rank sees it
-    outputs: Mapping[str, range]  # of the column-parallel linears, by role
-    inputs: Mapping[str, range]  # of the row-parallel ones, whose results the ranks add up
-    any_order: bool = False  # the columns between those linears may be taken in any order
+    outputs: Mapping[str, Sequence[int]]  # of the column-parallel linears, by role
+    inputs: Mapping[str, Sequence[int]]  # of the row-parallel ones, whose results the ranks add up
+    rows: Mapping[str, Sequence[int]] = field(default_factory=dict)  # of its other tensors
+    # By a row-parallel linear, those that feed it, if the columns between them may be taken in any order.
+    any_order: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,36 +64,119 @@ def split(spec: DecoderSpec, ranks: int, input_multiple: int = 1) -> list[Shard]
 def split_block(block: Block, ranks: int, input_multiple: int = 1) -> list[BlockShard]:
     match block:
         case SelfAttention():
-            _require_whole_groups(block, ranks, input_multiple)
-            return [_attention_shard(block, *heads) for heads in _heads(block, ranks)]
+            heads = block.num_attention_heads, "attention heads", block.head_dim
+            return _by_heads(partial(_attention_shards, block), *heads, ranks, input_multiple)
+        case DeltaNet():
+            heads = block.key_heads, "DeltaNet key heads", block.value_dim
+            return _by_heads(partial(_delta_net_shards, block), *heads, ranks, input_multiple)
+        case ShortConvolution():
+            channels = _columns(block.channels, ranks, "convolution channels", input_multiple)
+            return [_convolution_shard(block, own) for own in channels]
         case Mlp():
-            return [
-                BlockShard(
-                    replace(block, intermediate_size=len(columns)),
-                    dict.fromkeys(block.expanding_roles, columns),
-                    {"down": columns},
-                    any_order=True,
-                )
-                for columns in _columns(block.intermediate_size, ranks, "MLP columns", input_multiple)
-            ]
+            columns = _columns(block.intermediate_size, ranks, "MLP columns", input_multiple)
+            return [_mlp_shard(block, own) for own in columns]
+        case MixtureOfExperts():
+            columns = _columns(block.intermediate_size, ranks, "columns in an expert", input_multiple)
+            shared = split_block(block.shared, ranks, input_multiple) if block.shared else [None] * ranks
+            return [_experts_shard(block, *own) for own in zip(columns, shared, strict=True)]
+        case LayerInput():  # it is so small that a sum over the ranks would cost more than it does
+            return [BlockShard(block, {}, {})] * ranks
         case _:
             assert_never(block)
 
 
-def _attention_shard(block: SelfAttention, heads: range, kv_heads: range) -> BlockShard:
-    queries, keys = (
-        range(own.start * block.head_dim, own.stop * block.head_dim) for own in (heads, kv_heads)
-    )
+def _attention_shards(block: SelfAttention, ranks: int) -> list[BlockShard]:
+    """A layer that borrows keys and values has as many KV heads as its lender, and so gets the same ones."""
+    shards = []
+    for heads, kv_heads in _heads(block, ranks):
+        queries, keys = (_dimensions(own, block.head_dim) for own in (heads, kv_heads))
+        outputs = {"query": queries, "gate": queries, "key": keys, "value": keys}
+        shards.append(
+            BlockShard(
+                replace(block, num_attention_heads=len(heads), num_key_value_heads=len(kv_heads)),
+                {role: outputs[role] for role in block.linear_shapes(1) if role != "output"},
+                {"output": queries},
+                {"sinks": heads} if block.sinks else {},
+            )
+        )
+    return shards
+
+
+def _delta_net_shards(block: DeltaNet, ranks: int) -> list[BlockShard]:
+    """Each rank has some key heads, and the value heads that read them."""
+    shards, group = [], block.value_heads // block.key_heads
+    all_keys = block.key_heads * block.key_dim
+    for key_heads in _cut(block.key_heads, ranks):
+        heads = [
+            head
+            for head in range(block.value_heads)
+            if (head % block.key_heads if block.cycled else head // group) in key_heads
+        ]
+        keys = _dimensions(key_heads, block.key_dim)
+        values = [index for head in heads for index in _dimensions(range(head, head + 1), block.value_dim)]
+        channels = [*keys, *(all_keys + key for key in keys), *(2 * all_keys + value for value in values)]
+        shards.append(
+            BlockShard(
+                replace(block, key_heads=len(key_heads), value_heads=len(heads)),
+                {
+                    "query": keys,
+                    "key": keys,
+                    "value": values,
+                    "gate": values,
+                    "write": heads,
+                    "forget": heads,
+                },
+                {"output": values},
+                {"taps": channels, "log_decay": heads, "decay_bias": heads},
+            )
+        )
+    return shards
+
+
+def _convolution_shard(block: ShortConvolution, channels: range) -> BlockShard:
     return BlockShard(
-        replace(block, num_attention_heads=len(heads), num_key_value_heads=len(kv_heads)),
-        {"query": queries, "key": keys, "value": keys},
-        {"output": queries},
+        replace(block, channels=len(channels)),
+        {role: channels for role in block.linear_shapes(1) if role != "output"},
+        {"output": channels},
+        dict.fromkeys(block.tensor_shapes(1), channels),
     )
+
+
+def _mlp_shard(block: Mlp, columns: range) -> BlockShard:
+    return BlockShard(
+        replace(block, intermediate_size=len(columns)),
+        dict.fromkeys(block.expanding_roles, columns),
+        {"down": columns},
+        any_order={"down": block.expanding_roles},
+    )
+
+
+def _experts_shard(block: MixtureOfExperts, columns: range, shared: BlockShard | None) -> BlockShard:
+    """Every rank routes, and has some columns of every expert. So all have equal work, whatever is chosen."""
+    feeding = {down: (gate, up) for gate, up, down in map(expert_roles, range(block.num_experts))}
+    own = BlockShard(
+        replace(block, intermediate_size=len(columns)),
+        {role: columns for roles in feeding.values() for role in roles},
+        dict.fromkeys(feeding, columns),
+        any_order=feeding,
+    )
+    if shared is None:
+        return own
+    assert isinstance(shared.block, Mlp)
+    return BlockShard(
+        replace(block, intermediate_size=len(columns), shared=shared.block),
+        {**own.outputs, **shared.outputs},
+        {**own.inputs, **shared.inputs},
+        any_order={**own.any_order, **shared.any_order},
+    )
+
+
+def _dimensions(heads: range, head_dim: int) -> range:
+    return range(heads.start * head_dim, heads.stop * head_dim)
 
 
 def _heads(block: SelfAttention, ranks: int) -> list[tuple[range, range]]:
     """Each rank's query and KV heads: whole KV groups for each rank, or several ranks for each group."""
-    _require_enough(block.num_attention_heads, ranks, "attention heads")
     groups = block.num_key_value_heads
     size = block.num_attention_heads // groups
     if ranks <= groups:
@@ -93,17 +188,29 @@ def _heads(block: SelfAttention, ranks: int) -> list[tuple[range, range]]:
     ]
 
 
-def _require_whole_groups(block: SelfAttention, ranks: int, input_multiple: int) -> None:
-    def suits(count: int) -> bool:
-        return all(heads.start * block.head_dim % input_multiple == 0 for heads, _ in _heads(block, count))
+def _by_heads(
+    shards_for: Callable[[int], list[BlockShard]],
+    heads: int,
+    what: str,
+    head_dim: int,
+    ranks: int,
+    multiple: int,
+) -> list[BlockShard]:
+    """A mixer's shards for so many ranks, if they cut the inputs of its last linear at whole multiples."""
 
+    def suits(count: int) -> bool:
+        inputs = (shard.inputs["output"] for shard in shards_for(count))
+        starts = (new for own in inputs for old, new in pairwise([-1, *own]) if new != old + 1)
+        return all(start % multiple == 0 for start in starts)
+
+    _require_enough(heads, ranks, what)
     if not suits(ranks):
-        counts = ", ".join(map(str, filter(suits, range(1, block.num_attention_heads + 1))))
+        counts = ", ".join(map(str, filter(suits, range(1, heads + 1))))
         raise LoadError(
-            f"{ranks} ranks cannot share {block.num_attention_heads} attention heads of {block.head_dim} "
-            f"dimensions, since these weights are cut only at multiples of {input_multiple} inputs; "
-            f"use {counts} (--tensor-parallel)"
+            f"{ranks} ranks cannot share {heads} {what} of {head_dim} dimensions, since these weights are "
+            f"cut only at multiples of {multiple} inputs; use {counts} (--tensor-parallel)"
         )
+    return shards_for(ranks)
 
 
 def _columns(count: int, ranks: int, what: str, multiple: int = 1) -> list[range]:

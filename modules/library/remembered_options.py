@@ -7,6 +7,7 @@ from typing import Any
 
 from halfbyte.modules.library.documents import (
     Document,
+    boolean_field,
     naming_file,
     number_field,
     parse,
@@ -24,7 +25,7 @@ SPELLINGS = {
     "context_size": ("ctx_size", "n_ctx", "max_seq_len"),
     "threads": (),
 }
-FIELDS = (*SPELLINGS, "family")
+FIELDS = (*SPELLINGS, "family", "cpu_moe")
 
 
 def remembered(model: str, model_dirs: Sequence[Path], user_data: Path) -> dict[str, Any]:
@@ -71,6 +72,8 @@ def _choices(entry: object) -> dict[str, Any]:
     }
     if family := text_field(entry, "family", "model_type"):
         choices["family"] = family
+    if boolean_field(entry, "cpu_moe", False):
+        choices["cpu_moe"] = True
     return choices
 
 

@@ -1,23 +1,29 @@
 """Offload: runs a model on the devices of one machine in turn, as the flags and their memory allow."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from halfbyte.kernels.backend import Backend, Limits
-from halfbyte.kernels.batch import PAGE_TOKENS, Batch, pages_for
+from halfbyte.kernels.batch import Batch
 from halfbyte.kernels.choice import choose_backend, device_of, gpu_backend
 from halfbyte.kernels.errors import BackendError
 from halfbyte.kernels.host import GIB
 from halfbyte.kernels.ops import Op
 from halfbyte.kernels.step_profile import CPU_STEPS, StepProfile, combine_profiles
+from halfbyte.loaders.cache_shape import CacheShape
 from halfbyte.loaders.errors import LoadError
+from halfbyte.loaders.spec import DecoderSpec
+from halfbyte.modules.model.cache_size import cache_bytes
+from halfbyte.modules.model.cpu_experts import CpuExpertsBackend
 from halfbyte.modules.model.graph import DecoderGraph
 from halfbyte.modules.model.lazy_model import LazyModel
-from halfbyte.modules.model.memory import Capacity, fit_limits
+from halfbyte.modules.model.memory import Capacity, fit_limits_across, least_limits
+from halfbyte.modules.model.offload_sizes import footprint_of, layer_caches, routed_bytes
 from halfbyte.modules.model.placement import Stage, describe_stages, plan_stages
 from halfbyte.modules.model.plan import BackendChoice, Offload
 from halfbyte.modules.model.runner import Runner
@@ -28,11 +34,11 @@ logger = logging.getLogger(__name__)
 class OffloadRunner:
     """The Runner for a model in stages.
 
-    Each backend keeps its layers' weights and KV pages. Only `hidden` moves, once between two stages.
+    Each backend keeps its layers' weights and cache. Only the graph's `carried` move, once between stages.
     """
 
     def __init__(self, model: LazyModel, stages: Sequence[tuple[Backend, range]], limits: Limits) -> None:
-        self.spec = model.decoder_spec("--gpu-layers")
+        self.spec = model.decoder_spec("--gpu-layers").for_context(limits.max_positions)
         self.limits = limits
         self.profile = _profile(stages)
         self.kernels = " + ".join(backend.description for backend, _ in stages)
@@ -47,14 +53,15 @@ class OffloadRunner:
         self._programs = [
             backend.compile(ops(index, layers), limits) for index, (backend, layers) in enumerate(stages)
         ]
-        self._hidden, self._logits = graph.hidden, graph.logits
+        self._carried, self._logits = graph.carried, graph.logits
         self.weight_bytes = sum(program.weight_bytes for program in self._programs)
 
     def forward(self, batch: Batch) -> Tensor:
         rows = len(batch.tokens)
         for program, following in pairwise(self._programs):
             program.run(batch)
-            following.buffer(self._hidden)[:rows] = program.buffer(self._hidden)[:rows]
+            for buffer in self._carried:
+                following.buffer(buffer)[:rows] = program.buffer(buffer)[:rows]
         last = self._programs[-1]
         last.run(batch)
         return last.buffer(self._logits)[: len(batch.output_rows)]
@@ -64,22 +71,37 @@ def place_model(
     model: LazyModel, offload: Offload, choice: BackendChoice, backend: Backend, capacity: Capacity
 ) -> Runner:
     """Loads a model on the devices that it fits. `backend` is the first GPU's if there is one."""
-    spec, context_size = model.spec, capacity.context_size
     devices = _Devices(backend, offload, choice)
     if any(offload.gpu_layers):
         model.decoder_spec("--gpu-layers")
-    footprint = model.footprint(backend)
-    context_tokens = pages_for(context_size) * PAGE_TOKENS
-    stages = devices.plan(model, context_tokens)
+    spec, footprint, caches = model.spec, footprint_of(model, backend), layer_caches(model)
+    routed = routed_bytes(model, footprint)
+    cpu_moe = offload.cpu_moe and _suits_cpu_moe(model, bool(devices.gpus), any(routed))
+    # A window's pages grow with the rows of a step, which are fewer if the CPU has a part in it.
+    profile = backend.profile if model.divisible and not cpu_moe else CPU_STEPS
+    least = least_limits(spec.cache, capacity, profile)
+    groups = spec.layer_groups if isinstance(spec, DecoderSpec) else [range(1)]
+    plan = partial(
+        plan_stages,
+        footprint,
+        [cache_bytes(cache, least) for cache in caches],
+        cpu_experts=routed if cpu_moe else (),
+        cuts=[group.start for group in groups],
+    )
+    advice = "; --cpu-moe would keep only its experts off the GPU" if any(routed) and not cpu_moe else ""
+    stages = devices.plan(plan, len(caches), advice)
     if len(stages) > 1 and not model.divisible:  # not even the embeddings can be elsewhere
-        stages = plan_stages(footprint, context_tokens * spec.kv_bytes_per_token, [])
+        stages = plan([])
 
+    if devices.gpus:
+        _report_moved_cuts(model.name, offload.gpu_layers, groups)
     if devices.gpus and stages[0].gpu is None and stages[0].layers and not offload.asked_for:
         logger.warning(
-            "%s does not fit the GPU with a context of %d, so %s of it runs on the CPU, which is slower",
+            "%s does not fit the GPU with a context of %d, so %s of it runs on the CPU, which is slower%s",
             model.name,
-            context_size,
+            capacity.context_size,
             "part" if len(stages) > 1 else "all",
+            advice,
         )
     if offload.asked_for and not model.divisible:
         logger.info("%s runs through transformers, and so stays whole on one device", model.name)
@@ -87,17 +109,42 @@ def place_model(
         for line in describe_stages(stages):
             logger.info("%s", line)
 
-    # Each device's spare memory, as if all layers' keys and values were to go there.
-    spares = [
-        devices.spare_bytes(stage, model) * len(footprint.layers) // max(1, len(stage.layers))
-        for stage in stages
+    memories = [
+        (sum((caches[index] for index in stage.layers), CacheShape()), spare)
+        for stage, spare in zip(stages, devices.spare_bytes(stages, model), strict=True)
     ]
-    spare = min(spare for spare, stage in zip(spares, stages, strict=True) if stage.layers)
     placed = [(devices.backend(stage), stage.layers) for stage in stages]
-    limits = fit_limits(spec, capacity, _profile(placed) if model.divisible else CPU_STEPS, spare)
+    profile = _profile(placed) if model.divisible else CPU_STEPS
+    limits = fit_limits_across(spec.cache, capacity, profile, memories)
     if len(placed) == 1:
         return model.runner(placed[0][0], limits)
     return OffloadRunner(model, placed, limits)
+
+
+def _suits_cpu_moe(model: LazyModel, has_gpu: bool, has_experts: bool) -> bool:
+    """If not, it warns: any model may load under the same flags."""
+    if not has_gpu:
+        reason = "no GPU is in use, so everything runs on the CPU"
+    elif not model.divisible:
+        reason = f"{model.name} runs through transformers, on one device"
+    elif not has_experts:
+        reason = f"{model.name} has no routed experts"
+    else:
+        return True
+    logger.warning("--cpu-moe has no effect: %s", reason)
+    return False
+
+
+def _report_moved_cuts(name: str, gpu_layers: Sequence[int], groups: Sequence[range]) -> None:
+    count = groups[-1].stop
+    for total in gpu_layers:
+        for group in groups:
+            if count - total in group[1:]:
+                logger.warning(
+                    "Layers %d-%d of %s share keys and values, and so one device: "
+                    "--gpu-layers %d counts as %d, and %d would take them all",
+                    *(group.start, group.stop - 1, name, total, count - group.stop, count - group.start),
+                )
 
 
 def _profile(stages: Sequence[tuple[Backend, range]]) -> StepProfile:
@@ -115,12 +162,11 @@ class _Devices:
         if not self.gpus and (any(offload.gpu_layers) or any(offload.gpu_memory)):
             logger.warning("There is no GPU to put layers on, so all of them run on the CPU")
 
-    def plan(self, model: LazyModel, context_tokens: int) -> list[Stage]:
-        offload, first = self._offload, self._cpu or self.gpus[0]
-        footprint = model.footprint(first)
-        kv_bytes = context_tokens * model.spec.kv_bytes_per_token // len(footprint.layers)
+    def plan(self, plan: Callable[..., list[Stage]], count: int, advice: str) -> list[Stage]:
+        """`plan` is `plan_stages` for a model of `count` layers, and `advice` ends its refusal."""
+        offload = self._offload
         if not self.gpus:
-            return plan_stages(footprint, kv_bytes, [])
+            return plan([])
         layers, present = offload.gpu_layers, max(1, torch.cuda.device_count())
         named = len(layers) if len(layers) > 1 else len(offload.gpu_memory)
         if named > present:
@@ -130,38 +176,50 @@ class _Devices:
         for index in range(1, named):
             self.gpus.append(gpu_backend(f"cuda:{index}", self._choice.kernels == "cuda"))
         for index in range(len(self.gpus), named or present):
-            so_far = plan_stages(footprint, kv_bytes, self._gpu_bytes())
+            so_far = plan(self._gpu_bytes())
             placed = sum(len(stage.layers) for stage in so_far if stage.gpu is not None)
-            if placed >= min([*layers, len(footprint.layers)]):
+            if placed >= min([*layers, count]):
                 break
             try:
                 self.gpus.append(gpu_backend(f"cuda:{index}", self._choice.kernels == "cuda"))
             except BackendError as error:
                 logger.warning("GPU %d and any after it stay unused: %s", index, error)
                 break
-        return plan_stages(footprint, kv_bytes, self._gpu_bytes(), layers)
+        try:
+            return plan(self._gpu_bytes(), layers)
+        except LoadError as error:
+            raise LoadError(f"{error}{advice}") from None
 
     def backend(self, stage: Stage) -> Backend:
-        if stage.gpu is not None:
-            return self.gpus[stage.gpu]
+        if stage.gpu is None:
+            return self._cpu_backend()
+        gpu = self.gpus[stage.gpu]
+        return CpuExpertsBackend(gpu, self._cpu_backend()) if stage.cpu_expert_bytes else gpu
+
+    def spare_bytes(self, stages: Sequence[Stage], model: LazyModel) -> list[int]:
+        """What the weights leave for each stage's cache. Raises LoadError if those on the CPU do not fit."""
+        on_cpu = sum(stage.weight_bytes if stage.gpu is None else stage.cpu_expert_bytes for stage in stages)
+        cpu_spare, gpu_bytes = self._cpu_spare(on_cpu, model) if on_cpu else 0, self._gpu_bytes()
+        return [
+            cpu_spare if stage.gpu is None else gpu_bytes[stage.gpu] - stage.weight_bytes for stage in stages
+        ]
+
+    def _cpu_backend(self) -> Backend:
         self._cpu = self._cpu or choose_backend("auto", self._choice.threads, cpu_only=True)
         return self._cpu
 
-    def spare_bytes(self, stage: Stage, model: LazyModel) -> int:
-        """What the stage's weights leave for KV pages."""
-        if stage.gpu is not None:
-            return self._gpu_bytes()[stage.gpu] - stage.weight_bytes
-        free, allowed = self.backend(stage).free_bytes(), self._offload.cpu_memory
+    def _cpu_spare(self, weight_bytes: int, model: LazyModel) -> int:
+        free, allowed = self._cpu_backend().free_bytes(), self._offload.cpu_memory
         capped = allowed is not None and allowed < free
         free = min(free, allowed or free)
-        if stage.weight_bytes > free:
+        if weight_bytes > free:
             way_out = "allowed; raise --cpu-memory" if capped else "free; close other programs"
             other = "choose a smaller model" if model.quantized else "add --gptq-bits 4"
             raise LoadError(
-                f"{model.name} needs {stage.weight_bytes / GIB:.2f} GiB of memory, "
+                f"{model.name} needs {weight_bytes / GIB:.2f} GiB of memory, "
                 f"but {free / GIB:.2f} GiB is {way_out} or {other}"
             )
-        return free - stage.weight_bytes
+        return free - weight_bytes
 
     def _gpu_bytes(self) -> list[int]:
         free, allowed = [gpu.free_bytes() for gpu in self.gpus], self._offload.gpu_memory

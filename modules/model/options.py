@@ -33,6 +33,7 @@ class LoadOptions:
     gpu_memory: tuple[int, ...] = ()  # the most bytes on each GPU
     cpu_memory: int | None = None
     auto_devices: bool = False
+    cpu_moe: bool | None = None  # --cpu-moe; None is off, unless it is remembered for the model
     speculate: int = DEFAULT_SPECULATION  # the most tokens guessed for a step
     draft_model: str | None = None  # named as `model` is
 
@@ -48,4 +49,6 @@ class LoadOptions:
 
     @property
     def places_layers(self) -> bool:
-        return bool(self.gpu_layers or self.gpu_memory or self.cpu_memory or self.auto_devices)
+        return bool(
+            self.gpu_layers or self.gpu_memory or self.cpu_memory or self.auto_devices or self.cpu_moe
+        )

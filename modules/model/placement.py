@@ -15,33 +15,45 @@ class Stage:
     gpu: int | None  # None is the CPU
     layers: range
     weight_bytes: int
-    kv_bytes: int  # for one context
+    kv_bytes: int  # its layers' KV pages and recurrent state, for one context
+    cpu_expert_bytes: int = 0  # the routed experts of its layers, if they are not on its GPU but on the CPU
 
 
 def plan_stages(
-    model: Footprint, layer_kv_bytes: int, gpu_bytes: Sequence[int], gpu_layers: Sequence[int] = ()
+    model: Footprint,
+    kv_bytes: Sequence[int],
+    gpu_bytes: Sequence[int],
+    gpu_layers: Sequence[int] = (),
+    *,
+    cpu_experts: Sequence[int] = (),
+    cuts: Sequence[int] | None = None,
 ) -> list[Stage]:
     """The stages in the order in which they run. Whatever the GPUs do not take is left to the CPU.
 
     GPU 0 takes the head and as many of the last layers as fit, GPU 1 those before them, and so on. So the
     activations never return to a device. `gpu_layers` is one total for all GPUs, or a running total for
     each. Raises LoadError if those layers do not fit.
+
+    `kv_bytes` and `cpu_experts` are for each layer; the latter are bytes of it that no GPU is to hold.
+    `cuts` are the layers with which a stage may start. A GPU gets fewer layers than asked for to suit them.
     """
     count = len(model.layers)
     totals = list(gpu_layers) if len(gpu_layers) > 1 else list(gpu_layers or [count]) * len(gpu_bytes)
     stages: list[Stage] = []
-    end = count
+    end, cuts = count, range(count) if cuts is None else cuts
 
     def stage(gpu: int | None, start: int) -> Stage:
-        weights = sum(model.layers[start:end]) + (0 if stages else model.head)
-        return Stage(gpu, range(start, end), weights, (end - start) * layer_kv_bytes)
+        experts = 0 if gpu is None else sum(cpu_experts[start:end])
+        weights = sum(model.layers[start:end]) - experts + (0 if stages else model.head)
+        return Stage(gpu, range(start, end), weights, sum(kv_bytes[start:end]), experts)
 
     def fits(stage: Stage) -> bool:
         return stage.gpu is None or stage.weight_bytes + stage.kv_bytes <= gpu_bytes[stage.gpu]
 
     for gpu, total in enumerate(totals):
-        wanted = max(0, count - total)
-        if taken := next(filter(fits, (stage(gpu, start) for start in range(wanted, end))), None):
+        starts = [start for start in cuts if count - total <= start < end]
+        wanted = min(starts, default=end)
+        if taken := next(filter(fits, (stage(gpu, start) for start in starts)), None):
             stages.insert(0, taken)
             end = taken.layers.start
         if end > wanted and gpu_layers and (len(gpu_layers) > 1 or gpu == len(totals) - 1):
@@ -66,6 +78,8 @@ def describe_stages(stages: Sequence[Stage]) -> list[str]:
         parts += ["the head"] * (stage is stages[-1])
         sizes = f"{stage.weight_bytes / GIB:.2f} GiB of weights, {stage.kv_bytes / GIB:.2f} GiB of KV cache"
         lines.append(f"{'CPU' if stage.gpu is None else f'GPU {stage.gpu}'}: {', '.join(parts)}; {sizes}")
+    if experts := sum(stage.cpu_expert_bytes for stage in stages):
+        lines.append(f"CPU: the routed experts of the layers on GPUs; {experts / GIB:.2f} GiB of weights")
     return lines
 
 

@@ -3,6 +3,7 @@
 It imports no torch. Nothing else in this folder reads LoadOptions.
 """
 
+import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -11,6 +12,8 @@ from halfbyte.kernels.host import default_threads
 from halfbyte.loaders.sources.choice import ANY_WEIGHTS, WeightChoice
 from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.model.rank_info import RankInfo
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +49,7 @@ class Offload:
     gpu_memory: tuple[int, ...] = ()  # the most bytes on each GPU
     cpu_memory: int | None = None
     asked_for: bool = False  # by a flag, so the placement is shown and is no cause for a warning
+    cpu_moe: bool = False  # the routed experts of layers on GPUs stay on the CPU
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,8 +77,11 @@ def plan_load(options: LoadOptions) -> LoadPlan:
     placement: Offload | TensorParallel
     if options.tensor_parallel > 1:
         placement = TensorParallel(options.tensor_parallel, options.rank_info)
+        if options.cpu_moe:  # the command line refuses the pair, so this was remembered or sent with a load
+            logger.warning("Tensor parallelism splits the experts among its ranks, so --cpu-moe is left out")
     else:
-        placement = Offload(options.gpu_layers, options.gpu_memory, options.cpu_memory, options.places_layers)
+        limits = options.gpu_layers, options.gpu_memory, options.cpu_memory
+        placement = Offload(*limits, options.places_layers, bool(options.cpu_moe))
     weights = WeightChoice(options.bits, options.group_size, options.family)
     return LoadPlan(
         model=ModelRequest(options.model, weights, options.exact_head),

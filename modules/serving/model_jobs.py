@@ -108,8 +108,8 @@ async def _offers(model: str) -> list[Offer]:
 
 
 def _parse_choice(choices: Document, key: str) -> object:
-    """None, or the empty text of a blank field, leaves the choice to the loader."""
-    if choices[key] in (None, "") or key == "family":
+    """None, the empty text of a blank field, or an unticked box leaves the choice to the loader."""
+    if choices[key] in (None, "") or key in ("family", "cpu_moe"):
         return choices[key] or None
     try:
         value = number_field(choices, key, 0)

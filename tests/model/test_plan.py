@@ -33,6 +33,7 @@ CHANGED = {
     "gpu_memory": (1,),
     "cpu_memory": 1,
     "auto_devices": True,
+    "cpu_moe": True,
     "speculate": 0,
     "draft_model": "small",
 }

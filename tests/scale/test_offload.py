@@ -8,6 +8,7 @@ import torch
 from halfbyte.kernels.cpu import CpuBackend
 from halfbyte.kernels.cuda import CudaBackend
 from halfbyte.kernels.host import GIB
+from halfbyte.kernels.ops import Attention, Callback, Experts
 from halfbyte.kernels.reference import ReferenceBackend
 from halfbyte.loaders.errors import LoadError
 from halfbyte.modules.cli.flags.loading import load_options
@@ -19,6 +20,7 @@ from halfbyte.modules.model.memory import Capacity
 from halfbyte.modules.model.offload import OffloadRunner
 from tests.gguf_writer import tiny_llama
 from tests.scale.steps import LIMITS, lazy_model, logits_of_steps, plan_of
+from tests.shared import shared_path
 from tests.tiny_models import build_model, logit_error
 
 QUANTIZED = {"bits": 4, "exact_head": True}
@@ -119,6 +121,88 @@ def test_another_architecture_stays_whole(place, tmp_path, caplog):
             place(folder, [GIB], **options)
 
 
+def family(case):
+    return shared_path("families") / case
+
+
+@pytest.mark.parametrize("case", ["gemma4", "qwen3_5_moe-F16.gguf", "lfm2", "phi3"])
+def test_stages_of_windows_states_and_layer_inputs_change_no_bit(case):
+    model, backend = lazy_model(family(case)), CpuBackend(1)
+    staged = OffloadRunner(model, [(backend, one) for one in (range(0), *model.spec.layer_groups)], LIMITS)
+    assert torch.equal(logits_of_steps(staged), logits_of_steps(model.runner(backend, LIMITS)))
+
+
+@pytest.fixture
+def place_on_stand_in(caplog):
+    """Loads a model beside one "GPU" that computes as the CPU does, and gives the ops that it got."""
+
+    def on_card(folder, free_bytes=GIB, **options):
+        caplog.set_level(logging.INFO, "halfbyte")
+        card, seen = CpuBackend(1), []
+        card.name, card.free_bytes, compile_all = "cuda", lambda: free_bytes, card.compile
+        card.compile = lambda ops, limits: compile_all((seen.append(op) or op for op in ops), limits)
+        plan = plan_of(folder, threads=1, **options)
+        return build_runner(lazy_model(folder, **options), plan, card, Capacity(128, 64, 4)), seen
+
+    return on_card
+
+
+def test_layers_that_borrow_keys_stay_with_their_lender(place_on_stand_in, caplog):
+    last = lazy_model(family("gemma4")).spec.layer_groups[-1]
+    _, on_gpu = place_on_stand_in(family("gemma4"), gpu_layers=(len(last) - 1,))
+    assert not on_gpu and f"counts as 0, and {len(last)} would take them all" in caplog.text
+    _, on_gpu = place_on_stand_in(family("gemma4"), gpu_layers=(len(last),))
+    assert sum(isinstance(op, Attention) for op in on_gpu) == len(last)
+
+
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [("qwen3_5_moe", {"bits": 4}), ("gemma4-moe", {}), ("gpt_oss", {}), ("mixtral", {"gpu_layers": (1,)})],
+)
+def test_cpu_moe_keeps_only_the_routed_experts_off_the_gpu(place_on_stand_in, caplog, case, options):
+    whole, all_ops = place_on_stand_in(family(case), **options)
+    runner, on_gpu = place_on_stand_in(family(case), cpu_moe=True, **options)
+    assert [type(op) for op in on_gpu] == [Callback if type(op) is Experts else type(op) for op in all_ops]
+    assert "CPU: the routed experts" in caplog.text and runner.weight_bytes == whole.weight_bytes
+    assert logit_error(logits_of_steps(runner), logits_of_steps(whole)) < 1e-5
+
+
+def test_experts_count_against_main_memory_and_are_suggested_when_they_do_not_fit(place_on_stand_in, caplog):
+    folder = family("mixtral")
+    model = lazy_model(folder)
+    spec, block = model.spec, model.spec.layers[0].feed_forward
+    experts = 2 * 3 * len(spec.layers) * block.num_experts * block.intermediate_size * spec.hidden_size
+    rest = model.footprint(CpuBackend(1)).total - experts + 128 * spec.cache.full_bytes
+    place_on_stand_in(folder, rest)
+    assert "runs on the CPU, which is slower; --cpu-moe would" in caplog.text
+    with pytest.raises(LoadError, match="--cpu-moe would"):
+        place_on_stand_in(folder, rest, gpu_layers=(len(spec.layers),))
+    for free_bytes, cpu_memory, stages in ((rest, experts, 1), (rest - 1, None, 2)):
+        runner, _ = place_on_stand_in(folder, free_bytes, cpu_moe=True, cpu_memory=cpu_memory)
+        assert len(runner.kernels.split(" + ")) == stages
+    with pytest.raises(LoadError, match="raise --cpu-memory"):
+        place_on_stand_in(folder, cpu_moe=True, cpu_memory=experts - 1)
+
+
+def test_cpu_moe_says_when_it_has_no_effect(place, place_on_stand_in, llama, caplog):
+    place(family("mixtral"), [], cpu_moe=True)
+    assert "--cpu-moe has no effect: no GPU" in caplog.text
+    place_on_stand_in(llama, cpu_moe=True)
+    assert "--cpu-moe has no effect: llama has no routed experts" in caplog.text
+    plan_of(llama, cpu_moe=True, tensor_parallel=2)
+    assert "--cpu-moe is left out" in caplog.text
+
+
+@pytest.mark.slow
+def test_the_cuda_kernels_hand_their_experts_to_the_cpu(place):
+    folder = family("qwen3_moe")
+    runner = place(folder, [GIB], cpu_moe=True)
+    assert runner.kernels.startswith("cuda") and "with experts on cpu" in runner.kernels
+    expected = logits_of_steps(lazy_model(folder).runner(ReferenceBackend(), LIMITS))
+    errors = (logits_of_steps(runner) - expected).abs().amax(1) / expected.abs().max()
+    assert errors.quantile(0.9) < 4e-3  # a near tie can change a token's experts
+
+
 def options_of(flags):
     return load_options(parse(["bench", "MODEL", *flags.split()]))
 
@@ -136,6 +220,7 @@ def test_the_flags_and_their_old_spellings():
         "--gpu-layers 2 --cpu",
         "--gpu-memory 4 --kernels cpu",
         "--gpu-layers 2 --tensor-parallel 2",
+        "--tensor-parallel 2 --cpu-moe",
         "--gpu-layers 9 3",
         "--gpu-layers -1 3",
         "--gpu-layers 1 2 --gpu-memory 4",

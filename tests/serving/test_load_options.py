@@ -135,6 +135,19 @@ async def test_a_loads_own_choices_beat_the_flags_and_the_rest_is_filled_in(star
     assert await server.page("float", blank) == LoadOptions(model="float", model_dir=folder)
 
 
+async def test_cpu_moe_comes_from_a_flag_a_load_or_what_is_remembered(started, folder, tmp_path):
+    plain = LoadOptions(model="float", model_dir=folder)
+    expected, server = replace(plain, cpu_moe=True), await started("-m first")
+    assert await (await started("-m first --cpu-moe")).every_way("float") == expected
+    assert (
+        await server.post("/v1/internal/model/load", model_name="float", args={"cpu-moe": True}) == expected
+    )
+    assert await server.every_way("float") == plain
+    assert await server.page("float", {"cpu_moe": True}) == expected
+    assert (await started("-m float")).first == await server.every_way("float") == expected
+    assert await server.page("float", {"cpu_moe": False}) == plain == await server.every_way("float")
+
+
 async def test_the_model_that_a_path_named_keeps_its_flags_under_its_own_name(started, folder):
     server = await started(f"-m {folder / 'first'} --tokenizer float --gptq-model-type llama")
     assert await server.every_way("first") == replace(server.first, model="first")

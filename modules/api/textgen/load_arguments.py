@@ -19,6 +19,7 @@ class LoadArguments(BaseModel):
     context_size: int | None = Field(None, validation_alias=AliasChoices("ctx_size", "n_ctx", "max_seq_len"))
     threads: int | None = Field(None, ge=0, le=1024)
     cpu_only: bool | None = Field(None, validation_alias="cpu")
+    cpu_moe: bool | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -39,6 +39,11 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--cpu-memory", type=_size, metavar="GIB", help="the same for main memory")
     group.add_argument(
+        "--cpu-moe",
+        action="store_true",
+        help="keep a mixture's routed experts in main memory and run them on the CPU, with the rest on GPUs",
+    )
+    group.add_argument(
         "--auto-devices", action="store_true", help="place layers by the free memory, and print the plan"
     )
 
@@ -68,11 +73,12 @@ def with_devices(options: LoadOptions, args: argparse.Namespace) -> LoadOptions:
         gpu_memory=memory,
         cpu_memory=args.cpu_memory,
         auto_devices=args.auto_devices or automatic,
+        cpu_moe=args.cpu_moe or None,
     )
     if options.tensor_parallel > 1 and options.places_layers:
         raise UsageError(
             "--tensor-parallel splits every layer, so it cannot go with --gpu-layers, --gpu-memory, "
-            "--cpu-memory or --auto-devices; choose one way"
+            "--cpu-memory, --cpu-moe or --auto-devices; choose one way"
         )
     return options
 

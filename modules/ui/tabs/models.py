@@ -212,4 +212,5 @@ def _loading_fields() -> dict[str, Any]:
         }
     with gr.Row():
         labels = {"context_size": "Context size", "threads": "Threads", "family": "Family"}
-        return fields | {key: gr.Textbox(label=label, **blank) for key, label in labels.items()}
+        fields |= {key: gr.Textbox(label=label, **blank) for key, label in labels.items()}
+    return fields | {"cpu_moe": gr.Checkbox(label="Keep experts off the GPU", interactive=True)}

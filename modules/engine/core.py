@@ -8,21 +8,24 @@ while engine.busy:
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from halfbyte.kernels.batch import PAGE_TOKENS, Span, pages_for
+from halfbyte.kernels.batch import PAGE_TOKENS, Span
 from halfbyte.kernels.errors import HalfbyteError
+from halfbyte.modules.engine.cache.sequence import Sequence
 from halfbyte.modules.engine.draft import Drafter, DraftModel
 from halfbyte.modules.engine.errors import GenerationError, RequestError
 from halfbyte.modules.engine.events import Activity, Delta, Finished, Started, Timings
 from halfbyte.modules.engine.generation import Generation, Row
-from halfbyte.modules.engine.pages import PagePool
+from halfbyte.modules.engine.prompt.breaks import chat_breaks
 from halfbyte.modules.engine.prompt.prepare import Prompt, prepare, render
-from halfbyte.modules.engine.request import Request, require_token_ids
+from halfbyte.modules.engine.request import Chat, Request, require_token_ids
 from halfbyte.modules.engine.sampling.constraints import Grammars
-from halfbyte.modules.engine.scheduler import Scheduler, Sequence
-from halfbyte.modules.engine.speculation import Guesser, PromptLookup
+from halfbyte.modules.engine.scheduler import Scheduler
+from halfbyte.modules.engine.speculation import Guesser, PromptLookup, guess_cost
 from halfbyte.modules.engine.steps import Step, Work, finish_step, start_step
+from halfbyte.modules.model.cache_size import cache_bytes
 from halfbyte.modules.model.info import ChatDefaults
 
 if TYPE_CHECKING:
@@ -30,9 +33,6 @@ if TYPE_CHECKING:
     from halfbyte.modules.model.runner import Runner
 
 logger = logging.getLogger(__name__)
-
-# Finished requests' pages are recycled before they outgrow both this and one context.
-IDLE_KV_BYTES = 256 * 2**20
 
 Outcome = tuple[int, Delta | Finished | HalfbyteError]  # a request's id, and one of its events
 
@@ -62,10 +62,9 @@ class Engine:
     ) -> None:
         limits = runner.limits
         self.context_size = min(limits.max_positions, limits.pages * PAGE_TOKENS)
-        self.page_bytes = PAGE_TOKENS * runner.spec.kv_bytes_per_token
-        self.pool = PagePool(
-            limits.pages, max(IDLE_KV_BYTES // self.page_bytes, pages_for(self.context_size))
-        )
+        self.cache_bytes = cache_bytes(runner.spec.cache, limits)
+        self._scheduler = Scheduler(runner, reuse_prefixes)
+        self.pool, self.state = self._scheduler.pool, self._scheduler.state
         self._vocab_size = runner.spec.vocab_size
         self._grammars = Grammars(tokenizer, self._vocab_size)
         self._activity = Activity()
@@ -74,9 +73,6 @@ class Engine:
         self._name = name
         self._sampling_defaults = sampling_defaults or {}
         self._chat_defaults = chat_defaults or ChatDefaults()
-        self._scheduler = Scheduler(
-            self.pool, limits.max_rows, runner.profile.prefill_rows_beside_decode, reuse_prefixes
-        )
         self._generations: dict[int, Generation] = {}
         self._speculate = speculate
         self._draft = None if draft is None else DraftModel(draft, runner)
@@ -102,6 +98,8 @@ class Engine:
         context_size = self._context_for(request)
         prompt = prepare(request, self._tokenizer, self._vocab_size, context_size)
         logger.debug("Prompt: %r", prompt.tokens if prompt.text is None else prompt.text)
+        if self.state.takes_snapshots and isinstance(request.prompt, Chat) and self._tokenizer:
+            prompt = replace(prompt, breaks=chat_breaks(request.prompt, prompt, self._tokenizer))
         return Generation(
             request_id, request, prompt, self._tokenizer, context_size, self._vocab_size, self._grammars
         )
@@ -157,11 +155,11 @@ class Engine:
             if not plan:
                 return []
             if guesses := self._guess(plan):
-                return self._check_guesses(*plan[0], guesses)
+                return self._check_guesses(plan[0][0], guesses)
             step = start_step(self._runner, [(self._generations[own.request_id], span) for own, span in plan])
         valid = [step.is_valid(index) for index in range(len(step.work))]
-        run_ahead = all(valid) and not would_guess and self._can_run_ahead(step.work)
-        rows, self._queued = finish_step(self._runner, step, run_ahead)
+        ahead = self._work_ahead(step.work) if all(valid) and not would_guess else None
+        rows, self._queued = finish_step(self._runner, step, ahead)
         events: list[Outcome] = []
         first = 0
         for (generation, span), is_valid in zip(step.work, valid, strict=True):
@@ -176,25 +174,31 @@ class Engine:
                 generation.mispredictions += not queued.is_valid(index)
         return events
 
-    def _can_run_ahead(self, work: Work) -> bool:
-        """Whether the next step will be one more token of the same sequences. It takes the pages for that."""
+    def _work_ahead(self, work: Work) -> Work | None:
+        """The next step, if it will be one more token of the same sequences. It takes the room for that."""
         scheduler = self._scheduler
         if (
             not self._runner.profile.takes_device_tokens
             or scheduler.waiting
             or len(work) < len(scheduler.running)
         ):
-            return False
+            return None
         if self._draft and len(work) == 1:  # asking it whether it would guess costs as much as the guess
-            return False
-        return all(
+            return None
+        if not all(
             generation.reply_tokens
             and generation.sequence.pending_tokens == 1
             and generation.tokens_left > 1
             and generation.is_predictable
-            and scheduler.make_room(generation.sequence, 1)
             for generation, _ in work
-        )
+        ):
+            return None
+        ahead = []
+        for generation, _ in work:
+            if not (span := scheduler.plan_ahead(generation.sequence, 0)):
+                return None
+            ahead.append((generation, span))
+        return ahead
 
     def _take(self, sequence: Sequence, computed_tokens: int, rows: list[Row]) -> list[Outcome]:
         """Advances a sequence. `rows` are the logits of the last of its newly computed tokens."""
@@ -223,23 +227,18 @@ class Engine:
             self._guessers[sequence.request_id] = (
                 Drafter(self._draft, sequence, generation.pick)
                 if self._draft
-                else PromptLookup(sequence, self._runner.profile.row_cost)
+                else PromptLookup(sequence, guess_cost(self._runner))
             )
         guesses = self._guessers[sequence.request_id].guess(min(self._speculate, generation.tokens_left - 1))
         return guesses[: self._scheduler.make_room(sequence, len(guesses))]
 
-    def _check_guesses(self, sequence: Sequence, span: Span, guesses: list[int]) -> list[Outcome]:
+    def _check_guesses(self, sequence: Sequence, guesses: list[int]) -> list[Outcome]:
         """The keys and values of a wrong guess stay in the page, uncounted, until they are overwritten."""
-        tokens = [*span.tokens, *guesses]
-        work = [
-            (
-                self._generations[sequence.request_id],
-                Span(tokens, span.cached_tokens, sequence.pages, len(tokens)),
-            )
-        ]
-        logits, _ = finish_step(self._runner, start_step(self._runner, work), run_ahead=False)
+        span = self._scheduler.plan_guesses(sequence, guesses)
+        work = [(self._generations[sequence.request_id], span)]
+        logits, _ = finish_step(self._runner, start_step(self._runner, work))
         events: list[Outcome] = []
-        for row, token in enumerate(tokens):
+        for row, token in enumerate(span.tokens):
             if sequence.request_id not in self._generations or token != sequence.tokens[-1]:
                 break
             events += self._take(sequence, 1, logits[row : row + 1])

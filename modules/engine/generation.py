@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from halfbyte.modules.engine.cache.sequence import Sequence
 from halfbyte.modules.engine.detokenizer import Detokenizer, StopFilter
 from halfbyte.modules.engine.events import Delta, Finished, FinishReason, ScoredToken, Timings
 from halfbyte.modules.engine.prompt.prepare import Prompt
@@ -32,7 +33,6 @@ from halfbyte.modules.engine.sampling.shortlist import (
     sample_shortlist,
     shortlist_size,
 )
-from halfbyte.modules.engine.scheduler import Sequence
 
 if TYPE_CHECKING:
     from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
@@ -54,7 +54,8 @@ class Generation:
         vocab_size: int,
         grammars: Grammars,
     ) -> None:
-        self.sequence = Sequence(request_id, prompt.tokens, request.echo and request.logprobs is not None)
+        is_scored = request.echo and request.logprobs is not None
+        self.sequence = Sequence(request_id, prompt.tokens, is_scored, prompt.breaks)
         self.seed = secrets.randbits(31) if request.sampling.seed is None else request.sampling.seed
         self._request = request
         self.prompt = prompt

@@ -1,116 +1,125 @@
 """Decides which tokens each step computes: continuous batching, chunked prefill, and preemption."""
 
-from array import array
 from collections import deque
-from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from halfbyte.kernels.batch import PAGE_TOKENS, Span, pages_for
-from halfbyte.modules.engine.pages import PagePool, page_key
+from halfbyte.modules.engine.cache.pages import PagePool
+from halfbyte.modules.engine.cache.sequence import Sequence
+from halfbyte.modules.engine.cache.state import StateCache
+from halfbyte.modules.model.cache_size import SNAPSHOT_BYTES
+
+if TYPE_CHECKING:
+    from halfbyte.modules.model.runner import Runner
 
 MAX_RUNNING = 64
 SCORED_ROWS = 64  # each takes a whole row of logits, so a step scores only so many prompt tokens
-
-
-class Sequence:
-    """A request's tokens, and the pages that hold their keys and values."""
-
-    def __init__(self, request_id: int, prompt: Iterable[int], score_prompt: bool = False) -> None:
-        self.request_id = request_id
-        self.tokens = array("i", prompt)
-        self.prompt_tokens = len(self.tokens)
-        self.cached_tokens = 0  # the first tokens, which are in `pages`
-        self.reused_tokens = 0  # how many were there already when it was last admitted
-        # The first position whose logits are still owed. Everything before it may come from the cache.
-        self.next_output = 0 if score_prompt else self.prompt_tokens - 1
-        self.pages: list[int] = []
-        self._keys: list[bytes] = []
-
-    @property
-    def pending_tokens(self) -> int:
-        return len(self.tokens) - self.cached_tokens
-
-    def page_key(self, index: int) -> bytes:
-        while len(self._keys) <= index:
-            start = len(self._keys) * PAGE_TOKENS
-            previous = self._keys[-1] if self._keys else b""
-            self._keys.append(page_key(previous, self.tokens[start : start + PAGE_TOKENS].tobytes()))
-        return self._keys[index]
-
-    def span(self, rows: int) -> Span:
-        end = self.cached_tokens + rows
-        tokens = self.tokens[self.cached_tokens : end]
-        return Span(tokens, self.cached_tokens, self.pages, max(0, end - self.next_output))
+# Finished requests' pages are recycled before they outgrow both this and one context.
+IDLE_KV_BYTES = 256 * 2**20
 
 
 class Scheduler:
     """Plans steps, first come, first served. The oldest sequence never loses its pages, so every one ends."""
 
-    def __init__(
-        self, pool: PagePool, max_rows: int, prefill_rows_beside_decode: int, reuse_prefixes: bool
-    ) -> None:
+    def __init__(self, runner: "Runner", reuse_prefixes: bool) -> None:
+        limits = runner.limits
         self.running: list[Sequence] = []  # oldest first
         self.waiting: deque[Sequence] = deque()  # oldest first, all younger than the running; no pages
         self.preemptions = 0
-        self._pool = pool
-        self._max_rows = max_rows
-        self._prefill_rows_beside_decode = prefill_rows_beside_decode
-        self._max_running = min(MAX_RUNNING, max_rows)
+        self.pool = PagePool(limits.pages, _idle_pages_kept(runner))
+        self.state = StateCache(runner.spec.cache, limits, self.pool, reuse_prefixes)
+        self._max_rows = limits.max_rows
+        self._prefill_rows_beside_decode = runner.profile.prefill_rows_beside_decode
+        self._max_running = min(MAX_RUNNING, limits.max_rows)
         self._reuse_prefixes = reuse_prefixes
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence.pages else self.waiting).remove(sequence)
-        self._release(sequence)
+        if sequence.pages:
+            self.running.remove(sequence)
+            self._release(sequence)
+        else:
+            self.waiting.remove(sequence)
 
     def plan(self) -> list[tuple[Sequence, Span]]:
-        """The next step. It is empty only if there are no sequences."""
+        """The next step. It is empty only if there are no sequences. Rows not yet recorded are taken back."""
+        self.state.forget_saves(self.running)
         self._grow()
-        plan = [(sequence, sequence.span(1)) for sequence in self.running if sequence.pending_tokens == 1]
-        if len(plan) == len(self.running) and not self.waiting:
-            return plan
-
-        rows_left = self._max_rows - len(plan)
-        if plan:
-            rows_left = min(rows_left, self._prefill_rows_beside_decode)
-        scored_rows_left = SCORED_ROWS
-        prefilling = (sequence for sequence in list(self.running) if sequence.pending_tokens > 1)
-        while rows_left and scored_rows_left and (sequence := next(prefilling, None) or self._admit()):
-            unscored_rows = sequence.next_output - sequence.cached_tokens
-            span = sequence.span(min(sequence.pending_tokens, rows_left, unscored_rows + scored_rows_left))
-            plan.append((sequence, span))
-            rows_left -= len(span.tokens)
-            scored_rows_left -= span.outputs
-        return plan
+        work = [(sequence, 1) for sequence in self.running if sequence.pending_tokens == 1]
+        if len(work) < len(self.running) or self.waiting:
+            work += self._prefills(len(work))
+        self.state.plan_saves(work)
+        return [(sequence, self._span(sequence, rows)) for sequence, rows in work]
 
     def make_room(self, sequence: Sequence, guesses: int) -> int:
         """How many of `guesses` more rows fit in a running sequence's step. It takes free pages for them."""
-        guesses = min(guesses, self._max_rows - 1)
-        while self._pool.free_pages and len(sequence.pages) < pages_for(len(sequence.tokens) + guesses):
-            sequence.pages.append(self._pool.take())
-        return min(guesses, len(sequence.pages) * PAGE_TOKENS - len(sequence.tokens))
+        known = len(sequence.tokens)
+        tokens = self._take_pages(sequence, known + min(guesses, self._max_rows - 1))
+        return max(0, self.state.cover(sequence, tokens) - known)
+
+    def plan_guesses(self, sequence: Sequence, guesses: list[int]) -> Span:
+        """In place of a sequence's one planned row: that, and as many guesses with room as have slots."""
+        tokens = [sequence.tokens[-1], *guesses[: self.state.plan_guesses(sequence, len(guesses))]]
+        return self.state.span(sequence, tokens, sequence.cached_tokens, len(tokens))
+
+    def plan_ahead(self, sequence: Sequence, token: int, earlier_guesses: int = 0) -> Span | None:
+        """A step for a guess at what follows a sequence's tokens and earlier guesses, if there is room."""
+        position = len(sequence.tokens) + earlier_guesses
+        if self.make_room(sequence, earlier_guesses + 1) <= earlier_guesses:
+            return None
+        has_slot = self.state.plan_ahead(sequence, position + 1)
+        return self.state.span(sequence, [token], position, 1) if has_slot else None
 
     def advance(self, sequence: Sequence, rows: int) -> None:
         """Records that a step has computed the sequence's next `rows` tokens."""
         full_pages = sequence.cached_tokens // PAGE_TOKENS
         sequence.cached_tokens += rows
         sequence.next_output = max(sequence.next_output, sequence.cached_tokens)
-        if self._reuse_prefixes:
-            for index in range(full_pages, sequence.cached_tokens // PAGE_TOKENS):
-                self._pool.publish(sequence.pages[index], sequence.page_key(index))
+        self._publish(sequence, full_pages)
+        self.state.advance(sequence, rows)
+
+    def _span(self, sequence: Sequence, rows: int) -> Span:
+        start, end = sequence.cached_tokens, sequence.cached_tokens + rows
+        return self.state.span(
+            sequence, sequence.tokens[start:end], start, max(0, end - sequence.next_output)
+        )
+
+    def _prefills(self, decode_rows: int) -> list[tuple[Sequence, int]]:
+        """The sequences that have several tokens to compute or are admitted now, with their rows."""
+        rows_left = self._max_rows - decode_rows
+        if decode_rows:
+            rows_left = min(rows_left, self._prefill_rows_beside_decode)
+        scored_rows_left, work = SCORED_ROWS, []
+        prefilling = (sequence for sequence in list(self.running) if sequence.pending_tokens > 1)
+        while rows_left and scored_rows_left and (sequence := next(prefilling, None) or self._admit()):
+            start = sequence.cached_tokens
+            end = min(len(sequence.tokens), start + rows_left, sequence.next_output + scored_rows_left)
+            end = self.state.cover(sequence, end)
+            work.append((sequence, end - start))
+            rows_left -= end - start
+            scored_rows_left -= max(0, end - sequence.next_output)
+        return work
 
     def _grow(self) -> None:
-        """Gives a page to each sequence whose newest token needs one, from the youngest if none is free."""
+        """Gives each sequence the pages for its next row, from the youngest if none is free."""
         for sequence in self.running:  # preemption shortens the list from its end
-            while sequence.pages and len(sequence.tokens) > len(sequence.pages) * PAGE_TOKENS:
-                if self._pool.free_pages:
-                    sequence.pages.append(self._pool.take())
-                else:
-                    youngest = self.running.pop()
-                    self._release(youngest)
-                    self.waiting.appendleft(youngest)
-                    self.preemptions += 1
+            while sequence.pages and not self._take_next_row(sequence):
+                youngest = self.running.pop()
+                self._release(youngest)
+                self.waiting.appendleft(youngest)
+                self.preemptions += 1
+
+    def _take_next_row(self, sequence: Sequence) -> bool:
+        tokens, end = len(sequence.tokens), sequence.cached_tokens + 1
+        return self._take_pages(sequence, tokens) == tokens and self.state.cover(sequence, end) == end
+
+    def _take_pages(self, sequence: Sequence, tokens: int) -> int:
+        """Takes free pages for its first so many tokens, and says how many of them have one."""
+        while len(sequence.pages) * PAGE_TOKENS < tokens and self.pool.free_pages:
+            sequence.pages.append(self.pool.take())
+        return min(tokens, len(sequence.pages) * PAGE_TOKENS)
 
     def _admit(self) -> Sequence | None:
         """Starts the oldest waiting sequence if there are pages for all of its tokens."""
@@ -118,17 +127,39 @@ class Scheduler:
             return None
         sequence = self.waiting[0]
         reusable_pages = sequence.next_output // PAGE_TOKENS if self._reuse_prefixes else 0
-        shared = self._pool.share(map(sequence.page_key, range(reusable_pages)))
-        missing_pages = pages_for(len(sequence.tokens)) - len(shared)
-        # A page is left for each running sequence, or the newcomer would soon be preempted again.
-        if missing_pages + len(self.running) > self._pool.free_pages:
-            self._pool.release(shared)
+        matched_pages = self.pool.match(map(sequence.page_key, range(reusable_pages)))
+        reused_pages = self.state.resumable_pages(sequence, matched_pages)
+        if not self.state.admits(sequence, reused_pages):
             return None
-        sequence.pages = shared + [self._pool.take() for _ in range(missing_pages)]
-        sequence.cached_tokens = sequence.reused_tokens = len(shared) * PAGE_TOKENS
+        shared = self.pool.share(map(sequence.page_key, range(reused_pages)))
+        missing_pages = pages_for(len(sequence.tokens)) - reused_pages
+        # A page is left for each running sequence, or the newcomer would soon be preempted again.
+        if missing_pages + len(self.running) > self.pool.free_pages:
+            self.pool.release(shared)
+            return None
+        sequence.pages = shared + [self.pool.take() for _ in range(missing_pages)]
+        sequence.cached_tokens = sequence.reused_tokens = reused_pages * PAGE_TOKENS
+        self.state.start(sequence, reused_pages, matched_pages)
         self.running.append(self.waiting.popleft())
         return sequence
 
+    def _publish(self, sequence: Sequence, first_page: int) -> None:
+        if self._reuse_prefixes:
+            for index in range(first_page, sequence.cached_tokens // PAGE_TOKENS):
+                self.pool.publish(sequence.pages[index], sequence.page_key(index))
+
     def _release(self, sequence: Sequence) -> None:
-        self._pool.release(sequence.pages)
+        self._publish(sequence, sequence.reused_tokens // PAGE_TOKENS)  # another's copies may have gone idle
+        self.pool.release(sequence.pages)
+        self.state.release(sequence)
         sequence.pages, sequence.cached_tokens = [], 0
+
+
+def _idle_pages_kept(runner: "Runner") -> int:
+    cache, limits = runner.spec.cache, runner.limits
+    token_bytes = cache.full_bytes + (0 if limits.window_pages else cache.window_bytes)
+    if not token_bytes:
+        return limits.pages
+    # A snapshot is lost with the last page before it, where a dense model would lose only that page.
+    idle_bytes = SNAPSHOT_BYTES if limits.window_pages or cache.state_bytes else IDLE_KV_BYTES
+    return max(idle_bytes // (token_bytes * PAGE_TOKENS), pages_for(limits.max_positions))

@@ -6,10 +6,13 @@ A guess is kept only if the sampler picks that very token, so the text is what i
 from array import array
 from collections.abc import Callable, Iterable
 from itertools import cycle, islice
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from halfbyte.modules.engine.cache.sequence import Sequence
 from halfbyte.modules.engine.sampling.penalties import Floats
-from halfbyte.modules.engine.scheduler import Sequence
+
+if TYPE_CHECKING:
+    from halfbyte.modules.model.runner import Runner
 
 LEARNING_RATE = 0.12
 # Lengths of match, with how often the token after such a match repeats, until the text shows otherwise.
@@ -27,6 +30,12 @@ class Guesser(Protocol):
 
     def guess(self, most: int) -> list[int]:
         """Up to `most` tokens to follow the sequence's last; none if they are unlikely to pay."""
+
+
+def guess_cost(runner: "Runner") -> float:
+    """What checking one more guess adds to a step, as a share of it: a row, and a copy of any state."""
+    state_bytes = runner.spec.cache.state_bytes
+    return runner.profile.row_cost + (state_bytes and state_bytes / (runner.weight_bytes + state_bytes))
 
 
 def worthwhile_guesses(hit_rates: Iterable[float], cost: float) -> int:

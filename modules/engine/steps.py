@@ -42,19 +42,17 @@ def start_step(runner: "Runner", work: Work, device_tokens: "Tensor | None" = No
     return Step(work, runner.forward(batch), began)
 
 
-def finish_step(runner: "Runner", step: Step, run_ahead: bool) -> tuple[list[Row], Step | None]:
-    """The step's rows of logits. With `run_ahead` it first starts the next token of each of its sequences."""
+def finish_step(runner: "Runner", step: Step, ahead: Work | None = None) -> tuple[list[Row], Step | None]:
+    """The step's rows of logits. It first starts `ahead`, the next token of each of its sequences."""
     if not runner.profile.logits_on_gpu:
         return list(step.logits.numpy(force=True)), None
     from halfbyte.modules.engine.sampling.device_logits import DeviceLogits
 
     needs = [generation.needs() for generation, span in step.work for _ in range(span.outputs)]
-    logits = DeviceLogits(step.logits, needs, predicts=run_ahead)
-    if not run_ahead:
+    logits = DeviceLogits(step.logits, needs, predicts=ahead is not None)
+    if ahead is None:
         return logits.rows(), None
-    sequences = [(generation, generation.sequence) for generation, _ in step.work]
-    work = [(generation, Span([0], len(own.tokens), own.pages)) for generation, own in sequences]
-    following = start_step(runner, work, logits.predicted)
+    following = start_step(runner, ahead, logits.predicted)
     rows = logits.rows()
     following.predicted = logits.predicted_tokens()
     return rows, following

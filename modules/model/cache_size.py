@@ -20,7 +20,7 @@ def window_pages_for(window: int, rows: int) -> int:
 
 def cache_bytes(cache: CacheShape, limits: "Limits") -> int:
     """What a layer, some layers or a whole model take under the model's limits."""
-    page_bytes = limits.pages * cache.full_bytes + limits.pages_of(cache.window) * cache.window_bytes
+    page_bytes = limits.pages * cache.full_bytes + (limits.window_pages or limits.pages) * cache.window_bytes
     return page_bytes * PAGE_TOKENS + limits.slots * cache.state_bytes
 
 

@@ -11,7 +11,7 @@ from halfbyte.loaders.spec import ModelShape
 
 
 class Runner(Protocol):
-    """A loaded model with its KV pages. One thread uses it at a time."""
+    """A loaded model with its KV pages and recurrent slots. One thread uses it at a time."""
 
     @property
     def spec(self) -> ModelShape: ...

@@ -13,6 +13,7 @@ from halfbyte.loaders.errors import ChatTemplateError
 from halfbyte.loaders.progress import Report
 from halfbyte.loaders.rtn import RoundedWeights, fitting_group_size
 from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
+from halfbyte.modules.model.cache_size import cache_bytes
 from halfbyte.modules.model.device_runner import DeviceRunner
 from halfbyte.modules.model.graph import DecoderGraph
 from halfbyte.modules.model.head import RoundedHead
@@ -54,7 +55,7 @@ def write_windows(
     for rows in torch.arange(count).split(runner.limits.max_rows):
         for position in range(1, window):
             spans = [
-                Span([token], position - 1, range(stream * pages, (stream + 1) * pages))
+                Span([token], position - 1, range(stream * pages, (stream + 1) * pages), slot=stream)
                 for stream, token in enumerate(windows[rows, position - 1].tolist())
             ]
             sampled = _sample(runner.forward(Batch.of(spans))[:, :vocabulary], draws[rows, position])
@@ -68,7 +69,8 @@ def _writer(checkpoint: NativeCheckpoint, backend: Backend, window: int, count: 
     spec = checkpoint.spec
     group_size = fitting_group_size(linear.in_features for linear in checkpoint.block_linears())
     needed = weight_memory(checkpoint, Quantization("rtn", WRITER_BITS, group_size), round_head=True)
-    spare, stream_bytes = backend.free_bytes() - needed, spec.kv_bytes_per_token * window
+    pages = pages_for(window)
+    spare, stream_bytes = backend.free_bytes() - needed, cache_bytes(spec.cache, Limits(1, window, pages))
     if spare < stream_bytes:
         raise HalfbyteError(
             f"{checkpoint.name} needs {(needed + stream_bytes) / GIB:.2f} GiB of free memory "
@@ -76,9 +78,8 @@ def _writer(checkpoint: NativeCheckpoint, backend: Backend, window: int, count: 
         )
     streams = max(1, min(count, MOST_STREAMS, min(spare // 2, MOST_CACHE_BYTES) // stream_bytes))
     weights = RoundedHead(RoundedWeights(checkpoint, WRITER_BITS, group_size))
-    return DeviceRunner(
-        DecoderGraph(spec), weights, backend, Limits(streams, window, streams * pages_for(window))
-    )
+    limits = Limits(streams, window, streams * pages, slots=streams)
+    return DeviceRunner(DecoderGraph(spec), weights, backend, limits)
 
 
 def _chat_opening(tokenizer: Tokenizer) -> list[int]:

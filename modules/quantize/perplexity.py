@@ -41,10 +41,12 @@ def cut_windows(tokenizer: Tokenizer, text: str, window: int, most: int) -> list
 def scored_log_probabilities(runner: Runner, tokens: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
     """Step by step over a window's second half: log probabilities [rows, vocabulary] and the true tokens."""
     pages, last = range(pages_for(len(tokens))), len(tokens) - 1
+    # Window pages are used in turn: there are enough for a step and the window before it.
+    window_pages = [page % (runner.limits.window_pages or len(pages)) for page in pages]
     for start in range(0, last, runner.limits.max_rows):
         end = min(last, start + runner.limits.max_rows)
         outputs = max(0, end - max(start, len(tokens) // 2))
-        logits = runner.forward(Batch.of([Span(tokens[start:end], start, pages, outputs)]))
+        logits = runner.forward(Batch.of([Span(tokens[start:end], start, pages, outputs, window_pages)]))
         if outputs:
             yield (
                 logits.log_softmax(-1),

@@ -9,6 +9,7 @@ import numpy as np
 
 from halfbyte.kernels.batch import PAGE_TOKENS
 from halfbyte.kernels.step_profile import CPU_STEPS
+from halfbyte.loaders.cache_shape import CacheShape
 from halfbyte.modules.engine.events import Delta
 
 EOS, END_OF_TURN, MARKER = 256, 257, 258
@@ -43,8 +44,10 @@ class PagedRunner:
     """Stores tokens where a model stores keys, so its logits are wrong whenever the paging is."""
 
     def __init__(self, *, max_rows=64, max_positions=256, pages=32, vocab_size=300):
-        self.limits = SimpleNamespace(max_rows=max_rows, max_positions=max_positions, pages=pages)
-        self.spec = SimpleNamespace(vocab_size=vocab_size, kv_bytes_per_token=4)
+        self.limits = SimpleNamespace(
+            max_rows=max_rows, max_positions=max_positions, pages=pages, window_pages=None, slots=1
+        )
+        self.spec = SimpleNamespace(vocab_size=vocab_size, cache=CacheShape(full_bytes=4))
         self.profile = CPU_STEPS
         self.batches = []
         self._slots = np.full((pages, PAGE_TOKENS), -1, np.int32)

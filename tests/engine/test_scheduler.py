@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from halfbyte.kernels.batch import PAGE_TOKENS
+from halfbyte.modules.engine.cache.pages import PagePool
 from halfbyte.modules.engine.core import Engine
 from halfbyte.modules.engine.errors import GenerationError
 from halfbyte.modules.engine.events import Finished
-from halfbyte.modules.engine.pages import PagePool
 from halfbyte.modules.engine.request import Request, Sampling
 from halfbyte.modules.engine.sampling.sampler import log_softmax, sample
 from halfbyte.modules.engine.scheduler import SCORED_ROWS

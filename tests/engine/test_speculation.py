@@ -4,10 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from halfbyte.kernels.step_profile import CPU_STEPS
+from halfbyte.modules.engine.cache.sequence import Sequence
 from halfbyte.modules.engine.core import Engine
 from halfbyte.modules.engine.events import Delta
 from halfbyte.modules.engine.request import Request, Sampling
-from halfbyte.modules.engine.scheduler import Sequence
 from halfbyte.modules.engine.speculation import PromptLookup
 from halfbyte.modules.model.draft import suits
 from tests.engine.fakes import ByteTokenizer, PagedRunner, drain, run, text_of

@@ -129,8 +129,7 @@ def _load(options: LoadOptions, channel: Channel) -> Engine:
     )
     if defaults := model.info.sampling_defaults:
         logger.info("The model's sampling defaults: %s", ", ".join(f"{k} {v}" for k, v in defaults.items()))
-    pages = engine.pool.pages
-    logger.info("KV budget: %d tokens, %d MiB", pages * PAGE_TOKENS, pages * engine.page_bytes >> 20)
+    logger.info("KV budget: %d tokens, %d MiB", engine.pool.pages * PAGE_TOKENS, engine.cache_bytes >> 20)
     gc.collect()
     gc.freeze()  # a full collection would otherwise walk all of torch and transformers in mid-stream
     channel.send(wire.Loaded(model.info))

@@ -20,6 +20,7 @@ class Prompt:
     stop: tuple[str, ...] = ()  # what ends the assistant's turn in a transcript
     dropped_messages: int = 0
     dropped_tokens: int = 0
+    breaks: Sequence[int] = ()  # where a later prompt is likely to part from it, for a model that has to know
 
 
 def render(request: Request, tokenizer: "Tokenizer | None", context_size: int) -> Prompt:

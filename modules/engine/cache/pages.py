@@ -4,6 +4,7 @@ import hashlib
 import heapq
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 
 def page_key(previous_key: bytes, tokens: bytes) -> bytes:
@@ -48,10 +49,21 @@ class PagePool:
         return page
 
     def publish(self, page: int, key: bytes) -> None:
-        """Makes a full page findable. Nothing may write to it afterwards."""
-        if key not in self._page_by_key:
-            self._page_by_key[key] = page
-            self._key_by_page[page] = key
+        """Makes a full page findable, in place of any idle copy. Nothing may write to it afterwards."""
+        if (copy := self._page_by_key.get(key)) is not None:
+            if copy not in self._idle:
+                return
+            del self._idle[copy], self._key_by_page[copy]
+            heapq.heappush(self._empty, copy)
+        self._page_by_key[key] = page
+        self._key_by_page[page] = key
+
+    def holds(self, key: bytes) -> bool:
+        return key in self._page_by_key
+
+    def match(self, keys: Iterable[bytes]) -> int:
+        """How many of the first keys have a published page."""
+        return sum(1 for _ in takewhile(self.holds, keys))
 
     def share(self, keys: Iterable[bytes]) -> list[int]:
         """Takes the published pages for as many of the first keys as have one."""

@@ -1,0 +1,1 @@
+"""What the engine keeps of sequences: KV pages, window pages, recurrent states, and their snapshots."""

@@ -1,6 +1,7 @@
 """Fits a model's weights, context and cache to the memory there is, before any weight is read."""
 
 import logging
+import operator
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from halfbyte.kernels.batch import PAGE_TOKENS, pages_for
 from halfbyte.kernels.step_profile import CPU_STEPS, StepProfile
 from halfbyte.loaders.cache_shape import CacheShape
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint, Quantization
+from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.formats.format import LazyLinear, LinearName
 from halfbyte.loaders.spec import ModelShape
@@ -76,11 +78,11 @@ def weight_memory(
 def linear_bytes(
     checkpoint: Checkpoint, rounding: Quantization | None, round_head: bool
 ) -> dict[LinearName, int]:
-    """The memory that each linear takes once loaded. `rounding` applies to a float model's layers."""
+    """The memory that each linear takes once loaded. `rounding` applies to the layers' floats."""
     blocks, sizes = set(checkpoint.block_linears()), {}
     for linear, found in checkpoint.linears.items():
         weights = linear.out_features * linear.in_features
-        if rounding and linear in blocks:
+        if rounding and linear in blocks and found.group_size is None:
             sizes[linear] = matrix_bytes(weights, rounding.bits, rounding.group_size)
         elif round_head and linear == checkpoint.head and found.group_size is None:
             sizes[linear] = matrix_bytes(weights, HEAD_BITS, 128)
@@ -93,7 +95,10 @@ def checkpoint_footprint(
     checkpoint: Checkpoint, rounding: Quantization | None, round_head: bool
 ) -> Footprint:
     sizes = linear_bytes(checkpoint, rounding, round_head)
-    layers = tuple(sum(sizes[linear] for linear in linears) for linears in checkpoint.linears_by_layer())
+    by_layer = checkpoint.linears_by_layer()
+    if isinstance(checkpoint, NativeCheckpoint):
+        by_layer = list(map(operator.add, by_layer, checkpoint.small_linears_by_layer()))
+    layers = tuple(sum(sizes[linear] for linear in linears) for linears in by_layer)
     return Footprint(
         inputs=checkpoint.plain_bytes() + sum(starmap(_stored_bytes, checkpoint.tables.items())),
         layers=layers,

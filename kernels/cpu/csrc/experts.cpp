@@ -110,8 +110,8 @@ class ExpertsRun {
     }
 
     void sort_pairs(const std::vector<Choice>& choices) {
-        std::vector<int> next(
-            op_.experts.size());  // each expert's count of pairs, then the place of its next
+        // Each expert's count of pairs, and then the place of its next.
+        std::vector<int> next(op_.experts.size());
         for (const Choice& choice : choices) ++next[choice.expert];
         groups_.reserve(std::min(choices.size(), next.size()));
         for (int index = 0, first = 0; index < int(next.size()); ++index) {

@@ -81,7 +81,7 @@ void pack_block(const Matrix& matrix, const Panel& panel, int index, int block) 
     } else {
         place_codes(words, lines);
     }
-    uint8_t* to = matrix.panel(index) + block * matrix.table.block_stride;
+    uint8_t* to = matrix.block_codes(index, block);
     for (int line = 0; line < stored; line += plane_lines(stored), to += matrix.plane_stride) {
         for (int byte = 0; byte < plane_bytes; byte += kCacheLine)
             __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(to) + matrix.table.block_stride + byte), 1);
@@ -92,7 +92,9 @@ void pack_block(const Matrix& matrix, const Panel& panel, int index, int block) 
 void pack_record(const Matrix& matrix, const Panel& panel, int index, int record) {
     const Table& table = matrix.table;
     const TablePart& part = *panel[0].part;
-    uint8_t* to = table.levels + index * table.panel_level_bytes + record * table.record_bytes() * kPanel;
+    const int chunk_records = kChunkInputs / (table.group_size * table.block_groups);
+    uint8_t* to = matrix.chunk_levels(index, record / chunk_records) +
+                  record % chunk_records * table.record_bytes() * kPanel;
     std::memset(to, 0, table.record_bytes() * kPanel);
     for (const auto floats : {&TablePart::scales, &TablePart::offsets}) {
         if (!(part.*floats)) continue;
@@ -119,6 +121,36 @@ void describe_values(Table& table, const int8_t* values, int bits) {
     }
 }
 
+// Sets the matrix's memory and strides.
+void allocate_table(Matrix& matrix, Arena& arena) {
+    Table& table = matrix.table;
+    const auto level_bytes = [&](int blocks) {
+        const size_t bytes =
+            ceil_div(blocks * kBlock, table.group_size * table.block_groups) * table.record_bytes() * kPanel;
+        return table.one_stream ? round_up(bytes, kCacheLine) : bytes;
+    };
+    const size_t whole = level_bytes(kChunkBlocks), rest = level_bytes(matrix.blocks % kChunkBlocks);
+    table.short_chunk = matrix.blocks / kChunkBlocks;
+    const size_t panel_levels = table.short_chunk * whole + rest;
+    table.block_level_bytes = panel_levels / matrix.blocks;
+    table.block_stride = (table.one_stream ? table.bits : plane_lines(table.bits)) * kLineBytes;
+    table.chunk_stride = kChunkBlocks * table.block_stride;
+    if (!table.one_stream) {
+        table.panel_level_stride = panel_levels, table.chunk_level_stride = whole;
+        table.levels = arena.allocate(matrix.panels * panel_levels);
+        matrix.bytes = matrix.panels * panel_levels + allocate_planes(matrix, table.bits, arena);
+        return;
+    }
+    matrix.plane_stride = plane_lines(table.bits) * kLineBytes;
+    table.panel_level_stride = matrix.panel_stride = panel_levels + matrix.blocks * table.block_stride;
+    table.chunk_level_stride = table.chunk_stride += whole;
+    matrix.bytes = matrix.panels * matrix.panel_stride;
+    table.levels = arena.allocate(matrix.bytes);
+    const size_t first_levels = table.short_chunk ? whole : rest;
+    matrix.data = table.levels + first_levels;
+    table.shortfall = first_levels - rest;
+}
+
 }  // namespace
 
 void pack_table(Matrix& matrix, const TableSource& source, Arena& arena, Pool& pool) {
@@ -131,14 +163,7 @@ void pack_table(Matrix& matrix, const TableSource& source, Arena& arena, Pool& p
     const TablePart& part = source.parts[0];
     table.subscales = part.subscales, table.offsets = part.offsets, table.suboffsets = part.suboffsets;
     const int records = int(ceil_div(matrix.inputs, table.group_size * table.block_groups));
-    table.panel_level_bytes = records * table.record_bytes() * kPanel;
-    table.levels = arena.allocate(matrix.panels * table.panel_level_bytes);
-    matrix.bytes = matrix.panels * table.panel_level_bytes + allocate_planes(matrix, table.bits, arena);
-    table.block_stride = plane_lines(table.bits) * kLineBytes;
-    if (table.one_stream) {
-        matrix.plane_stride = std::exchange(table.block_stride, table.bits * kLineBytes);
-        matrix.panel_stride = matrix.blocks * table.block_stride;
-    }
+    allocate_table(matrix, arena);
 
     constexpr decltype(&pack_block<4>) by_bits[] = {pack_block<1>, pack_block<2>, pack_block<3>,
                                                     pack_block<4>, pack_block<5>, pack_block<6>,

@@ -5,6 +5,7 @@
 namespace halfbyte {
 namespace {
 
+constexpr int kParts = 4;  // a thread takes one of this many from what is left of a share
 constexpr int kSpinsBeforeYield = 1000;
 // Longer than the sampling between two steps, since waking a thread costs tens of microseconds.
 constexpr std::chrono::milliseconds kIdleBeforeSleep{2};
@@ -18,15 +19,21 @@ void relax(int spins) {
 #endif
 }
 
-// The task taken, or -1.
-int take(std::atomic<uint64_t>& share, bool from_front) {
+struct Tasks {
+    uint32_t first, end;
+};
+
+// Takes a part of what is left of a share; none if nothing is. Consecutive tasks read consecutive weights, so
+// a thread that takes several fetches each one's ahead, even from the back of another's share.
+Tasks take(std::atomic<uint64_t>& share, bool from_front) {
     uint64_t range = share.load(std::memory_order_relaxed);
     while (uint32_t(range) < range >> 32) {
-        const uint64_t rest = from_front ? range + 1 : range - (uint64_t(1) << 32);
+        const uint32_t first = uint32_t(range), end = range >> 32, count = (end - first - 1) / kParts + 1;
+        const uint64_t rest = from_front ? range + count : range - (uint64_t(count) << 32);
         if (share.compare_exchange_weak(range, rest, std::memory_order_acquire, std::memory_order_relaxed))
-            return int(from_front ? uint32_t(range) : rest >> 32);
+            return from_front ? Tasks{first, first + count} : Tasks{end - count, end};
     }
-    return -1;
+    return {};
 }
 
 }  // namespace
@@ -80,7 +87,8 @@ void Pool::work(int thread) {
     int finished = 0;
     for (int offset = 0; offset < threads(); ++offset) {
         auto& share = shares_[(thread + offset) % threads()].range;
-        for (int task; (task = take(share, offset == 0)) >= 0; ++finished) call_(context_, task, thread);
+        for (Tasks tasks; tasks = take(share, offset == 0), tasks.first < tasks.end;)
+            for (; tasks.first < tasks.end; ++finished) call_(context_, int(tasks.first++), thread);
     }
     if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
 }

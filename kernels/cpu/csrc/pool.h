@@ -11,7 +11,7 @@
 namespace halfbyte {
 
 // A loop ends when its tasks are done, not when every thread has arrived. So a thread that has lost its
-// core to another program holds up nothing unless it lost it in the middle of a task.
+// core to another program holds up nothing unless it lost it with tasks in hand.
 class Pool {
   public:
     explicit Pool(int threads);

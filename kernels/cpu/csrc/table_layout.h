@@ -7,8 +7,9 @@
 
 namespace halfbyte {
 
-constexpr int kChunkInputs =
-    256;  // LONGEST_BLOCK in weight.py: scales are expanded this many inputs at a time
+// LONGEST_BLOCK in weight.py: scales are expanded this many inputs at a time.
+constexpr int kChunkInputs = 256;
+constexpr int kChunkBlocks = kChunkInputs / 32;
 constexpr int kSmallestGroup = 16;
 
 // As TABLE_SCALE_TYPES in weight.py.
@@ -46,8 +47,12 @@ struct Table {
     uint8_t bytes[16];  // each value less the lowest
     int lowest, highest;
 
-    bool one_stream;      // the planes take turns in each block, so that a panel's codes are contiguous
-    size_t block_stride;  // in bytes
+    // In one stream, all of a matrix lies in the order that it is read: for each chunk its levels, and then
+    // its blocks, in which the planes take turns. Otherwise the levels and each plane lie apart.
+    bool one_stream;
+    size_t block_stride, chunk_stride;  // of the codes, in bytes
+    int short_chunk;                    // the number that a last chunk has if it is short
+    size_t shortfall;                   // how much earlier its codes start, since it has fewer levels
 
     // A panel's levels are a record for each `block_groups` groups, of the parts that the matrix has:
     //   scales [32 outputs], offsets [32], int8 subscales [block_groups][32], suboffsets [block_groups][32]
@@ -55,7 +60,8 @@ struct Table {
     ScaleType scale_type;
     bool subscales, offsets, suboffsets;
     uint8_t* levels;
-    size_t panel_level_bytes;
+    size_t panel_level_stride, chunk_level_stride;
+    size_t block_level_bytes;  // a block's share of its panel's levels
 
     size_t scale_bytes() const { return scale_type == ScaleType::float8 ? 1 : 2; }
     // For one output.

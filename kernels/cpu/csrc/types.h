@@ -69,6 +69,15 @@ struct Matrix {
     int groups() const { return int(group_blocks.size()); }                // with zero-points
     int row_floats() const { return is_float() ? inputs : groups() + 1; }  // see RowTile
     uint8_t* panel(int index) const { return data + index * panel_stride; }
+    // These two are for a matrix with a table.
+    uint8_t* block_codes(int index, unsigned block) const {
+        const int chunk = block / kChunkBlocks;
+        return panel(index) + chunk * table.chunk_stride + block % kChunkBlocks * table.block_stride -
+               (chunk == table.short_chunk ? table.shortfall : 0);
+    }
+    uint8_t* chunk_levels(int index, int chunk) const {
+        return table.levels + index * table.panel_level_stride + chunk * table.chunk_level_stride;
+    }
     GroupHeader* panel_headers(int index) const { return headers + size_t(index) * groups(); }
 };
 

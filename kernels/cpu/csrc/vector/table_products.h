@@ -2,7 +2,6 @@
 // them. For more, a block is unpacked into the cache once, and the rows pass by it. Both add up each output
 // in the same order, so a row's result does not depend on the rows beside it.
 
-constexpr int kChunkBlocks = kChunkInputs / kBlock;
 constexpr bool kHoldsCodes = kHeldVectors > 1;  // there are registers for a block of two vectors
 
 // Adds one block's products to totals[Rows][32], for `Vectors` vectors of outputs. `scales` and `offsets`
@@ -47,34 +46,6 @@ HALFBYTE_INLINE void add_block(const Ints (*lines)[kBlockLines], const TableInpu
     }
 }
 
-// Walks a panel's levels a chunk at a time, fetching later ones a little with each block.
-class LevelReader {
-  public:
-    HALFBYTE_INLINE LevelReader(const Matrix& matrix, int panel)
-        : table_(matrix.table),
-          base_(TableArithmetic(table_).base),
-          record_(table_.levels + panel * table_.panel_level_bytes),
-          block_share_(table_.panel_level_bytes / matrix.blocks) {}
-
-    HALFBYTE_INLINE void expand(int blocks, Levels& levels) {
-        record_ = expand_levels(table_, base_, record_, blocks, levels);
-        ahead_ = uintptr_t(record_) + kChunkBlocks * block_share_;
-    }
-
-    HALFBYTE_INLINE void prefetch_share() {
-        prefetch(ahead_);
-        prefetch(ahead_ + block_share_ / 2);
-        ahead_ += block_share_;
-    }
-
-  private:
-    const Table& table_;
-    int base_;
-    const uint8_t* record_;
-    size_t block_share_;
-    uintptr_t ahead_ = 0;
-};
-
 template <Sums Kind, bool Offsets>
 struct TableProducts {
     static constexpr int kBlockGroups = Kind == Sums::groups ? 2 : 1;
@@ -83,21 +54,27 @@ struct TableProducts {
 
     template <class Reader>
     struct OneRow {
-        static void run(const Matrix& matrix, int panel, const TableInputs* x, float* out) {
-            Reader codes(matrix, panel);
-            LevelReader records(matrix, panel);
+        // Inlined beside the other readers, it is 4% slower.
+        __attribute__((noinline)) static void run(const Matrix& matrix, int panel, const RowTile& tile,
+                                                  float* out) {
+            const auto* x = static_cast<const TableInputs*>(tile.blocks);
+            const int base = TableArithmetic(matrix.table).base;
+            const size_t block_stride = matrix.table.block_stride;
+            const Reader reader(matrix);
+            Fetcher fetcher(matrix, panel, 1);
             Levels levels;
             alignas(kCacheLine) float totals[kPanel] = {};
-            for (int left = matrix.blocks; left > 0; left -= kChunkBlocks) {
-                const int blocks = std::min(left, kChunkBlocks);
-                records.expand(blocks, levels);
+            for (int first = 0; first < matrix.blocks; first += kChunkBlocks) {
+                const int blocks = std::min(matrix.blocks - first, kChunkBlocks);
+                expand_levels(matrix.table, base, matrix.chunk_levels(panel, first / kChunkBlocks), blocks,
+                              levels);
+                const uint8_t* codes = matrix.block_codes(panel, first);
                 for (int group = 0; group < blocks * kBlockGroups;
-                     group += kBlockGroups, codes.advance(), ++x) {
-                    records.prefetch_share();
+                     group += kBlockGroups, codes += block_stride, fetcher.advance(), ++x) {
                     COLUMNS_FOR (int column = 0; column < kPanel; column += kLanes) {
                         Ints lines[1][kBlockLines];
-                        codes.prefetch_share(column, 1);
-                        codes.unpack(column, lines[0]);
+                        fetcher.fetch_codes<Reader::kBits>(column);
+                        reader.unpack(codes, column, lines[0]);
                         if (!kHoldsCodes) hide(x);
                         add_block<Kind, Offsets, 1, 1>(lines, x, levels.scales[group] + column,
                                                        levels.offsets[group] + column, totals + column);
@@ -135,16 +112,20 @@ struct TableProducts {
     static void run(const Matrix& matrix, int panel, const RowTile& tile, float* totals) {
         const auto* x = static_cast<const TableInputs*>(tile.blocks);
         const int rows = tile.rows;
-        if (rows == 1) return with_reader<OneRow>(matrix.table, matrix, panel, x, totals);
-        LevelReader records(matrix, panel);
+        if (rows == 1) return with_reader<OneRow>(matrix.table, matrix, panel, tile, totals);
+        const int base = TableArithmetic(matrix.table).base;
+        Fetcher fetcher(matrix, panel, 2);
         Levels levels;
         UnpackedBlock unpacked;
         std::fill_n(totals, rows * kPanel, 0.f);
         for (int block = 0; block < matrix.blocks; ++block, x += rows) {
             const int group = block % kChunkBlocks * kBlockGroups;
-            if (group == 0) records.expand(std::min(matrix.blocks - block, kChunkBlocks), levels);
-            records.prefetch_share();
-            with_reader<UnpackBlock>(matrix.table, matrix, panel, block, unpacked);
+            if (group == 0)
+                expand_levels(matrix.table, base, matrix.chunk_levels(panel, block / kChunkBlocks),
+                              std::min(matrix.blocks - block, kChunkBlocks), levels);
+            with_reader<UnpackBlock>(matrix.table, matrix, matrix.block_codes(panel, block), fetcher,
+                                     unpacked);
+            fetcher.advance();
             add_rows<kRows>(unpacked, x, rows, levels.scales[group], levels.offsets[group], totals);
         }
     }

@@ -35,14 +35,14 @@ HALFBYTE_INLINE void expand_level(const uint8_t* floats, const uint8_t* integers
 }
 
 template <ScaleType Type>
-const uint8_t* expand_records(const Table& table, const uint8_t* record, int groups, Levels& levels) {
+void expand_records(const Table& table, const uint8_t* record, int groups, Levels& levels) {
     constexpr int float_bytes = kPanel * (Type == ScaleType::float8 ? 1 : 2);
     const size_t record_bytes = table.record_bytes() * kPanel;
     const int count = table.block_groups;
     if (count == 1 && !table.subscales && !table.offsets) {
         for (int group = 0; group < groups; ++group, record += float_bytes)
             expand_level<Type>(record, nullptr, 1, levels.scales[group]);
-        return record;
+        return;
     }
     for (int group = 0; group < groups; group += count, record += record_bytes) {
         const uint8_t* subscales = record + float_bytes * (1 + table.offsets);
@@ -52,34 +52,74 @@ const uint8_t* expand_records(const Table& table, const uint8_t* record, int gro
             expand_level<Type>(record + float_bytes, table.suboffsets ? suboffsets : nullptr, count,
                                levels.offsets[group]);
     }
-    return record;
 }
 
-// Expands the levels of a chunk of `blocks`, and gives the next chunk's. The offsets take in `base`, so that
+// Expands the levels of a chunk of `blocks`. The offsets take in `base`, so that
 // they go with bytes and not with the table's values.
-HALFBYTE_INLINE const uint8_t* expand_levels(const Table& table, int base, const uint8_t* record, int blocks,
-                                             Levels& levels) {
+HALFBYTE_INLINE void expand_levels(const Table& table, int base, const uint8_t* record, int blocks,
+                                   Levels& levels) {
     const int groups = table.group_size < kBlock ? 2 * blocks : blocks;
     const auto expand = table.scale_type == ScaleType::float16    ? expand_records<ScaleType::float16>
                         : table.scale_type == ScaleType::bfloat16 ? expand_records<ScaleType::bfloat16>
                                                                   : expand_records<ScaleType::float8>;
-    record = expand(table, record, groups, levels);
+    expand(table, record, groups, levels);
     if (table.offsets && base)
         for (int group = 0; group < groups; ++group)
             for (int n = 0; n < kPanel; ++n)
                 levels.offsets[group][n] += levels.scales[group][n] * float(base);
-    return record;
 }
 
-// Walks the blocks of a panel whose codes have `Bits` bits.
+// Fetches what lies some way past a panel's present block, a little at a time, since a burst of fetches would
+// wait for free buffers. Near a panel's end that is the next panel, which is usually the thread's next task.
+class Fetcher {
+  public:
+    // `reach` multiplies the distance in each plane.
+    HALFBYTE_INLINE Fetcher(const Matrix& matrix, int panel, int reach)
+        : plane_stride_(matrix.plane_stride), share_(matrix.table.block_level_bytes) {
+        const Table& table = matrix.table;
+        levels_ = uintptr_t(matrix.chunk_levels(panel, 0));
+        if (table.one_stream) {
+            codes_ = levels_ + kStreamAheadBytes, levels_ = codes_ + table.block_stride;
+            code_step_ = level_step_ = table.block_stride + share_;
+        } else {
+            codes_ = uintptr_t(matrix.panel(panel)) + reach * kPrefetchBytes,
+            levels_ += 2 * kChunkBlocks * share_;
+            code_step_ = table.block_stride, level_step_ = share_;
+        }
+    }
+
+    // The share of a block's codes that falls to a vector of outputs.
+    template <int Bits>
+    HALFBYTE_INLINE void fetch_codes(int column) const {
+        constexpr int cache_lines = Bits * kLineBytes / kCacheLine,
+                      plane_bytes = plane_lines(Bits) * kLineBytes;
+        const int first = column * cache_lines / kPanel, end = (column + kLanes) * cache_lines / kPanel;
+        for (int line = first; line < end; ++line)
+            prefetch(codes_ + line * kCacheLine / plane_bytes * plane_stride_ +
+                     line * kCacheLine % plane_bytes);
+    }
+
+    // Fetches a block's share of the levels, and moves on to the next block.
+    HALFBYTE_INLINE void advance() {
+        prefetch(levels_);
+        prefetch(levels_ + share_ / 2);
+        codes_ += code_step_, levels_ += level_step_;
+    }
+
+  private:
+    static constexpr int kStreamAheadBytes = 8192;
+
+    uintptr_t codes_, levels_;
+    size_t plane_stride_, share_, code_step_, level_step_;
+};
+
+// Unpacks blocks whose codes have `Bits` bits.
 template <int Bits, bool LookedUp>
 class CodeReader {
   public:
-    HALFBYTE_INLINE CodeReader(const Matrix& matrix, int panel)
-        : block_(matrix.panel(panel)),
-          plane_stride_(matrix.plane_stride),
-          block_stride_(matrix.table.block_stride),
-          distance_(kPrefetchBytes * (matrix.table.one_stream ? 6 : 1)) {
+    static constexpr int kBits = Bits;
+
+    HALFBYTE_INLINE explicit CodeReader(const Matrix& matrix) : plane_stride_(matrix.plane_stride) {
         if constexpr (LookedUp) {
             UNROLLED_FOR (int lane = 0; lane < kLanes; ++lane)
                 table_[lane] = load<int32_t>(matrix.table.bytes + lane % 4 * 4);
@@ -88,25 +128,13 @@ class CodeReader {
     }
 
     // The bytes of one vector of outputs, four inputs to each of the block's lines.
-    HALFBYTE_INLINE void unpack(int column, Ints (&lines)[kBlockLines]) const {
+    HALFBYTE_INLINE void unpack(const uint8_t* block, int column, Ints (&lines)[kBlockLines]) const {
         Words stored[Bits];
         UNROLLED_FOR (int line = 0; line < Bits; ++line)
-            stored[line] = pinned(load<Words>(block_ + line / kPlaneLines * plane_stride_ +
+            stored[line] = pinned(load<Words>(block + line / kPlaneLines * plane_stride_ +
                                               line % kPlaneLines * kLineBytes + 4 * column));
         unpack_from<0>(stored, lines);
     }
-
-    // Fetches the share of a later block that falls to a vector of outputs, since a burst of fetches would
-    // wait for free buffers. `reach` multiplies the usual distance.
-    HALFBYTE_INLINE void prefetch_share(int column, int reach) const {
-        constexpr int cache_lines = Bits * kLineBytes / kCacheLine, plane_bytes = kPlaneLines * kLineBytes;
-        const int first = column * cache_lines / kPanel, end = (column + kLanes) * cache_lines / kPanel;
-        for (int line = first; line < end; ++line)
-            prefetch(uintptr_t(block_) + reach * distance_ + line * kCacheLine / plane_bytes * plane_stride_ +
-                     line * kCacheLine % plane_bytes);
-    }
-
-    HALFBYTE_INLINE void advance(int blocks = 1) { block_ += blocks * block_stride_; }
 
   private:
     static constexpr int kPlaneLines = plane_lines(Bits);
@@ -131,8 +159,7 @@ class CodeReader {
         if constexpr (Quad + 1 < kBlockLines) unpack_from<Quad + 1>(stored, lines);
     }
 
-    const uint8_t* block_;
-    size_t plane_stride_, block_stride_, distance_;
+    size_t plane_stride_;
     Ints table_{};  // 16 bytes, over and over
 };
 
@@ -155,12 +182,12 @@ struct UnpackedBlock {
 
 template <class Reader>
 struct UnpackBlock {
-    static void run(const Matrix& matrix, int panel, int block, UnpackedBlock& unpacked) {
-        Reader reader(matrix, panel);
-        reader.advance(block);
+    static void run(const Matrix& matrix, const uint8_t* block, const Fetcher& fetcher,
+                    UnpackedBlock& unpacked) {
+        const Reader reader(matrix);
         COLUMNS_FOR (int v = 0; v < kPanelVectors; ++v) {
-            reader.prefetch_share(v * kLanes, 2);
-            reader.unpack(v * kLanes, unpacked.lines[v]);
+            fetcher.fetch_codes<Reader::kBits>(v * kLanes);
+            reader.unpack(block, v * kLanes, unpacked.lines[v]);
         }
     }
 };
@@ -169,15 +196,15 @@ struct UnpackBlock {
 void read_table_row(const Matrix& matrix, int output, float* out) {
     const Table& table = matrix.table;
     const int panel = output / kPanel, n = output % kPanel, base = TableArithmetic(table).base;
-    const uint8_t* record = table.levels + panel * table.panel_level_bytes;
+    Fetcher fetcher(matrix, panel, 2);
     Levels levels;
     UnpackedBlock unpacked;
-    for (int block = 0; block < matrix.blocks; ++block) {
+    for (int block = 0; block < matrix.blocks; ++block, fetcher.advance()) {
         const int first = block * kBlock % kChunkInputs;
         if (first == 0)
-            record = expand_levels(table, 0, record, std::min(kChunkInputs / kBlock, matrix.blocks - block),
-                                   levels);
-        with_reader<UnpackBlock>(table, matrix, panel, block, unpacked);
+            expand_levels(table, 0, matrix.chunk_levels(panel, block / kChunkBlocks),
+                          std::min(kChunkBlocks, matrix.blocks - block), levels);
+        with_reader<UnpackBlock>(table, matrix, matrix.block_codes(panel, block), fetcher, unpacked);
         for (int line = 0; line < kBlockLines; ++line) {
             const int group = (first + 4 * line) / table.group_size;
             const float offset = table.offsets ? levels.offsets[group][n] : 0;

@@ -158,12 +158,17 @@ def _list_safetensors(path: Path) -> dict[str, LazyTensor]:
     except (SafetensorError, OSError) as error:
         raise _damaged(path, error) from error
     header.pop("__metadata__", None)
-    tensors = {}
+    tensors, layouts = {}, {}  # experts by the thousand share a few layouts
     for name, entry in header.items():
         if entry["dtype"] not in SAFETENSORS_TYPES:
             raise LoadError(f"{path}: {name} is stored as {entry['dtype']}, which halfbyte does not read")
-        layout = torch.empty(entry["shape"], dtype=SAFETENSORS_TYPES[entry["dtype"]], device="meta")
-        tensors[name] = tensor_at(path, data_start + entry["data_offsets"][0], layout)
+        dtype, shape = key = SAFETENSORS_TYPES[entry["dtype"]], tuple(entry["shape"])
+        if key not in layouts:
+            layouts[key] = torch.empty(shape, dtype=dtype, device="meta")
+        offset = data_start + entry["data_offsets"][0]
+        tensors[name] = LazyTensor(
+            dtype, shape, partial(_read_range, path, offset, layouts[key]), (path, offset)
+        )
     return tensors
 
 

@@ -1,5 +1,8 @@
 """Which inputs of a layer share a scale."""
 
+from functools import lru_cache
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,15 +21,10 @@ def find_groups(
     name, inputs = f"{linear.name}.{order}", linear.in_features
     if name in store:
         index = store.expect(name, inputs, dtypes=[torch.int32, torch.int64]).read()
-        if index.min() < 0 or index.max() >= groups:
-            raise LoadError(
-                f"{store.path}: {name} names a group outside 0 to {groups - 1}; download it again"
-            )
-        sizes = index.bincount()
-        if (used := int(sizes.count_nonzero())) < groups:
-            raise LoadError(f"{store.path}: {name} uses {used} of the {groups} groups; download it again")
-        size = int(sizes.max())
-        in_order = -(-inputs // size) == groups and torch.equal(index.long(), torch.arange(inputs) // size)
+        try:
+            size, in_order = _group_size(index.long().numpy().tobytes(), groups)
+        except ValueError as error:
+            raise LoadError(f"{store.path}: {name} {error}; download it again") from None
         return size, None if in_order else index
     if groups == 1:
         return inputs, None
@@ -38,3 +36,16 @@ def find_groups(
         if size > 0 and -(-inputs // size) == groups:
             return size, None
     raise store.mismatch(f"{linear.name}.{scales}", f"a scale for each group of {inputs} inputs")
+
+
+@lru_cache(maxsize=16)  # thousands of experts may have the same index
+def _group_size(data: bytes, groups: int) -> tuple[int, bool]:
+    """The largest group of an int64 index, and whether its groups are consecutive runs of that size."""
+    index = np.frombuffer(data, np.int64)
+    if index.min() < 0 or index.max() >= groups:
+        raise ValueError(f"names a group outside 0 to {groups - 1}")
+    sizes = np.bincount(index)
+    if (used := np.count_nonzero(sizes)) < groups:
+        raise ValueError(f"uses {used} of the {groups} groups")
+    size = int(sizes.max())
+    return size, np.array_equal(index, np.arange(len(index)) // size)

@@ -58,6 +58,13 @@ MODELS = {
     },
     "falcon_h1": {**DENSE, **MAMBA, "mamba_d_ssm": 128, "head_dim": 32},
     "bamba": {**DENSE, **MAMBA, "attn_layer_indices": [1]},
+    "zamba2": {
+        **DENSE,
+        "layers_block_type": ["hybrid", "hybrid"],  # which share their attention's weights
+        "mamba_d_state": 8,
+        "chunk_size": 16,
+    },
+    "phimoe": {**DENSE, "num_local_experts": 4},  # its router is a linear that does more
     "mamba": {"hidden_size": 64, "num_hidden_layers": 2, "state_size": 8},
     "qwen4_exp_text": {
         **DENSE,
@@ -161,6 +168,11 @@ def test_a_converted_copy_keeps_the_names_that_transformers_reads(tmp_path, kind
     (tmp_path / "float").mkdir()
     write_float(open_checkpoint(tmp_path / "source"), tmp_path / "float", "fp32")
     assert logit_error(transformers_logits(tmp_path / "float"), expected) < 1e-5
+
+
+def test_a_bias_that_is_tied_to_the_heads_is_found(tmp_path):
+    build_model(tmp_path, "roberta", **DENSE, is_decoder=True, pad_token_id=0)
+    assert logit_error(logits_of(load(tmp_path, threads=1), TOKENS), transformers_logits(tmp_path)) < 1e-4
 
 
 def test_a_model_with_state_outside_the_cache_is_refused(tmp_path):

@@ -27,6 +27,7 @@ from halfbyte.loaders.sources.source import Source
 
 ROUTERS = ("gate", "router", "shared_expert_gate")  # linears that quantizers leave alone
 READ_DIRECTLY = ("dt_proj",)  # linears whose weights their model reads, and which therefore stay torch's
+PLAIN_SUBCLASSES = ("FalconLinear", "ErgoLinearWithFP32Output")  # their own forward passes change nothing
 LARGE_TABLES = ("ngram_embedding", "embed_tokens_per_layer")  # held in 16 bits, as the tokens' table is
 
 
@@ -46,7 +47,7 @@ class TransformersCheckpoint(Checkpoint):
         self._separate_experts(model)
 
         names = {module: name for name, module in model.named_modules()}
-        if not isinstance(model.get_output_embeddings(), nn.Linear):
+        if not _is_plain_linear(model.get_output_embeddings()):
             raise LoadError(
                 f"{self.name} has an output head that is not a linear, which halfbyte does not run"
             )
@@ -59,7 +60,9 @@ class TransformersCheckpoint(Checkpoint):
         self.tied = bool(getattr(hf_config, "tie_word_embeddings", False))
         self.token_table, head = self._names.of(self.token_module), self._names.of(self.head_module)
         self._is_bare = self._names.base + self.token_table == self.token_module
-        self._head_bias = f"{head}.bias"
+        self._head_bias = self._names.of(f"{self.head_module}.bias")
+        if self._head_bias not in store:
+            self._head_bias = f"{head}.bias"
         if self.tied and not any(name.startswith(f"{head}.") and name != self._head_bias for name in store):
             head = self.token_table
         elif self.tied and self.token_table not in self._names:
@@ -68,7 +71,7 @@ class TransformersCheckpoint(Checkpoint):
         self.linear_modules: dict[str, LinearName] = {}
         self.stacked_modules: dict[str, LinearName] = {}  # the experts' linears that are in `_stacks`
         for module, name in names.items():
-            if isinstance(module, nn.Linear | Conv1D) and not name.endswith(READ_DIRECTLY):
+            if (_is_plain_linear(module) or isinstance(module, Conv1D)) and not name.endswith(READ_DIRECTLY):
                 transposed = isinstance(module, Conv1D)
                 outputs, inputs = module.weight.shape[:: -1 if transposed else 1]
                 if name.rsplit(".", 2)[0] in self._stacks:
@@ -185,3 +188,11 @@ class TransformersCheckpoint(Checkpoint):
             if (layer := re.search(r"\.layers\.(\d+)\.", name)) and int(layer[1]) in spare:
                 names.append(name)
         return {name.rpartition(".")[0] for name in names}
+
+
+def _is_plain_linear(module: Any) -> bool:
+    """Some routers are linears that do more, and so stay torch's."""
+    kind = type(module)
+    return isinstance(module, nn.Linear) and (
+        kind.forward is nn.Linear.forward or kind.__name__ in PLAIN_SUBCLASSES
+    )

@@ -29,6 +29,7 @@ class FileNames:
         rules = get_model_conversion_mapping(model, add_legacy=False)
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
+        self._ties = dict(model.all_tied_weights_keys)  # a file has only the second of each pair
         wanted = set(model.state_dict())
         self._renamed: dict[str, str] = {}  # the file's names, by the model's
         self._pieces: dict[str, list[tuple[int, list[int], str]]] = defaultdict(list)
@@ -59,6 +60,18 @@ class FileNames:
 
     def of(self, name: str) -> str:
         """The file's spelling of a tensor's or a module's name, or the usual one if the file has none."""
+        if (own := self._spelling(name)) in self._present:
+            return own
+        twin = self._ties.get(name) or self._ties.get(f"{name}.weight", "").removesuffix(".weight")
+        return self._spelling(twin) if twin and self._spelling(twin) in self._present else own
+
+    def pieces(self, name: str) -> tuple[str, ...]:
+        """The file's tensors whose rows make up one of the model's. There is usually just one."""
+        if self.of(name) in self._present or name not in self._pieces:
+            return (self.of(name),)
+        return tuple(stored for *_, stored in sorted(self._pieces[name]))
+
+    def _spelling(self, name: str) -> str:
         if name in self._renamed:
             return self._renamed[name]
         if f"{name}.weight" in self._renamed:
@@ -67,12 +80,6 @@ class FileNames:
             name = self._prefix + name.removeprefix(self.base)
         spellings = (name, name.replace(".mlp.", ".block_sparse_moe."), f"language_model.{name}")
         return next((one for one in spellings if one in self._present), name)
-
-    def pieces(self, name: str) -> tuple[str, ...]:
-        """The file's tensors whose rows make up one of the model's. There is usually just one."""
-        if self.of(name) in self._present or name not in self._pieces:
-            return (self.of(name),)
-        return tuple(stored for *_, stored in sorted(self._pieces[name]))
 
     def _has_prefix(self, stored: str) -> bool:
         return bool(self._prefix) and stored.startswith(self._prefix)

@@ -73,7 +73,9 @@ class LazyModel(ABC):
         """The whole model on one device."""
         assert isinstance(self.spec, DecoderSpec)
         weights = self.with_head_for(backend, self.weights())
-        return DeviceRunner(DecoderGraph(self.spec), weights, backend, limits)
+        return DeviceRunner(
+            DecoderGraph(self.spec.for_context(limits.max_positions)), weights, backend, limits
+        )
 
 
 class CheckpointModel(LazyModel):
@@ -83,21 +85,26 @@ class CheckpointModel(LazyModel):
         choice = request.weights
         self.checkpoint = checkpoint = open_checkpoint(path, choice, ranks=ranks)
         checkpoint.name = name or checkpoint.name
-        self.rounding: Quantization | None = None  # how a float model is to be quantized, if it is
-        if choice.bits and checkpoint.quantization.format == "float":
-            widths = (linear.in_features for linear in checkpoint.block_linears())
-            self.rounding = Quantization("rtn", choice.bits, choice.group_size or fitting_group_size(widths))
-        self.quantization = self.rounding or checkpoint.quantization
+        stored = checkpoint.quantization
+        self.rounding: Quantization | None = None  # how the layers' float linears are to be quantized
+        if choice.bits and stored.format in ("float", "mxfp4"):  # MXFP4 is the format of the experts alone
+            floats = (one for one in checkpoint.block_linears() if checkpoint.linears[one].group_size is None)
+            group_size = choice.group_size or fitting_group_size(linear.in_features for linear in floats)
+            self.rounding = Quantization("rtn", choice.bits, group_size)
+        if self.rounding and stored.format == "mxfp4":
+            logger.info("The experts stay MXFP4, and the layers' other linears become %s", self.rounding)
+        self.quantization = self.rounding if self.rounding and stored.format == "float" else stored
         super().__init__(request, checkpoint.name, checkpoint.spec, self.quantization.format != "float")
 
     @property
     def identity(self) -> str:
-        spec = self.spec
-        return f"{spec.family} {spec.vocab_size} {self.quantization} {self.checkpoint.store.file_bytes}"
+        spec, quantization = self.spec, self.rounding or self.quantization
+        return f"{spec.family} {spec.vocab_size} {quantization} {self.checkpoint.store.file_bytes}"
 
     @property
     def input_multiple(self) -> int:
-        return TABLE_INPUTS if self.quantization.format == "gguf" else 1
+        has_tables = any(found.scale_bits is not None for found in self.checkpoint.linears.values())
+        return TABLE_INPUTS if has_tables else 1
 
     def rounds_head(self, backend: Backend) -> bool:
         as_stored = self.checkpoint.store.keeps_types and not self.rounding
@@ -122,9 +129,9 @@ class CheckpointModel(LazyModel):
         from halfbyte.modules.model.transformers_path.runner import TransformersRunner
 
         assert isinstance(self.checkpoint, TransformersCheckpoint)
-        logger.info(
-            "halfbyte has no %s family, so the model runs through transformers with halfbyte's linears "
-            "swapped in, which is slower",
+        logger.warning(
+            "This %s model runs through transformers with halfbyte's linears swapped in, "
+            "which is many times slower than halfbyte's own families",
             self.spec.family,
         )
         return TransformersRunner(self.checkpoint, backend, limits, self.rounding, self.rounds_head(backend))

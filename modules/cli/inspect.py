@@ -64,12 +64,29 @@ def _describe(found: "Inspection") -> str:
         "Format": found.format,
         **(_types(found) if found.file_type else _groups(found)),
         "Parameters": f"{found.parameters:,}",
+        **_blocks(found),
         "Size": f"{size(found.size_bytes)} on disk",
         "Memory": f"{size(found.memory_bytes)}: {size(found.weights_bytes)} of weights, and "
         f"{size(found.kv_cache_bytes)} for a context of {found.context_size} tokens",
         "Marlin": "yes" if found.marlin.fits else f"\n{'':12}- ".join(["no", *found.marlin.reasons]),
     }
     return "\n".join(f"{label:<12}{value}" for label, value in rows.items() if value)
+
+
+def _blocks(found: "Inspection") -> dict[str, str]:
+    def among(layers: int) -> str:
+        return f"in {layers} of {found.layers} layers"
+
+    rows = {}
+    if found.active_parameters not in (None, found.parameters):
+        rows["Active"] = f"{found.active_parameters:,} parameters for each token of text"
+    if experts := found.experts:
+        rows["Experts"] = f"{experts.chosen} chosen from {experts.count}, {among(experts.layers)}"
+    if windows := found.windows:
+        rows["Window"] = f"{windows.tokens} tokens, {among(windows.layers)}"
+    if state := found.state:
+        rows["State"] = f"{size(state.size_bytes)} for each sequence, {among(state.layers)}"
+    return rows
 
 
 def _groups(found: "Inspection") -> dict[str, str]:

@@ -9,6 +9,10 @@ from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.config import Config
 from halfbyte.loaders.tokenizer.tokenizer import load_tokenizer
 from halfbyte.modules.convert.shards import write_json
+from halfbyte.modules.convert.towers import carry_over
+from halfbyte.modules.convert.transformers_layout import CYCLED
+
+DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
 def write_config_files(
@@ -19,19 +23,34 @@ def write_config_files(
 ) -> None:
     """Writes all but the weights. `dtype` is as a config spells it; None keeps the source's."""
     model.source.save_tokenizer(folder)
-    config = dict(model.source.config.values)
-    for key in ("quantization_config", "compression_config"):  # the second is early compressed-tensors'
-        config.pop(key, None)
+    carry_over(model, folder)
+    # The second key is early compressed-tensors'. Only floats can have their value heads put in order.
+    dropped = {"quantization_config", "compression_config", *(() if quantization else (CYCLED,))}
+    config = _updated(model.source.config.values, dropped, dtype)
+    for key, inner in config.items():  # those of a decoder and its towers
+        if key.endswith("_config") and isinstance(inner, dict):
+            config[key] = _updated(inner, dropped, dtype)
     if isinstance(model, NativeCheckpoint) and "model_type" not in model.source.config:
         config["model_type"] = model.model_type
-    if dtype:
-        config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config} or {"torch_dtype": dtype}
+    if dtype and not config.keys() & DTYPE_KEYS:
+        config["torch_dtype"] = dtype
     if quantization:
         config["quantization_config"] = quantization
         write_json(folder / "quantize_config.json", quantization)
     write_json(folder / "config.json", config)
     if isinstance(model, NativeCheckpoint):
         _repair_early_llama(folder, model.spec.max_position_embeddings)
+
+
+def stated_dtype(config: Config) -> object:
+    """The type that a config gives its weights, or else its decoder's."""
+    values = (one.get(key) for one in (config, config.section("text_config")) for key in DTYPE_KEYS)
+    return next(filter(None, values), None)
+
+
+def _updated(values: Mapping[str, Any], dropped: set[str], dtype: str | None) -> dict[str, Any]:
+    kept = {key: value for key, value in values.items() if key not in dropped}
+    return kept | {key: dtype for key in DTYPE_KEYS if dtype and key in kept}
 
 
 def _repair_early_llama(folder: Path, positions: int) -> None:

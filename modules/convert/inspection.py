@@ -1,15 +1,18 @@
 """What a checkpoint is and what it needs, from its headers and zero-points alone."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from halfbyte.loaders.blocks import MixtureOfExperts
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
 from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.checkpoints.selection import open_checkpoint
 from halfbyte.loaders.ggml_types import TypeTotal
 from halfbyte.loaders.sources.choice import ANY_WEIGHTS, WeightChoice
 from halfbyte.modules.convert import marlin
-from halfbyte.modules.convert.survey import survey
+from halfbyte.modules.convert.survey import kind_of, survey
+from halfbyte.modules.convert.towers import unused_tensors
 from halfbyte.modules.model.memory import choose_context, context_bytes, weight_memory
 
 
@@ -17,6 +20,25 @@ from halfbyte.modules.model.memory import choose_context, context_bytes, weight_
 class MarlinVerdict:
     fits: bool
     reasons: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertCounts:
+    count: int  # routed experts in a layer
+    chosen: int  # for each token
+    layers: int
+
+
+@dataclass(frozen=True, slots=True)
+class Windows:
+    tokens: int
+    layers: int
+
+
+@dataclass(frozen=True, slots=True)
+class RecurrentState:
+    size_bytes: int  # for one sequence, however long
+    layers: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,11 +59,17 @@ class Inspection:
     size_bytes: int
     context_size: int
     weights_bytes: int
-    kv_cache_bytes: int  # for one full context
+    kv_cache_bytes: int  # for one full context, with its recurrent state
     memory_bytes: int  # the sum of the last two
     marlin: MarlinVerdict
     file_type: str | None  # a GGUF's name for its mix of types
     tensor_types: tuple[TypeTotal, ...]  # a GGUF's, the most bytes first
+    # These are None for a model that runs through transformers, and the last three for one that has none.
+    layers: int | None = None
+    active_parameters: int | None = None  # less the experts that a token does not choose, and the towers
+    experts: ExpertCounts | None = None
+    windows: Windows | None = None
+    state: RecurrentState | None = None
 
 
 def inspect_model(path: Path, choice: WeightChoice = ANY_WEIGHTS) -> Inspection:
@@ -52,8 +80,9 @@ def inspect_model(path: Path, choice: WeightChoice = ANY_WEIGHTS) -> Inspection:
     round_head = found.group_size is not None and not model.store.keeps_types
     weights_bytes = weight_memory(model, round_head=round_head)
     kv_cache_bytes = context_bytes(model.spec.cache, context_size)
-    symmetric, mixed, reasons = _of_types(model) if found.format == "gguf" else _of_zero_points(model)
-    return Inspection(
+    has_tables = found.format in ("gguf", "mxfp4")
+    symmetric, mixed, reasons = _of_types(model) if has_tables else _of_zero_points(model)
+    inspection = Inspection(
         name=model.name,
         path=str(model.store.path),
         family=model.spec.family,
@@ -74,6 +103,28 @@ def inspect_model(path: Path, choice: WeightChoice = ANY_WEIGHTS) -> Inspection:
         file_type=found.file_type,
         tensor_types=model.source.tensor_types,
     )
+    return _with_blocks(inspection, model) if isinstance(model, NativeCheckpoint) else inspection
+
+
+def _with_blocks(found: Inspection, model: NativeCheckpoint) -> Inspection:
+    spec, cache = model.spec, model.spec.cache
+    sparse = [block for block in spec.blocks if isinstance(block, MixtureOfExperts)]
+    idle = sum(math.prod(model.store[name].shape) for name in unused_tensors(model))
+    for block in sparse:
+        idle += (
+            (block.num_experts - block.num_experts_per_tok) * 3 * block.intermediate_size * spec.hidden_size
+        )
+    windowed = sum(block.cache.window > 0 for block in spec.blocks)
+    recurrent = sum(block.cache.state_bytes > 0 for block in spec.blocks)
+    counts = (ExpertCounts(one.num_experts, one.num_experts_per_tok, len(sparse)) for one in sparse)
+    return replace(
+        found,
+        layers=len(spec.layers),
+        active_parameters=found.parameters - idle,
+        experts=next(counts, None),
+        windows=Windows(cache.window, windowed) if windowed else None,
+        state=RecurrentState(cache.state_bytes, recurrent) if recurrent else None,
+    )
 
 
 def _of_zero_points(model: Checkpoint) -> tuple[bool | None, bool, list[str]]:
@@ -86,7 +137,10 @@ def _of_zero_points(model: Checkpoint) -> tuple[bool | None, bool, list[str]]:
 
 
 def _of_types(model: Checkpoint) -> tuple[None, bool, list[str]]:
-    """The same for a quantized GGUF, which has no zero-points to be symmetric."""
-    types = {model.store[f"{linear.name}.weight"].ggml_type for linear in model.block_linears()}
-    reason = f"the weights are {model.quantization}, and would have to be quantized again"
+    """The same for a quantized GGUF or MXFP4, which have no zero-points to be symmetric."""
+    types = {
+        model.store[name].ggml_type if name in model.store else "mxfp4"
+        for name in (f"{linear.name}.weight" for linear in model.block_linears())
+    }
+    reason = f"the weights are {kind_of(model)}, and would have to be quantized again"
     return None, len(types) > 1, [reason]

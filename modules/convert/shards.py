@@ -18,22 +18,24 @@ def write_shards(folder: Path, modules: Iterable[Mapping[str, Tensor]]) -> None:
     """model.safetensors, or numbered shards and their index. A module's tensors stay in one shard."""
     shards: list[list[str]] = []
     held: dict[str, Tensor] = {}
+    pointers: set[int] = set()  # to the memory of those
     held_bytes = total_bytes = 0
 
     def flush() -> None:
         _save(held, folder / f"{len(shards)}.part")
         shards.append(list(held))
         held.clear()
+        pointers.clear()
 
     for tensors in modules:
         size = sum(tensor.nbytes for tensor in tensors.values())
         if held and held_bytes + size > SHARD_BYTES:
             flush()
             held_bytes = 0
-        pointers = {tensor.untyped_storage().data_ptr() for tensor in held.values()}
         for name, tensor in tensors.items():
             is_shared = tensor.untyped_storage().data_ptr() in pointers  # which safetensors refuses
             held[name] = (tensor.clone() if is_shared else tensor).cpu().contiguous()
+            pointers.add(held[name].untyped_storage().data_ptr())
         held_bytes, total_bytes = held_bytes + size, total_bytes + size
     flush()
 

@@ -44,5 +44,10 @@ def survey(model: Checkpoint, replacements: Mapping[str, QuantizedWeight] | None
     return layers
 
 
+def kind_of(model: Checkpoint) -> str:
+    """What a message calls the model's quantization."""
+    return "MXFP4" if model.quantization.format == "mxfp4" else str(model.quantization)
+
+
 def usual_group_size(layers: list[LinearFacts]) -> int:
     return usual([layer.group_size for layer in layers if layer.group_size and layer.group_size > 0] or [-1])

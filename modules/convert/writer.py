@@ -17,15 +17,18 @@ from torch import Tensor
 
 from halfbyte.kernels.weight import QuantizedWeight
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
+from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.formats.floats import require_finite, to_16_bits
 from halfbyte.loaders.formats.format import LinearName
 from halfbyte.loaders.progress import Report, silent
 from halfbyte.loaders.sources.fastertransformer_layout import DTYPES
 from halfbyte.modules.convert import gptq, marlin
-from halfbyte.modules.convert.config_files import write_config_files
+from halfbyte.modules.convert.config_files import stated_dtype, write_config_files
 from halfbyte.modules.convert.output import ConvertError
 from halfbyte.modules.convert.shards import write_shards
-from halfbyte.modules.convert.survey import survey
+from halfbyte.modules.convert.survey import kind_of, survey
+from halfbyte.modules.convert.towers import unused_tensors
+from halfbyte.modules.convert.transformers_layout import Modules, with_experts_stacked, with_heads_in_order
 
 logger = logging.getLogger(__name__)
 
@@ -51,9 +54,9 @@ def write_quantized(
     `replacements` stand in for linears, by `LinearName.name`. Each is fetched twice and not kept, so the
     mapping may read them from disk. `settings` go into the quantization config, and may ask for "gptq_v2".
     """
-    if model.quantization.format == "gguf":
+    if model.quantization.format in ("gguf", "mxfp4"):
         raise ConvertError(
-            f"{model.name} is {model.quantization}, which --to {format_name} would have to quantize again; "
+            f"{model.name} is {kind_of(model)}, which --to {format_name} would have to quantize again; "
             "it runs as it is, or use `quantize` on the unquantized model"
         )
     layers = survey(model, replacements)
@@ -64,7 +67,7 @@ def write_quantized(
     elif all(layer.group_size is None for layer in layers):
         raise ConvertError(f"{model.name} is not quantized; use the `quantize` command to make it GPTQ")
     else:
-        config = {**(settings or {}), **gptq.settings(layers, model.full_name)}
+        config = {**(settings or {}), **gptq.settings(layers, model)}
         if (settings or {}).get("checkpoint_format") == "gptq_v2":
             config["checkpoint_format"] = "gptq_v2"
         pack = partial(gptq.tensors, checkpoint_format=config["checkpoint_format"])
@@ -80,8 +83,7 @@ def write_quantized(
             rounded.append(linear.name)
         return pack(replace(weight, scales=scales))
 
-    stated = model.source.config.get(model.source.config.spelling("dtype", "torch_dtype"))
-    dtype = None if stated == "bfloat16" else "float16"
+    dtype = None if stated_dtype(model.source.config) == "bfloat16" else "float16"
     write_config_files(model, folder, config, dtype)
     write_shards(folder, _modules(model, replacements, encode, to_16_bits, report))
     if config["checkpoint_format"] == "gptq" and not config["sym"]:
@@ -113,7 +115,10 @@ def write_float(
         return {"weight": floats.T if linear.transposed else floats}
 
     write_config_files(model, folder, None, DTYPES[type_name])
-    write_shards(folder, _modules(model, None, encode, cast, report))
+    modules: Modules = _modules(model, None, encode, cast, report)
+    if isinstance(model, NativeCheckpoint):
+        modules = with_experts_stacked(model, with_heads_in_order(model, modules))
+    write_shards(folder, modules)
 
 
 def exact_dtype(model: Checkpoint) -> str:
@@ -131,6 +136,15 @@ def dequantized(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
         rows = slice(start, start + OUTPUTS_AT_ONCE)
         floats[rows] = weight.select_outputs(rows).dequantize()
     return floats
+
+
+def _is_precise(model: Checkpoint, name: str) -> bool:
+    """Whether a tensor is one of a block's few float32 values, such as a router's bias, which need it."""
+    if not isinstance(model, NativeCheckpoint) or model.store[name].dtype != torch.float32:
+        return False
+    return name.endswith(
+        tuple(own for names in model.layout.blocks.values() for own in names.tensors.values())
+    )
 
 
 def _modules(
@@ -166,11 +180,14 @@ def _modules(
             tensors["bias"] = bias if "weight" in tensors else bias.half()
         return tensors
 
-    others = list(model.other_tensors())
+    others, unused = list(model.other_tensors()), set(unused_tensors(model))
     total = len(model.linears)
     report("Writing", 0, total)
     for name in others:
-        yield {model.full_name(name): plain(name)}
+        if name in unused:
+            yield {model.full_name(name): model.store[name].read()}
+        else:
+            yield {model.full_name(name): model.vector(name) if _is_precise(model, name) else plain(name)}
     for done, linear in enumerate(model.linears, 1):
         yield {
             model.full_name(f"{linear.name}.{key}"): value for key, value in linear_tensors(linear).items()

@@ -177,7 +177,8 @@ def _open_float_model(args: argparse.Namespace) -> "NativeCheckpoint":
     try:  # a folder may hold both
         return open_native_checkpoint(path, floats)
     except HalfbyteError:
-        other_way = ", or use `convert` to change the format" * (checkpoint.quantization.format != "gguf")
+        has_table = checkpoint.quantization.format in ("gguf", "mxfp4")
+        other_way = "" if has_table else ", or use `convert` to change the format"
         raise HalfbyteError(
             f"{checkpoint.name} is already quantized ({checkpoint.quantization}); "
             f"give the unquantized model{other_way}"

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.kernels.weight import QuantizedWeight
-from halfbyte.modules.quantize.grids import search_grids
+from halfbyte.modules.quantize.grids import GRIDS, search_grids
 from halfbyte.modules.quantize.hessian import Feedback, damped_cholesky, error_feedback, reversed_cholesky
 from halfbyte.modules.quantize.settings import Scheme
 
@@ -32,18 +32,23 @@ def quantize_matrix(
     scheme: Scheme,
     head_hessians: Tensor | None = None,
     damping: float = DAMPING,
+    *,
+    order: Tensor | None = None,
+    grids: int = GRIDS,
 ) -> QuantizedWeight:
     """Rounds float32 [outputs, inputs] so that the outputs change least for inputs with this Hessian.
 
     `head_hessians`, [heads, outputs of each, outputs of each], say which errors in a head's outputs matter.
+    `order` is a result of `input_order` that several matrices share. `grids` is how many the search tries.
     """
     inputs = weight.shape[1]
     size = scheme.group_inputs(inputs)
     static = scheme.static_groups or size == inputs
     places = torch.arange(inputs, device=weight.device)
-    order = _act_order(weight, hessian, static, damping) if scheme.act_order else places
+    if order is None:
+        order = input_order(weight.square().mean(0), hessian, scheme, damping)
     feedback = error_feedback(hessian[order[:, None], order], damping)
-    solver = _Solver(scheme, feedback, (order if static else places) // size, static)
+    solver = _Solver(scheme, feedback, (order if static else places) // size, static, grids)
     values = weight.T[order].contiguous()
     rounded = solver.round(values) if head_hessians is None else solver.round_in_turns(values, head_hessians)
     if not rounded.scales.isfinite().all():
@@ -55,16 +60,20 @@ def quantize_matrix(
     )
 
 
-def _act_order(weight: Tensor, hessian: Tensor, static: bool, damping: float) -> Tensor:
-    """The inputs that matter most come first, while most others are still free to make up for them.
+def input_order(mean_squares: Tensor, hessian: Tensor, scheme: Scheme, damping: float = DAMPING) -> Tensor:
+    """The order of rounding. `mean_squares` are those of each input's weights.
 
-    An input matters by as much of it as the others cannot predict. Where the order also forms the groups,
-    inputs with large weights move back, so that they do not coarsen the grids of those that matter.
+    With act-order, the inputs that matter most come first, while most others are still free to make up for
+    them. An input matters by as much of it as the others cannot predict. Where the order also forms the
+    groups, inputs with large weights move back, so that they do not coarsen the grids of those that matter.
     """
-    if static:
+    inputs = len(hessian)
+    if not scheme.act_order:
+        return torch.arange(inputs, device=hessian.device)
+    if scheme.static_groups or scheme.group_inputs(inputs) == inputs:
         return hessian.diagonal().argsort(descending=True, stable=True)
     predictability = torch.cholesky_inverse(damped_cholesky(hessian, damping)).diagonal()
-    return (predictability * weight.square().mean(0)).argsort(stable=True)
+    return (predictability * mean_squares).argsort(stable=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +87,7 @@ class _Solver:
     feedback: Feedback
     groups: Tensor  # [inputs], the group of each
     static: bool
+    grids: int
 
     def round(self, values: Tensor) -> Rounded:
         """Rounds `values`, and overwrites them."""
@@ -112,7 +122,8 @@ class _Solver:
         for start in range(0, len(values), size):
             run, later = slice(start, start + size), slice(start + size, None)
             within = spread[run, run]
-            codes, scales, zeros = search_grids(values[run], self.feedback.costs[run], within, self.scheme)
+            costs = self.feedback.costs[run]
+            codes, scales, zeros = search_grids(values[run], costs, within, self.scheme, self.grids)
             changes = values[run] - (codes - zeros) * scales
             errors = torch.linalg.solve_triangular(within.T, changes, upper=False, unitriangular=True)
             values[later].addmm_(spread[run, later].T, errors, alpha=-1)
@@ -124,7 +135,9 @@ class _Solver:
         """A group's inputs are scattered through the order, so every grid is chosen beforehand."""
         spread, costs, groups = self.feedback.spread, self.feedback.costs, self.groups.tolist()
         members = self.groups.argsort(stable=True).split(self.scheme.group_inputs(len(values)))
-        found = [search_grids(values[group], costs[group], None, self.scheme)[1:] for group in members]
+        found = [
+            search_grids(values[group], costs[group], None, self.scheme, self.grids)[1:] for group in members
+        ]
         scales, zeros = map(torch.stack, zip(*found, strict=True))
         for start in range(0, len(values), STATIC_RUN):
             end = min(start + STATIC_RUN, len(values))

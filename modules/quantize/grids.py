@@ -18,7 +18,9 @@ CPU_TRIAL_WEIGHTS = 1 << 21  # the search's many passes stay in the cache
 GPU_TRIAL_WEIGHTS = 1 << 26
 
 
-def search_grids(group: Tensor, costs: Tensor, spread: Tensor | None, scheme: Scheme) -> tuple[Tensor, ...]:
+def search_grids(
+    group: Tensor, costs: Tensor, spread: Tensor | None, scheme: Scheme, count: int = GRIDS
+) -> tuple[Tensor, ...]:
     """The codes, scale and zero-point that cost each output least. `costs` and `spread` are a Feedback's.
 
     With `spread`, every grid is judged by running GPTQ on it. Feedback moves the values before they are
@@ -26,8 +28,8 @@ def search_grids(group: Tensor, costs: Tensor, spread: Tensor | None, scheme: Sc
     """
     budget = CPU_TRIAL_WEIGHTS if group.is_cpu else GPU_TRIAL_WEIGHTS
     top, found = 2**scheme.bits - 1, []
-    for values in group.split(max(1, budget // (GRIDS * len(group))), dim=1):
-        scales, zeros = _grids(values, scheme, fixed=spread is None)
+    for values in group.split(max(1, budget // (count * len(group))), dim=1):
+        scales, zeros = _grids(values, scheme, count, fixed=spread is None)
         errors = torch.addcmul(zeros, values[:, None], scales.reciprocal())  # [inputs, grids, outputs]
         if spread is None:
             codes = errors.round().clamp_(0, top)
@@ -56,13 +58,13 @@ def _sweep(levels: Tensor, codes: Tensor, spread: Tensor, top: int) -> None:
         level.sub_(torch.round(level, out=code).clamp_(0, top))
 
 
-def _grids(values: Tensor, scheme: Scheme, fixed: bool) -> tuple[Tensor, Tensor]:
-    """Scales and zero-points to try, each [GRIDS, outputs]."""
+def _grids(values: Tensor, scheme: Scheme, count: int, fixed: bool) -> tuple[Tensor, Tensor]:
+    """Scales and zero-points to try, each [count, outputs]."""
     top = 2**scheme.bits - 1
     low, high = values.amin(0).clamp_(max=0), values.amax(0).clamp_(min=0)
     least, most = RANGE_SHARES[scheme.bits]
     least *= FIXED_REACH if fixed else 1
-    shares = torch.linspace(least, most, GRIDS, device=values.device)[:, None]
+    shares = torch.linspace(least, most, count, device=values.device)[:, None]
     step = (2 * torch.maximum(-low, high) if scheme.symmetric else high - low) / top
     # Rounded to fp16 now, so that the codes are chosen for the scales as stored.
     scales = (shares * step + SMALLEST_SCALE / 2).clamp_(min=SMALLEST_SCALE).half().float()
@@ -70,5 +72,5 @@ def _grids(values: Tensor, scheme: Scheme, fixed: bool) -> tuple[Tensor, Tensor]
         return scales, torch.full_like(scales, (top + 1) / 2)
     # By turns, the zero-points below and above the one that centres the grid on the range. None is 0,
     # which GPTQ v1 cannot hold.
-    above = torch.arange(GRIDS, device=values.device)[:, None] % 2
+    above = torch.arange(count, device=values.device)[:, None] % 2
     return scales, (top / 2 - (high + low) / 2 / scales).floor_().add_(above).clamp_(1, top)

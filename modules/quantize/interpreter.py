@@ -8,19 +8,41 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from halfbyte.kernels.ops import Attention, Buffer, Callback, KeepOutputRows, Linear, Lookup, Normalize, Op
+from halfbyte.kernels.ops import (
+    Attention,
+    Buffer,
+    Callback,
+    Convolve,
+    DeltaRule,
+    Experts,
+    KeepOutputRows,
+    Linear,
+    Lookup,
+    MixerOp,
+    Multiply,
+    Normalize,
+    Op,
+    RowOp,
+    Scale,
+)
 from halfbyte.kernels.reference import functions
+from halfbyte.modules.quantize.recurrent import convolve, delta_rule
 
 Activations = dict[Buffer, Tensor]  # each [windows, tokens, width]
-WindowOp = Linear | Normalize | Attention
+WindowOp = RowOp | MixerOp
 T = TypeVar("T")
 
 
 def on_device(item: T, device: torch.device) -> T:
-    """A copy of an op, or of weights, whose tensors are float32 on `device`."""
+    """A copy of an op, or of weights, whose tensors are float32 on `device`.
+
+    An Experts op keeps its experts as they are, since there may be room for only a few at a time.
+    """
     moved: Any = item
     if isinstance(item, Tensor):
         moved = item.to(device, torch.float32)
+    elif isinstance(item, Experts):
+        moved = replace(item, routing=on_device(item.routing, device), norm=on_device(item.norm, device))
     elif isinstance(item, tuple):
         moved = tuple(on_device(part, device) for part in item)
     elif is_dataclass(item) and not isinstance(item, type):
@@ -46,7 +68,9 @@ def window_ops(ops: Iterable[Op]) -> Iterator[WindowOp]:
     """The ops of a layer that calibration runs."""
     for op in ops:
         match op:
-            case Linear() | Normalize() | Attention():
+            case Linear() | Normalize() | Scale() | Multiply() | Experts():
+                yield op
+            case Attention() | Convolve() | DeltaRule():
                 yield op
             case KeepOutputRows():  # calibration needs every row
                 pass
@@ -56,35 +80,67 @@ def window_ops(ops: Iterable[Op]) -> Iterator[WindowOp]:
                 assert_never(op)
 
 
-def input_of(op: WindowOp) -> Buffer:
+def inputs_of(op: WindowOp) -> tuple[Buffer, ...]:
+    """The buffers whose present values the op reads."""
     match op:
         case Linear() | Normalize():
-            return op.x
+            return (op.x, op.out) if op.accumulate else (op.x,)
+        case Experts():
+            return (op.x, op.logits, op.out) if op.accumulate else (op.x, op.logits)
+        case Scale():
+            return (op.out,)
+        case Multiply():
+            return op.out, op.by
         case Attention():
-            return op.qkv
+            return (op.qkv, shared_pages(op.borrows, op.kv_heads, op.head_dim)) if op.borrows else (op.qkv,)
+        case Convolve():
+            return (op.x,)
+        case DeltaRule():
+            return op.qkv, op.gates
         case _:
             assert_never(op)
 
 
-def run_op(op: WindowOp, state: Activations) -> None:
-    """Replaces the op's output in `state`, and changes no tensor."""
+def shared_pages(name: str, kv_heads: int, head_dim: int) -> Buffer:
+    """The buffer that stands for the pages that an op lends: keys, ready to attend with, then values."""
+    return Buffer(f"pages {name}", 2 * kv_heads * head_dim)
+
+
+def run_op(op: WindowOp, state: Activations) -> Activations:
+    """Puts the op's outputs in `state` and gives them. It changes no tensor."""
+    results: Activations = {}
     match op:
-        case Linear():
-            result = functions.linear(state[op.x], op)
-            state[op.out] = result + state[op.out] if op.accumulate else result
-        case Normalize():
-            state[op.out] = functions.normalize(state[op.x], op.norm)
+        case Linear() | Normalize() | Scale() | Multiply() | Experts():
+            results[op.out] = functions.row_result(op, state.__getitem__)
         case Attention():
-            state[op.out] = attend(state[op.qkv], op)
+            results[op.out] = attend(op, *(state[buffer] for buffer in inputs_of(op)))
+            if op.lends:
+                pages = torch.cat(_heads(state[op.qkv], op)[1:], dim=2).flatten(2)
+                results[shared_pages(op.lends, op.kv_heads, op.head_dim)] = pages
+        case Convolve():
+            results[op.out] = convolve(state[op.x], op)
+        case DeltaRule():
+            results[op.out] = delta_rule(state[op.qkv], state[op.gates], op)
         case _:
             assert_never(op)
+    state |= results
+    return results
 
 
-def attend(qkv: Tensor, op: Attention) -> Tensor:
+def _heads(qkv: Tensor, op: Attention) -> list[Tensor]:
+    """Queries, keys and values, each [windows, tokens, heads, head_dim]."""
     windows, tokens, _ = qkv.shape
+    parts = functions.split_heads(
+        qkv.flatten(0, 1), torch.arange(tokens, device=qkv.device).repeat(windows), op
+    )
+    return [part.unflatten(0, (windows, tokens)) for part in parts]
+
+
+def attend(op: Attention, qkv: Tensor, borrowed: Tensor | None = None) -> Tensor:
+    tokens, by_window = qkv.shape[1], _heads(qkv, op)
     positions = torch.arange(tokens, device=qkv.device)
-    parts = functions.split_heads(qkv.flatten(0, 1), positions.repeat(windows), op)
-    by_window = [part.unflatten(0, (windows, tokens)) for part in parts]
+    if borrowed is not None:
+        by_window[1:] = borrowed.unflatten(2, (2, op.kv_heads, op.head_dim)).unbind(2)
     if op.softcap is not None or op.sinks is not None:  # torch's fused attention has neither
         return torch.stack([functions.attend(q, k, v, op) for q, k, v in zip(*by_window, strict=True)])
     queries, keys, values = (part.transpose(1, 2) for part in by_window)

@@ -4,56 +4,78 @@ The calibration windows pass through the float model and the quantized one side 
 to give the float model's outputs from the quantized model's inputs, so it undoes some of the error so far.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import accumulate, count, pairwise
+from functools import partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from halfbyte.kernels.ops import Attention, Buffer, Linear
+from halfbyte.kernels.ops import Attention, Buffer, Experts, Linear, Projection
 from halfbyte.kernels.weight import QuantizedWeight
-from halfbyte.loaders.blocks.block import BlockWeights
-from halfbyte.loaders.checkpoints.native import Matrix, NativeCheckpoint
+from halfbyte.loaders.blocks import SelfAttention
+from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.spec import DecoderSpec
 from halfbyte.modules.model.graph import DecoderGraph
-from halfbyte.modules.quantize.attention import head_hessians
+from halfbyte.modules.quantize.attention import head_hessians, hessians_of_parts
+from halfbyte.modules.quantize.experts import quantize_experts
 from halfbyte.modules.quantize.fitting import LinearFit
 from halfbyte.modules.quantize.gptq import quantize_matrix
 from halfbyte.modules.quantize.interpreter import (
     Activations,
     WindowOp,
     embed_tokens,
-    input_of,
+    inputs_of,
     on_device,
     run_op,
+    shared_pages,
     window_ops,
 )
+from halfbyte.modules.quantize.layer_matrices import LayerMatrices
 from halfbyte.modules.quantize.settings import Scheme
 
 BATCH_TOKENS = 1024
 ATTENTION_BATCHES = 4  # a head's Hessian is small, so few tokens settle it
+EXPERTS_WORK = 8  # what a layer's experts count as in the progress, where a linear counts as 1
 CPU = torch.device("cpu")
-
-
-def working_bytes(spec: DecoderSpec, tokens: int) -> tuple[int, int]:
-    """About how much memory the activations take, which stay on the CPU, and how much the matrices do."""
-    widest = max(block.widest_activation for block in spec.blocks)
-    most_inputs = max(inputs for _, inputs in spec.linear_shapes)
-    matrices = 6 * most_inputs**2 + 9 * widest * spec.hidden_size  # copies of a Hessian, and of the weights
-    return 8 * tokens * (2 * spec.hidden_size + widest), 4 * matrices
 
 
 def embed(checkpoint: NativeCheckpoint, tokens: Tensor) -> Tensor:
     """What enters the first layer, [windows, tokens, hidden_size]."""
-    graph = DecoderGraph(checkpoint.spec)
+    first = replace(checkpoint.spec.layers[0], layer_input=None)  # `layer_inputs` makes those, in batches
+    graph = DecoderGraph(replace(checkpoint.spec, layers=(first,)))
     return embed_tokens(graph.input_ops(checkpoint.inputs()), tokens)[graph.hidden]
+
+
+def layer_inputs(checkpoint: NativeCheckpoint, tokens: Tensor) -> Activations:
+    """What the layers read beside the residual stream. It comes from the tokens alone, so it is not saved."""
+    graph = DecoderGraph(checkpoint.spec)
+    shape = tokens.shape
+    found = {buffer: torch.empty(*shape, buffer.width) for buffer in graph.carried if buffer != graph.hidden}
+    if found:
+        ops, windows = list(graph.input_ops(checkpoint.inputs())), _batch_windows(shape[1])
+        for start in range(0, len(tokens), windows):
+            state = embed_tokens(ops, tokens[start : start + windows])
+            for buffer, values in found.items():
+                values[start : start + windows] = state[buffer]
+    return found
+
+
+def lent_pages(spec: DecoderSpec) -> list[Buffer]:
+    """The keys and values that later layers read, in the order of the layers that write them."""
+    return [
+        shared_pages(block.lends, block.num_key_value_heads, block.head_dim)
+        for block in spec.blocks
+        if isinstance(block, SelfAttention) and block.lends
+    ]
 
 
 class LayerQuantizer:
     """Quantizes one layer after another, holding both models' activations in between.
 
-    Only one batch of them is on `device` at a time.
+    `exact` and `rounded` are the residual streams, with the `lent_pages` so far beside them. Only one batch
+    of the activations is on `device` at a time.
     """
 
     def __init__(
@@ -63,115 +85,124 @@ class LayerQuantizer:
         device: torch.device,
         exact: Tensor,
         rounded: Tensor,
+        layer_inputs: Activations | None = None,
     ) -> None:
         self._checkpoint, self._scheme, self._device = checkpoint, scheme, device
-        self._graph = DecoderGraph(checkpoint.spec)
-        windows = max(1, BATCH_TOKENS // exact.shape[1])
-        self._exact = [{self._graph.hidden: batch} for batch in exact.split(windows)]
-        self._rounded = [{self._graph.hidden: batch} for batch in rounded.split(windows)]
+        self._graph = DecoderGraph(checkpoint.spec.for_context(exact.shape[1]))
+        self._saved = [self._graph.hidden, *lent_pages(checkpoint.spec)]
+        self._exact, self._rounded = (self._batches(one, layer_inputs or {}) for one in (exact, rounded))
 
     def activations(self) -> tuple[Tensor, Tensor]:
         """The float and the quantized model's activations, as the constructor takes them."""
-        exact, rounded = ([s[self._graph.hidden] for s in states] for states in (self._exact, self._rounded))
-        return torch.cat(exact), torch.cat(rounded)
+        buffers = [buffer for buffer in self._saved if buffer in self._exact[0]]
+
+        def joined(states: list[Activations]) -> Tensor:
+            parts = [torch.cat([state[buffer] for state in states]) for buffer in buffers]
+            return torch.cat(parts, dim=2) if len(parts) > 1 else parts[0]
+
+        return joined(self._exact), joined(self._rounded)
 
     def quantize(self, index: int, report: Callable[[float], None]) -> dict[str, QuantizedWeight]:
         """The next layer's matrices, by their names in the file. `report` gets the share that is done."""
-        ops, places = self._read_layer(index)
-        steps, done = 2 * len(places) * len(self._exact), count(1)
-
-        def advance() -> None:
-            report(next(done) / steps)
-
-        weights: dict[str, QuantizedWeight] = {}
-        for position, op in enumerate(ops):
-            later = ops[position + 1 :]
-            needed = {self._graph.hidden, *map(input_of, later)}
-            if isinstance(op, Linear):
-                weight = self._round(op, later, needed, advance)
-                weights |= {name: weight.select_outputs(rows) for name, rows in places[position].items()}
-                op = _with_weight(op, weight)
-            else:
-                for state in self._exact:
-                    self._step(op, state, needed)
-            for state in self._rounded:
-                self._step(op, state, needed)
-                if isinstance(op, Linear):
-                    advance()
-        return weights
-
-    def _read_layer(self, index: int) -> tuple[list[WindowOp], dict[int, dict[str, Tensor]]]:
-        """A layer's ops on the device, and for each Linear's position, the file's matrices in its outputs."""
         layer = self._checkpoint.layer(index)
         ops = list(window_ops(self._graph.layer_ops(index, layer)))
-        matrices = [
-            (matrix, weights)
-            for block, weights in zip(self._checkpoint.spec.layers[index], layer, strict=True)
-            for matrix in self._checkpoint.matrices(index, block)
-        ]
-        places = {
-            position: dict(_matrices_in(op, matrices))
-            for position, op in enumerate(ops)
-            if isinstance(op, Linear)
-        }
-        return [on_device(op, self._device) for op in ops], places
+        matrices = LayerMatrices(self._checkpoint, index, layer)
+        jobs = matrices.jobs(ops)
+        work, done = len(jobs) + EXPERTS_WORK * sum(isinstance(op, Experts) for op in ops), 0.0
+
+        def advance(size: float, share: float) -> None:
+            nonlocal done
+            done += size * share
+            report(min(done / work, 1))
+
+        for position, op in enumerate(ops):
+            later = ops[position + 1 :]
+            needed = {*self._graph.carried, *self._saved}.union(*map(inputs_of, later))
+            if isinstance(op, Experts):
+                self._round_experts(op, matrices, needed, partial(advance, EXPERTS_WORK))
+            elif isinstance(op, Linear) and position in jobs:
+                each_batch = partial(advance, 1, 1 / (2 * len(self._exact)))
+                matrices.put(jobs[position], self._round(op, jobs[position], later, needed, each_batch))
+                self._run(matrices.with_rounded(op), self._rounded, needed, each_batch)
+            else:
+                self._run(op, self._exact, needed)
+                self._run(matrices.with_rounded(op) if isinstance(op, Linear) else op, self._rounded, needed)
+        return matrices.in_file()
+
+    def _batches(self, activations: Tensor, others: Activations) -> list[Activations]:
+        whole = dict(others)
+        for buffer, end in zip(self._saved, accumulate(one.width for one in self._saved), strict=True):
+            if end <= activations.shape[2]:
+                whole[buffer] = activations[..., end - buffer.width : end].contiguous()
+        batches = (values.split(_batch_windows(activations.shape[1])) for values in whole.values())
+        return [dict(zip(whole, batch, strict=True)) for batch in zip(*batches, strict=True)]
 
     def _round(
-        self, op: Linear, later: list[WindowOp], needed: set[Buffer], advance: Callable[[], None]
+        self,
+        op: Linear,
+        parts: tuple[Projection, ...],
+        later: list[WindowOp],
+        needed: set[Buffer],
+        advance: Callable[[], None],
     ) -> QuantizedWeight:
-        """The op's parts side by side, in one order of inputs. Also takes the float model past the op."""
-        fit = LinearFit(op)
+        """The parts side by side, in one order of inputs. Also takes the float model past the op."""
+        moved, fit = on_device(op, self._device), LinearFit(on_device(replace(op, parts=parts), self._device))
         for exact, rounded in zip(self._exact, self._rounded, strict=True):
-            fit.add(self._step(op, exact, needed), self._fetch(rounded))
+            fit.add(self._step(moved, exact, needed), self._fetch(op, rounded))
             advance()
         weight, hessian = fit.solve()
-        del fit  # its sums are as large as the Hessian
-        return quantize_matrix(weight, hessian, self._scheme, self._head_hessians(op, later))
+        del fit, moved  # its sums are as large as the Hessian
+        return quantize_matrix(weight, hessian, self._scheme, self._head_hessians(op, parts, later))
 
-    def _head_hessians(self, op: Linear, later: list[WindowOp]) -> Tensor | None:
+    def _round_experts(
+        self, op: Experts, matrices: LayerMatrices, needed: set[Buffer], advance: Callable[[float], None]
+    ) -> None:
+        rounded = quantize_experts(op, self._exact, self._rounded, self._scheme, self._device, advance)
+        for expert, (both, down) in zip(op.experts, rounded, strict=True):
+            matrices.put((expert.gate, expert.up), both)
+            matrices.put((expert.down,), down)
+        for state in (*self._exact, *self._rounded):
+            _keep(state, needed)
+
+    def _head_hessians(
+        self, op: Linear, parts: tuple[Projection, ...], later: list[WindowOp]
+    ) -> Tensor | None:
         attention = next((o for o in later if isinstance(o, Attention) and o.qkv == op.out), None)
         if attention is None:
             return None
         (output,) = next(o for o in later if isinstance(o, Linear) and o.x == attention.out).parts
         assert isinstance(output.weight, Tensor)
-        batches = (state[op.out].to(self._device) for state in self._exact[:ATTENTION_BATCHES])
-        return head_hessians(batches, attention, output.weight)
+        batches = (list(self._fetch(attention, state).values()) for state in self._exact[:ATTENTION_BATCHES])
+        by_head = head_hessians(batches, *on_device((attention, output.weight), self._device))
+        return hessians_of_parts(by_head, op.parts, parts)
+
+    def _run(
+        self,
+        op: WindowOp,
+        states: list[Activations],
+        needed: set[Buffer],
+        advance: Callable[[], None] = lambda: None,
+    ) -> None:
+        moved = on_device(op, self._device)
+        for state in states:
+            self._step(moved, state, needed)
+            advance()
 
     def _step(self, op: WindowOp, state: Activations, needed: set[Buffer]) -> Activations:
-        """Runs `op` and keeps the `needed` buffers. Gives every buffer, on the device."""
-        moved = self._fetch(state)
-        run_op(op, moved)
-        state[op.out] = moved[op.out].to(CPU)
-        for buffer in state.keys() - needed:
-            del state[buffer]
+        """Runs `op` and keeps the `needed` buffers. Gives those that it read or wrote, on the device."""
+        moved = self._fetch(op, state)
+        state |= {buffer: values.to(CPU) for buffer, values in run_op(op, moved).items()}
+        _keep(state, needed)
         return moved
 
-    def _fetch(self, state: Activations) -> Activations:
-        return {buffer: values.to(self._device) for buffer, values in state.items()}
+    def _fetch(self, op: WindowOp, state: Activations) -> Activations:
+        return {buffer: state[buffer].to(self._device) for buffer in inputs_of(op)}
 
 
-def _matrices_in(op: Linear, matrices: list[tuple[Matrix, BlockWeights]]) -> Iterator[tuple[str, Tensor]]:
-    """The name of each matrix that the op multiplies by, and the op's outputs that are its rows, in order."""
-    sizes = [part.weight.shape[0] for part in op.parts]
-    # A block may change a projection's bias, but hands on the weight itself.
-    outputs = dict(
-        zip((id(part.weight) for part in op.parts), torch.arange(sum(sizes)).split(sizes), strict=True)
-    )
-    for matrix, weights in matrices:
-        keys = [id(weights.linears[role].weight) for role in matrix.outputs]
-        if keys[0] in outputs:
-            file_order = torch.cat(list(matrix.rows().values())).argsort()
-            yield matrix.linear.name, torch.cat([outputs[key] for key in keys])[file_order]
+def _batch_windows(window: int) -> int:
+    return max(1, BATCH_TOKENS // window)
 
 
-def _split(weight: QuantizedWeight, op: Linear) -> list[QuantizedWeight]:
-    ends = list(accumulate(part.weight.shape[0] for part in op.parts))
-    return [weight.select_outputs(slice(start, end)) for start, end in pairwise([0, *ends])]
-
-
-def _with_weight(op: Linear, weight: QuantizedWeight) -> Linear:
-    """Dequantized once, not for every batch."""
-    pairs = zip(op.parts, _split(weight, op), strict=True)
-    return replace(
-        op, parts=tuple(replace(part, weight=new.dequantize().contiguous()) for part, new in pairs)
-    )
+def _keep(state: Activations, needed: set[Buffer]) -> None:
+    for buffer in state.keys() - needed:
+        del state[buffer]

@@ -19,10 +19,11 @@ from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
 from halfbyte.modules.convert.output import output_folder
 from halfbyte.modules.convert.writer import write_quantized
 from halfbyte.modules.quantize.gptq import DAMPING
-from halfbyte.modules.quantize.layers import LayerQuantizer, embed, working_bytes
+from halfbyte.modules.quantize.layers import LayerQuantizer, embed, layer_inputs
 from halfbyte.modules.quantize.own_text import write_windows
 from halfbyte.modules.quantize.saved_work import SavedWork
 from halfbyte.modules.quantize.settings import Scheme
+from halfbyte.modules.quantize.working_memory import working_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ def quantize_model(
     `calibration` is int64 [windows, tokens]. Called again after it was stopped, it goes on from there.
     """
     windows, window = calibration.shape
-    _check_memory(checkpoint, windows * window, device)
+    _check_memory(checkpoint, scheme, windows * window, device)
     with output_folder(out, checkpoint.source.paths, force) as folder, torch.no_grad():
         work = SavedWork(folder.with_suffix(".quantizing"), _job(checkpoint, calibration, scheme))
         try:
@@ -98,7 +99,7 @@ def _quantize_blocks(
     else:
         finished, exact = 0, embed(checkpoint, tokens)
         rounded = exact
-    quantizer = LayerQuantizer(checkpoint, scheme, device, exact, rounded)
+    quantizer = LayerQuantizer(checkpoint, scheme, device, exact, rounded, layer_inputs(checkpoint, tokens))
     del state, exact, rounded
 
     def report_layer(index: int, share: float) -> None:
@@ -133,9 +134,8 @@ def _job(checkpoint: NativeCheckpoint, calibration: Tensor | OwnText, scheme: Sc
     }
 
 
-def _check_memory(checkpoint: NativeCheckpoint, tokens: int, device: torch.device) -> None:
-    for_tokens, for_matrices = working_bytes(checkpoint.spec, tokens)
-    needed, free = for_tokens + (for_matrices if device.type == "cpu" else 0), available_memory()
+def _check_memory(checkpoint: NativeCheckpoint, scheme: Scheme, tokens: int, device: torch.device) -> None:
+    needed, free = working_bytes(checkpoint, scheme, tokens, device.type == "cpu"), available_memory()
     if needed > free:
         raise HalfbyteError(
             f"quantizing {checkpoint.name} needs {needed / GIB:.2f} GiB of memory, "

@@ -7,6 +7,7 @@ import torch
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import Batch, Span
 from halfbyte.kernels.cuda import CudaBackend, experts, matrices
+from halfbyte.kernels.cuda.stacks import stacks_of
 from halfbyte.kernels.errors import BackendError
 from halfbyte.kernels.ops import Buffer, Expert, Experts, KeepOutputRows, Projection, Routing
 from halfbyte.kernels.reference import ReferenceBackend
@@ -157,6 +158,18 @@ def test_a_replayed_step_follows_its_routing_and_its_padding_chooses_nothing(gpu
     assert (program.experts[0]._dispatch.experts >= 0).tolist() == [True] * 6 + [False] * 2
 
 
+def test_only_the_chosen_experts_are_read(gpu, monkeypatch):
+    """The kernels are given the first two experts alone, and the emulation faults on any access past them."""
+
+    def first_two(*arguments):
+        for stack in stacks_of(*arguments):
+            codes, groups, spans = stack.arguments
+            yield replace(stack, arguments=(codes[: 2 * stack.tiles], groups[: 2 * stack.tiles], spans))
+
+    monkeypatch.setattr(experts, "stacks_of", first_two)
+    check(gpu, experts_op(), (torch.randn(3, 64), torch.rand(3, 4) + torch.tensor([1, 1, 0, 0])))
+
+
 @pytest.mark.slow
 def test_a_long_prompt_is_taken_in_passes_and_in_place(any_gpu, monkeypatch):
     monkeypatch.setattr(experts, "PASS_BYTES", 70 * 2048)
@@ -180,6 +193,7 @@ def test_too_many_experts_are_refused(gpu):
         CudaBackend(gpu).compile([op], Limits(1, 0, 0))
 
 
+@pytest.mark.slow
 def test_plain_torch_on_the_card_takes_experts(gpu):
     op, x, logits = experts_op(bias=True), torch.randn(3, 64), torch.randn(3, 4)
     backends = GpuReferenceBackend(gpu.device), ReferenceBackend()

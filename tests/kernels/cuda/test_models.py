@@ -15,7 +15,7 @@ from halfbyte.modules.engine.core import Engine
 from halfbyte.modules.engine.events import Delta
 from halfbyte.modules.engine.request import Request, Sampling
 from tests.engine.fakes import run, text_of
-from tests.tiny_models import build_model, edit_tensors, logit_error
+from tests.tiny_models import GEMMA4_SHARED_KV, build_model, edit_tensors, logit_error
 
 pytestmark = pytest.mark.slow
 
@@ -29,13 +29,22 @@ MODELS = {
     "neox": ("gpt_neox", {}),
     "gptj": ("gptj", {}),
     "gpt2": ("gpt2", {"dtype": torch.float32}),
+    "gemma4": ("gemma4_text", GEMMA4_SHARED_KV),
+    "qwen3.5-moe": ("qwen3_5_moe_text", {}),
 }
 RELEASED = Path(__file__).parents[2] / "released/data/checkpoints"
 STEPS = [
     [Span(TOKENS[:65], 0, [2, 0, 1], 65)],
-    [Span(TOKENS[65:66], 65, [2, 0, 1]), Span(TOKENS[:20], 0, [3], 0), Span(TOKENS[5:8], 0, [4], 2)],
-    [Span(TOKENS[20:22], 20, [3], 0)],
-    *([Span([7], 66 + i, [2, 0, 1]), Span([8 + i], 22 + i, [3]), Span([9], 3 + i, [4])] for i in range(2)),
+    [
+        Span(TOKENS[65:66], 65, [2, 0, 1]),
+        Span(TOKENS[:20], 0, [3], 0, slot=1),
+        Span(TOKENS[5:8], 0, [4], 2, slot=2),
+    ],
+    [Span(TOKENS[20:22], 20, [3], 0, slot=1)],
+    *(
+        [Span([7], 66 + i, [2, 0, 1]), Span([8 + i], 22 + i, [3], slot=1), Span([9], 3 + i, [4], slot=2)]
+        for i in range(2)
+    ),
 ]
 
 
@@ -86,7 +95,20 @@ def test_activations_that_overflow_float16(load_on, gpu, tmp_path):
     assert error_of(load_on, gpu, folder, bits=4, exact_head=True) < 4e-3
 
 
-def test_the_engine_generates_what_it_does_on_the_reference(load_on, gpu, tmp_path):
+def test_gemmas_residual_stream_and_activations_beyond_float16(load_on, gpu, tmp_path):
+    folder = build_model(tmp_path / "tiny", "gemma3_text", dtype=torch.bfloat16)
+    norms = (
+        ("post_attention_layernorm", 3e5),
+        ("pre_feedforward_layernorm", 1e3),
+        ("post_feedforward_layernorm", 3e5),
+    )
+    huge = {f"model.layers.0.{name}.weight": (torch.randn(128) * size).bfloat16() for name, size in norms}
+    edit_tensors(folder / "model.safetensors", huge)
+    assert error_of(load_on, gpu, folder, bits=4, exact_head=True) < 4e-3
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_5_moe_text", "gpt_oss"])
+def test_the_engine_generates_what_it_does_on_the_reference(load_on, gpu, tmp_path, model_type):
     def generate(backend):
         model = load_on(backend, folder, bits=4, exact_head=True)
         engine = Engine(model.runner, model.tokenizer)
@@ -98,7 +120,7 @@ def test_the_engine_generates_what_it_does_on_the_reference(load_on, gpu, tmp_pa
                 texts[index] += event.text if isinstance(event, Delta) else ""
         return texts
 
-    folder = build_model(tmp_path / "tiny")
+    folder = build_model(tmp_path / "tiny", model_type)
     texts = generate(CudaBackend(gpu))
     assert all(texts)
     assert texts == generate(ReferenceBackend())

@@ -43,7 +43,7 @@ def replayed_blocks() -> Case:
     """Rows take their places in an expert's list in any order, which must change no bit."""
     random = Random()
     convolve, rule = _recurrent_ops(random)
-    experts = _experts(random, rule.out, lambda _, __, *shape: random.projection(*shape, 4, act_order=False))
+    experts = _experts(random, rule.out, _four_bits(random))
     ops: list[Op] = [_lookup(random, convolve.x), _lookup(random, experts.logits), convolve, rule, experts]
     steps = random.conversation([(1, 1, 1), (2, 0, 1), (1, 1, 2), (0, 3, 0)])
     return Case("replayed experts and state", ops, experts.out, steps)
@@ -105,6 +105,10 @@ def _recurrent_steps(random: Random) -> list[list[Span]]:
     ]
 
 
+def _four_bits(random: Random) -> Callable[[int, str, int, int], Projection]:
+    return lambda _, __, inputs, outputs: random.projection(inputs, outputs, 4, act_order=False)
+
+
 def _experts(random: Random, x: Buffer, make: Callable[[int, str, int, int], Projection]) -> Experts:
     """`make` takes an expert's number, a role, and the inputs and outputs."""
     shapes = {"gate": (x.width, INNER), "up": (x.width, INNER), "down": (INNER, x.width)}
@@ -141,7 +145,5 @@ def _expert_cases(random: Random) -> Iterator[Case]:
     routing = Routing(2, "sigmoid", normalize=False, scale=2.5, groups=3, chosen_groups=2)
     yield case("mixed experts", replace(op, routing=routing, limit=1.0), 10, 25)
 
-    op = _experts(
-        random, Buffer("x", 640), lambda _, __, *shape: random.projection(*shape, 4, act_order=False)
-    )
+    op = _experts(random, Buffer("x", 640), _four_bits(random))
     yield case("wide experts", op, 1)  # whose inputs are split between blocks

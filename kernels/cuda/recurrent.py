@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from halfbyte.kernels.cuda.gpu import Launch
+from halfbyte.kernels.cuda.gpu import Argument, Launch
 from halfbyte.kernels.cuda.rows import CudaNorm, norm_arguments
 from halfbyte.kernels.cuda.step import GRAPH_ROWS, Step
 from halfbyte.kernels.cuda.variants import RECURRENT, THREADS
@@ -61,7 +61,7 @@ class CudaDeltaRule(CudaRecurrence):
         super().__init__(op, workspace, heads, op.value_dim, op.key_dim + -op.key_dim % 4)
         self._heads, self._column_blocks = heads, -(-op.value_dim // DELTA_COLUMNS)
         z = workspace.buffer(op.gates)[:, width - 2 * heads - op.out.width :]
-        self._rule_arguments = (
+        self._rule_arguments: tuple[Argument, ...] = (
             *(workspace.buffer(op.qkv), z[:, op.out.width :], width, self._out),
             *(op.key_heads, op.key_dim, op.value_dim, op.cycled),
             *(gpu.keep(values, torch.float32) for values in (op.decay, op.decay_bias)),

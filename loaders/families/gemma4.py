@@ -52,7 +52,7 @@ NAMES: dict[type[Block], BlockNames] = {
     ),
 }
 INPUT_NAMES = ("embed_tokens_per_layer", "per_layer_model_projection", "per_layer_projection_norm")
-ROPE = {
+ROPE: dict[str, dict[str, object]] = {
     SLIDING: {"rope_theta": 1e4},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }

@@ -50,7 +50,8 @@ class ShardedWeights:
         return replace(weights, head=weights.head.select_outputs(_indexes(self.shard.vocabulary)))
 
     def _block(self, weights: BlockWeights, shard: BlockShard) -> BlockWeights:
-        linears, orders = {**weights.linears, **weights.small_linears}, {}
+        linears = {**weights.linears, **weights.small_linears}
+        orders: dict[str, Tensor] = {}
         for role, feeding in shard.any_order.items():
             if (order := _group_order(linears[role].weight)) is not None:
                 orders |= dict.fromkeys((role, *feeding), order)

@@ -77,7 +77,7 @@ def _mixtral(settings: Settings, sizes: Sizes, stored: StoredTensors) -> Descrip
 
 def _experts_apart(sizes: Sizes, experts: ExpertSizes) -> dict[str, Module]:
     """The first Mixtral files have a tensor for each expert."""
-    modules = {}
+    modules: dict[str, Module] = {}
     for index in range(experts.count):
         prefix = f"{MIXTRAL_EXPERTS}.{index}"
         modules |= common.mlp(sizes, experts.width, prefix, MIXTRAL_PROJECTIONS, suffix=f".{index}")

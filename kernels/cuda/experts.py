@@ -148,11 +148,13 @@ class CudaExperts:
                 self._launch("reorder", grid, COLUMN_THREADS, 0, (x[0], products.inputs, x[1], *own))
                 x = to, 1
             kernel = expert_kernel(stack.bits, stack.stage_bytes, block_rows, self._gpu.card.capability)
-            arguments: tuple[Argument, ...] = (
+            arguments = (
                 *stack.arguments,
-                *x,  # from here, JOB_PARAMETERS in csrc/experts/job.cuh
-                *(source.scales, source.choices_per_row, stack.members, stack.gains, stack.biases),
-                *(stack.stages, *kernel.settings, workspace.sums.tensor[column:], choices, products.stride),
+                # JOB_PARAMETERS in csrc/experts/job.cuh
+                *(*x, source.scales, source.choices_per_row, stack.members, stack.gains, stack.biases),
+                stack.stages,
+                *kernel.settings,
+                *(workspace.sums.tensor[column:], choices, products.stride),
                 *dispatch.arguments(),
             )
             sizes = (most_jobs, stack.tiles, products.splits(choices)), THREADS, kernel.shared_bytes

@@ -30,6 +30,10 @@ class SharedPool:
     def free(self) -> int:
         return self.size - self.touched + len(self._empty)
 
+    @property
+    def has_empty(self) -> bool:
+        return bool(self._empty)
+
     def is_used(self, item: int) -> bool:
         return item in self._users
 

@@ -5,6 +5,7 @@ A boundary is a count of whole pages. A snapshot holds the recurrent state there
 
 from collections import OrderedDict
 from dataclasses import dataclass
+from itertools import filterfalse
 
 from halfbyte.kernels.batch import PAGE_TOKENS
 from halfbyte.modules.engine.cache.pages import PagePool
@@ -77,7 +78,7 @@ class Snapshots:
     def renew(self, snapshot: Snapshot) -> None:
         """Makes it the last to go, if it is still there."""
         if self._by_key.get(snapshot.key) is snapshot:
-            snapshot.passing = snapshot.superseded = False
+            snapshot.superseded = False
             self._by_key.move_to_end(snapshot.key)
 
     def drop(self, snapshot: Snapshot) -> None:
@@ -93,7 +94,15 @@ class Snapshots:
                 del self._window_page_by_key[key]
 
     def take(self, pool: SharedPool, spared: int = 0) -> int | None:
-        """A window page or a slot, for which snapshots go as long as more than `spared` are retained."""
+        """A window page or a slot, for which snapshots go as long as more than `spared` are retained.
+
+        No fresh window page is touched for the sake of snapshots of little use, or the windows of a chat's
+        turns would add up to all of its pages.
+        """
+        if pool is self._window_pages and not pool.has_empty:
+            for snapshot in list(filterfalse(self._is_useful, self._by_key.values())):
+                if not pool.has_empty and self._retains(snapshot, pool):
+                    self.drop(snapshot)
         while not pool.free and pool.retained > spared:
             self._evict(pool)
         return pool.take() if pool.free else None
@@ -104,14 +113,14 @@ class Snapshots:
 
     def _evict(self, *pools: SharedPool) -> None:
         """Drops a snapshot that retains something of these pools."""
+        ranked = sorted(self._by_key.values(), key=self._is_useful)
+        self.drop(next(each for each in ranked if self._retains(each, *pools)))
 
-        def is_useful(snapshot: Snapshot) -> bool:
-            return not snapshot.superseded and self._pool.holds(snapshot.key)
+    def _is_useful(self, snapshot: Snapshot) -> bool:
+        return not snapshot.superseded and self._pool.holds(snapshot.key)
 
-        def retains(snapshot: Snapshot) -> bool:
-            if self._slots in pools and snapshot.slot is not None and not self._slots.is_used(snapshot.slot):
-                return True
-            pages = map(self._window_page_by_key.__getitem__, snapshot.window_keys)
-            return self._window_pages in pools and not all(map(self._window_pages.is_used, pages))
-
-        self.drop(next(filter(retains, sorted(self._by_key.values(), key=is_useful))))
+    def _retains(self, snapshot: Snapshot, *pools: SharedPool) -> bool:
+        if self._slots in pools and snapshot.slot is not None and not self._slots.is_used(snapshot.slot):
+            return True
+        pages = map(self._window_page_by_key.__getitem__, snapshot.window_keys)
+        return self._window_pages in pools and not all(map(self._window_pages.is_used, pages))

@@ -10,15 +10,14 @@ from halfbyte.modules.engine.cache.pages import PagePool
 from halfbyte.modules.engine.cache.sequence import Sequence
 from halfbyte.modules.engine.cache.shared_pool import SharedPool
 from halfbyte.modules.engine.cache.snapshots import Snapshot, Snapshots, first_seen_page
-from halfbyte.modules.model.cache_size import snapshot_budget, window_pages_for
+from halfbyte.modules.model.cache_size import TURN_SNAPSHOTS, snapshot_budget, window_pages_for
 
 if TYPE_CHECKING:
     from halfbyte.kernels.backend import Limits
 
 ENDING_TOKENS = 16  # the next prompt may differ in so many last tokens: a generation prompt, a stop string
-LOOK_BACK_TOKENS = 256  # a prompt with no breaks of its own has one so far before its end
+LOOK_BACK_TOKENS = 256  # a prompt with no break near its end gets a snapshot so far before it
 WORTHWHILE_PAGES = 2  # a break that would save fewer gets no snapshot
-EARLIER_WINDOWS = 2  # superseded snapshots that a windowed model keeps of each text
 
 
 @dataclass(slots=True)
@@ -27,12 +26,13 @@ class _Held:
 
     marks: set[int]  # the boundaries at which it wants lasting snapshots
     fork: int | None  # the one of them at which its match with earlier texts stopped
+    look_back: int | None  # the one that no break calls for
     window_pages: list[int]  # its table, in which it holds those from `first_window_page` on
     first_window_page: int
     slot: int | None  # has the state after its cached tokens
     # By a count of tokens, the slots that steps not yet recorded write the state after them to.
     saves: dict[int, int] = field(default_factory=dict)
-    lasting: list[Snapshot] = field(default_factory=list)
+    lasting: list[Snapshot] = field(default_factory=list)  # the least valuable first
     passing: list[Snapshot] = field(default_factory=list)  # the newest, any of which may prove the last
 
 
@@ -87,11 +87,11 @@ class StateCache:
 
     def start(self, sequence: Sequence, boundary: int, matched_pages: int) -> None:
         """Gives a sequence the state at a boundary that is resumable."""
-        marks, fork = _marks(sequence) if self.takes_snapshots else set(), None
-        if self.takes_snapshots and matched_pages - boundary >= WORTHWHILE_PAGES:
-            marks.add(fork := matched_pages)
+        fork = matched_pages if matched_pages - boundary >= WORTHWHILE_PAGES else None
+        look_back = _look_back(sequence)
+        marks = set(filter(None, (*_marks(sequence), fork, look_back) if self.takes_snapshots else ()))
         window = self.snapshots.window_before(boundary)
-        held = self._held[sequence] = _Held(marks, fork, [0] * window.start, window.start, None)
+        held = self._held[sequence] = _Held(marks, fork, look_back, [0] * window.start, window.start, None)
         if not boundary or not self.is_needed:
             return
         for index in window:
@@ -148,9 +148,12 @@ class StateCache:
         return fitting
 
     def plan_ahead(self, sequence: Sequence, tokens: int) -> bool:
-        """Takes a slot for the state after so many tokens. Speed is not worth more than half the slots."""
+        """Takes a slot for the state after so many tokens.
+
+        Speed is not worth more than half the slots, or the snapshots of one turn.
+        """
         if self._recurs:
-            if (slot := self.snapshots.take(self.slots, spared=self.slots.size // 2)) is None:
+            if (slot := self.snapshots.take(self.slots, max(self.slots.size // 2, TURN_SNAPSHOTS))) is None:
                 return False
             assert tokens not in self._held[sequence].saves
             self._held[sequence].saves[tokens] = slot
@@ -193,13 +196,32 @@ class StateCache:
     def release(self, sequence: Sequence) -> None:
         self.forget_saves([sequence])
         held = self._held.pop(sequence)
+        if self._can_pause(sequence, held):
+            boundary = sequence.cached_tokens // PAGE_TOKENS
+            held.passing.append(self.snapshots.add(sequence, boundary, held.window_pages, held.slot))
         if held.slot is not None:
             self.slots.release(held.slot)
         if self._window:
             self._release_window(held, len(held.window_pages))
-        for snapshot in (*held.lasting, *held.passing):
-            self.snapshots.renew(snapshot)
+        for snapshot in held.passing:
+            snapshot.passing = False
+        self._renew(held)
         self.snapshots.trim()
+
+    def _can_pause(self, sequence: Sequence, held: _Held) -> bool:
+        """Whether all that it holds is a new snapshot, as it is between the chunks of most prompts."""
+        boundary, rest = divmod(sequence.cached_tokens, PAGE_TOKENS)
+        if not self.takes_snapshots or not boundary or self.snapshots.find(sequence, boundary):
+            return False
+        has_window = (
+            not self._window or held.first_window_page <= self.snapshots.window_before(boundary).start
+        )
+        return has_window and not (self._recurs and rest)
+
+    def _renew(self, held: _Held) -> None:
+        """Makes its snapshots the last to go. An ending that the reply has passed is worth the least."""
+        for snapshot in (*held.passing[:-1], *held.lasting, *held.passing[-1:]):
+            self.snapshots.renew(snapshot)
 
     def _next_slot(self, held: _Held) -> int:
         if held.slot is not None and self.slots.is_private(held.slot):
@@ -229,9 +251,10 @@ class StateCache:
                 snapshot.passing = True
                 held.passing.append(snapshot)
         if snapshot and boundary in held.marks:
+            snapshot.passing = False
             snapshot.fork |= boundary == held.fork
-            held.lasting.append(snapshot)
-            self.snapshots.renew(snapshot)
+            held.lasting.insert(0 if boundary == held.look_back else len(held.lasting), snapshot)
+        self._renew(held)
 
     def _supersede(self, held: _Held, earlier: list[Snapshot]) -> None:
         """Of the snapshots that a sequence starts after, renews the last and those that serve its marks."""
@@ -239,18 +262,21 @@ class StateCache:
             next((each for each in reversed(earlier) if each.boundary <= mark), None) for mark in held.marks
         }
         held.lasting = [each for each in earlier if each in serving or each is earlier[-1]]
-        for snapshot in held.lasting:
-            self.snapshots.renew(snapshot)
-        superseded = [each for each in earlier if each not in held.lasting and not each.fork]
-        for snapshot in superseded:
-            snapshot.superseded = True
-        # Or the windows of a chat's turns would add up to all of its pages.
-        for snapshot in superseded[:-EARLIER_WINDOWS] if self._window else ():
-            self.snapshots.drop(snapshot)
+        for snapshot in earlier:
+            if snapshot in held.lasting:
+                snapshot.passing = False
+            elif not snapshot.fork:
+                snapshot.superseded = True
+        self._renew(held)
 
 
 def _marks(sequence: Sequence) -> set[int]:
     """The boundaries before a prompt's breaks, and before its generation prompt."""
-    breaks = sequence.breaks or (sequence.prompt_tokens - LOOK_BACK_TOKENS,)
-    marks = {position // PAGE_TOKENS for position in breaks if position >= WORTHWHILE_PAGES * PAGE_TOKENS}
+    marks = {each // PAGE_TOKENS for each in sequence.breaks if each >= WORTHWHILE_PAGES * PAGE_TOKENS}
     return {mark for mark in (*marks, (sequence.prompt_tokens - ENDING_TOKENS) // PAGE_TOKENS) if mark > 0}
+
+
+def _look_back(sequence: Sequence) -> int | None:
+    """The boundary for a change near the end of a long text or message, such as a question on a document."""
+    boundary = (sequence.prompt_tokens - LOOK_BACK_TOKENS) // PAGE_TOKENS
+    return boundary if boundary - max((0, *sequence.breaks)) // PAGE_TOKENS >= WORTHWHILE_PAGES else None

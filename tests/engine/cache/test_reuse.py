@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from halfbyte.kernels.batch import PAGE_TOKENS
+from halfbyte.kernels.batch import PAGE_TOKENS, pages_for
+from halfbyte.modules.engine.cache.state import LOOK_BACK_TOKENS
 from halfbyte.modules.engine.core import Engine
 from halfbyte.modules.engine.prompt.breaks import SLACK_TOKENS, chat_breaks
 from halfbyte.modules.engine.prompt.prepare import render
@@ -30,6 +31,11 @@ class Thinking(ByteTokenizer):
             thought = "[think]" if each["role"] == "assistant" and index > asked else ""
             turns.append(f"<{each['role'][0]}>{thought}{each['content']}</>")
         return "".join(turns) + "<a>[think]"
+
+
+class Unthinking(Thinking):
+    def render_chat(self, messages, **options):
+        return super().render_chat(messages).replace("[think]", "")
 
 
 def words(seed, length):
@@ -76,6 +82,36 @@ def test_regenerating_editing_and_dropped_thinking(kind):
     assert ask(engine, chat(*history, words(2, 150)), 5)[1] <= 48
     assert ask(engine, chat(*history, words(3, 100)), 150)[1] <= 100 + 48
     assert ask(engine, chat(*history, words(3, 100), words(4, 30), words(5, 30)))[1] <= 60 + 64
+
+
+@every_kind
+def test_editing_the_end_of_a_long_message_keeps_its_start(kind):
+    engine, document = engine_of(kind, Thinking()), words(0, 1000)
+    ask(engine, chat(document + words(1, 100)), 5)
+    assert ask(engine, chat(document + words(2, 100)))[1] <= LOOK_BACK_TOKENS + PAGE_TOKENS
+
+
+@pytest.mark.parametrize("speculate", [0, 7])
+def test_the_fewest_slots_keep_a_turns_snapshots_through_a_long_reply(speculate):
+    runner = StrictRunner.fitted(KINDS["recurrent"], spare_bytes=0, sureness=50)
+    engine, history = Engine(runner, Thinking(), speculate=speculate), [words(0, 200), words(1, 200)]
+    assert runner.limits.slots == 4
+    ask(engine, chat(*history, words(2, 400)), 150)
+    assert ask(engine, chat(*history, words(2, 400)), 150)[1] <= 48
+    assert ask(engine, chat(*history, words(3, 100)))[1] <= 100 + 48
+
+
+@every_kind
+def test_a_prompt_that_was_cancelled_halfway_goes_on_from_there(kind):
+    runner = StrictRunner.fitted(KINDS[kind])
+    engine = Engine(runner)
+    request = Request(tuple(words(0, 900).encode()), 3, Sampling(seed=1), logprobs=0)
+    engine.submit(0, request)
+    for _ in range(3):
+        engine.step()
+    engine.cancel(0)
+    assert scored(run(engine, request)) == alone(runner, request)
+    assert runner.rows == 900 + 2
 
 
 @every_kind
@@ -128,6 +164,16 @@ def test_a_long_chat_does_not_collect_windows():
         text += ask(engine, text, 40)[0] + words(turn, 56)
         touched.append(engine.state.window_pages.touched)
     assert touched[6] == touched[-1] < 20
+
+
+def test_a_chats_windows_take_no_more_than_its_last_turn_needs():
+    window, turn_tokens = 256, 50 + 100 + 12
+    engine, texts = engine_of(replace(KINDS["windows"], window=window), Unthinking()), []
+    for turn in range(8):
+        texts.append(words(turn, 50))
+        texts.append(ask(engine, chat(*texts), 100)[0])
+    assert engine.state.window_pages.touched <= pages_for(window + turn_tokens) + 2
+    assert ask(engine, chat(*texts[:-2], words(9, 50)))[1] <= 50 + 64
 
 
 def test_one_busy_chat_does_not_push_another_out_of_the_budget():

@@ -152,13 +152,16 @@ def fit_limits_across(
 ) -> Limits:
     """The same over several memories, each with its part of the cache and its spare bytes.
 
-    Pages, window pages and slots all get the same share of what they could use beyond one context.
+    One context's snapshots and guesses come before a second context. Otherwise pages, window pages and slots
+    all get the same share of what they could use.
     """
     least = least_limits(cache, capacity, profile)
-    most = _most_limits(cache, least, capacity.sequences)
+    alone, most = _most_limits(cache, least, 1), _most_limits(cache, least, capacity.sequences)
+    is_short = any(cache_bytes(part, alone) > max(0, spare_bytes) for part, spare_bytes in memories)
+    low, high = (least, alone) if is_short else (alone, most)
     share, safe_tokens = Fraction(1), capacity.context_size
     for part, spare_bytes in memories:
-        needed, wanted = cache_bytes(part, least), cache_bytes(part, most)
+        needed, wanted = cache_bytes(part, low), cache_bytes(part, high)
         if needed and spare_bytes < needed:
             share, safe_tokens = Fraction(0), min(safe_tokens, _tokens_within(part, least, spare_bytes))
         elif needed <= spare_bytes < wanted:
@@ -170,15 +173,15 @@ def fit_limits_across(
             capacity.context_size,
         )
 
-    def between(low: int, high: int) -> int:
-        return low + int(share * (high - low))
+    def between(fewest: int, wanted: int) -> int:
+        return fewest + int(share * (wanted - fewest))
 
     pages_are_free = not cache.full_bytes and (least.window_pages or not cache.window_bytes)
     return replace(
         least,
-        pages=most.pages if pages_are_free else between(least.pages, most.pages),
-        window_pages=least.window_pages and between(least.window_pages, most.pages_of(cache.window)),
-        slots=between(least.slots, most.slots),
+        pages=most.pages if pages_are_free else between(low.pages, high.pages),
+        window_pages=low.window_pages and between(low.window_pages, high.pages_of(cache.window)),
+        slots=between(low.slots, high.slots),
     )
 
 

@@ -142,9 +142,10 @@ def test_snapshots_do_not_cut_a_chunk():
 
 
 @pytest.mark.parametrize("kind", ["windows", "recurrent"])
-def test_a_preempted_sequence_resumes_from_its_snapshot(kind):
+@pytest.mark.parametrize("pages", [12, 13])
+def test_a_preempted_sequence_resumes_from_its_snapshot_unless_it_has_lost_pages(kind, pages):
     cache = KINDS[kind]
-    runner = StrictRunner(cache, Limits(64, CONTEXT, 12, None, 20 if cache.window else None, 8))
+    runner = StrictRunner(cache, Limits(64, CONTEXT, pages, None, 20 if cache.window else None, 8))
     engine = Engine(runner)
     both = [Request((first, 2), 200, Sampling(seed=1), logprobs=0) for first in (0, 1)]
     for request_id, request in enumerate(both):
@@ -152,6 +153,7 @@ def test_a_preempted_sequence_resumes_from_its_snapshot(kind):
     events = drain(engine)
     assert engine.take_activity().preemptions == 1
     assert [scored(events[index]) for index in (0, 1)] == [alone(runner, request) for request in both]
+    assert (runner.rows == 2 * 201) == (pages == 13)
 
 
 @pytest.mark.parametrize("kind", ["windows", "both"])
@@ -234,6 +236,14 @@ def test_as_many_full_windows_run_at_once_as_were_asked_for(kind):
         engine.submit(request_id, Request((request_id,) * 100, 12))
     drain(engine)
     assert max(len(batch.slots) for batch in runner.batches) == 5
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_contexts_snapshots_come_before_a_second_context(kind):
+    cache = KINDS[kind]
+    single = StrictRunner.fitted(cache, sequences=1).limits
+    tight = StrictRunner.fitted(cache, spare_bytes=cache_bytes(cache, single)).limits
+    assert (tight.window_pages, tight.slots) == (single.window_pages, single.slots)
 
 
 def test_the_warning_counts_a_window_once(caplog):

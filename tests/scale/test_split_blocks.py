@@ -1,13 +1,15 @@
 """Every kind of block, split among ranks that are threads, against the whole model."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from threading import Barrier
 
+import numpy as np
 import pytest
 import torch
 
+from halfbyte.kernels.batch import Batch, Span
 from halfbyte.kernels.cpu import CpuBackend
 from halfbyte.kernels.ops import Callback
 from halfbyte.kernels.reference import ReferenceBackend
@@ -17,6 +19,7 @@ from halfbyte.loaders.random_weights import RandomWeights, shape_spec
 from halfbyte.loaders.spec import LayerSpec
 from halfbyte.modules.model.device_runner import DeviceRunner
 from halfbyte.modules.model.graph import DecoderGraph
+from halfbyte.modules.model.parallel.rank import pack_batch, unpack_batch
 from halfbyte.modules.model.parallel.shard import ShardedGraph, ShardedWeights
 from halfbyte.modules.model.parallel.split import split, split_block
 from tests.scale.steps import LIMITS, lazy_model, logits_of_steps
@@ -103,3 +106,12 @@ def test_a_layer_has_no_more_sums_than_it_needs(case, count):
 def test_what_cannot_be_split_is_refused_by_name(block, ranks, message):
     with pytest.raises(LoadError, match=message):
         split_block(block, ranks, 32)
+
+
+def test_other_ranks_get_a_batchs_window_pages_and_slots():
+    batch = Batch.of(
+        [Span([5, 6, 7], 62, [1, 2, 3], 2, [0, 8, 9], 4, {1: 2, 2: 4}), Span([8], 0, [4], 0, [7], 1)]
+    )
+    received = unpack_batch(bytearray(pack_batch(batch)))
+    for field in fields(Batch):
+        assert np.array_equal(getattr(received, field.name), getattr(batch, field.name)), field.name

@@ -14,7 +14,8 @@ from halfbyte.kernels.step_profile import CPU_STEPS
 from halfbyte.modules.engine.core import Engine
 from halfbyte.modules.engine.events import Delta
 from halfbyte.modules.engine.request import Request, Sampling
-from tests.engine.fakes import run, text_of
+from tests.engine.fakes import run, scores_of, text_of
+from tests.scale.steps import lazy_model
 from tests.tiny_models import GEMMA4_SHARED_KV, build_model, edit_tensors, logit_error
 
 pytestmark = pytest.mark.slow
@@ -141,6 +142,24 @@ def test_shortlists_and_queued_steps_change_no_token(load_on, gpu, tmp_path, fie
     text = generate(model.runner.profile)
     assert sum(queued) > 2
     assert text == generate(CPU_STEPS)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe_text", "gpt_oss"])
+def test_queued_steps_leave_snapshots_that_the_next_turn_resumes_from(gpu, tmp_path, model_type):
+    def reply(engine, prompt):
+        events = run(engine, Request(tuple(prompt), 8, Sampling(temperature=0), logprobs=0))
+        return scores_of(events), events[-1].timings.cache_n
+
+    model = lazy_model(build_model(tmp_path / "tiny", model_type), bits=4, exact_head=True)
+    limits = Limits(32, 128, 8, None, 5 if model.spec.cache.window else None, 8)
+    runner, queued = model.runner(CudaBackend(gpu), limits), []
+    forward = runner.forward
+    runner.forward = lambda batch: queued.append(batch.device_tokens is not None) or forward(batch)
+    engine, plain = Engine(runner), Engine(model.runner(ReferenceBackend(), limits), reuse_prefixes=False)
+    following = [*TOKENS[:60], *(token.id for token in reply(engine, TOKENS[:60])[0]), 7]
+    (actual, reused), (expected, _) = reply(engine, following), reply(plain, following)
+    assert reused == 64 and sum(queued) > 8
+    assert [each.logprob for each in actual] == pytest.approx([each.logprob for each in expected], abs=2e-2)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])

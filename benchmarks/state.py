@@ -9,7 +9,6 @@ import random
 import string
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import cast
 
 import psutil
 import torch
@@ -24,7 +23,7 @@ from halfbyte.loaders.random_weights import RandomWeights, shape_spec
 from halfbyte.loaders.spec import DecoderSpec
 from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
 from halfbyte.modules.engine.core import Engine
-from halfbyte.modules.engine.events import Delta, Finished
+from halfbyte.modules.engine.events import Delta
 from halfbyte.modules.engine.request import Chat, Message, Request, Sampling
 from halfbyte.modules.model.device_runner import DeviceRunner
 from halfbyte.modules.model.graph import DecoderGraph
@@ -32,6 +31,7 @@ from halfbyte.modules.model.memory import Capacity, fit_limits
 
 MIB = 1 << 20
 CHAT_TOKENS, LONG_TOKENS, MESSAGE_TOKENS, REPLY_TOKENS = 8000, 32000, 100, 300
+TURN_TOKENS = MESSAGE_TOKENS + REPLY_TOKENS + 12  # with the template's
 RESIDENT_TOKENS = 2000, 8000, 16000, 32000
 SERVER = Capacity(32768, None, 16)
 ALPHABET = string.ascii_lowercase + "<>/"
@@ -39,15 +39,17 @@ TEMPLATE = "{% for each in messages %}<{{ each.role[0] }}>{{ each.content }}</>{
 
 
 class IdleRunner:
-    """Has a shape's cache and limits, and finds every letter as likely as any other."""
+    """Has a shape's cache and limits, counts its rows, and finds every letter as likely as any other."""
 
     profile, kernels, weight_bytes = CPU_STEPS, "none", 1
 
     def __init__(self, spec: DecoderSpec) -> None:
         self.spec = replace(spec, vocab_size=len(ALPHABET))
         self.limits = fit_limits(spec, SERVER, CPU_STEPS, 1 << 40)
+        self.rows = 0
 
     def forward(self, batch: Batch) -> torch.Tensor:
+        self.rows += len(batch.tokens)
         return torch.zeros(len(batch.output_rows), len(ALPHABET))
 
 
@@ -57,9 +59,10 @@ class Talk:
     def __init__(self, spec: DecoderSpec, tokens: int) -> None:
         letters = Vocabulary(BPE({letter: index for index, letter in enumerate(ALPHABET)}, []))
         tokenizer = Tokenizer(letters, named_tokens={}, adds_bos=False, eos_ids=(), chat_template=TEMPLATE)
-        self.spec, self.engine = spec, Engine(IdleRunner(spec), tokenizer)
+        self._runner = IdleRunner(spec)
+        self.engine = Engine(self._runner, tokenizer)
         self._random = random.Random(0)
-        turns = tokens // (MESSAGE_TOKENS + REPLY_TOKENS + 12)
+        turns = tokens // TURN_TOKENS
         self.texts = [self.words(length) for length in (MESSAGE_TOKENS, REPLY_TOKENS) * turns]
 
     def words(self, tokens: int) -> str:
@@ -70,9 +73,9 @@ class Talk:
         self.texts.append(text)
         messages = (Message(("user", "assistant")[index % 2], each) for index, each in enumerate(self.texts))
         sampling = Sampling(seed=self._random.getrandbits(31))
-        reply, finished = generate(self.engine, Request(Chat(tuple(messages)), REPLY_TOKENS, sampling))
-        self.texts.append(reply)
-        return finished.timings.prompt_n
+        self._runner.rows = 0
+        self.texts.append(generate(self.engine, Request(Chat(tuple(messages)), REPLY_TOKENS, sampling)))
+        return self._runner.rows - (REPLY_TOKENS - 1)
 
     def take_back(self) -> str:
         """Removes the last turn, and gives its message."""
@@ -80,19 +83,24 @@ class Talk:
         return self.texts.pop()
 
 
-def generate(engine: Engine, request: Request) -> tuple[str, Finished]:
+def generate(engine: Engine, request: Request) -> str:
     engine.submit(0, request)
     events = []
     while engine.busy:
         events += [event for _, event in engine.step()]
-    return "".join(event.text for event in events if isinstance(event, Delta)), cast(Finished, events[-1])
+    return "".join(event.text for event in events if isinstance(event, Delta))
 
 
 def recomputed(spec: DecoderSpec) -> list[int]:
-    """The most tokens beyond the new text, over 8 tries: next turn, regenerated, edited, thinking dropped."""
-    talk, counts = Talk(spec, CHAT_TOKENS), []
-    talk.say(talk.words(MESSAGE_TOKENS))
-    for length in range(MESSAGE_TOKENS, MESSAGE_TOKENS + 8):
+    """The most tokens beyond the new text: next turn, regenerated, edited, thinking dropped.
+
+    Each chat is one token longer than the last, so that its messages end at every place in a page. The
+    template's own tokens do not count as new text.
+    """
+    counts, length = [], MESSAGE_TOKENS
+    for shift in range(PAGE_TOKENS):
+        talk = Talk(spec, CHAT_TOKENS)
+        talk.say(talk.words(length + shift))
         following = talk.say(talk.words(length)) - length
         regenerated = talk.say(talk.take_back())
         talk.take_back()
@@ -113,8 +121,9 @@ def memory(spec: DecoderSpec) -> list[int]:
     """At 32,000 tokens: what the layers need, what one prompt takes, and what a chat grows to by turns."""
     cache, engine, talk = spec.cache, Engine(IdleRunner(spec)), Talk(spec, 0)
     generate(engine, Request((1,) * (LONG_TOKENS - REPLY_TOKENS), REPLY_TOKENS, Sampling(seed=0)))
-    for _ in range(LONG_TOKENS // (MESSAGE_TOKENS + REPLY_TOKENS + 12)):
-        talk.say(talk.words(MESSAGE_TOKENS))
+    turns, rest = divmod(LONG_TOKENS, TURN_TOKENS)
+    for turn in range(turns):
+        talk.say(talk.words(MESSAGE_TOKENS + (0 if turn else rest)))
     needed = LONG_TOKENS * cache.full_bytes + cache.window * cache.window_bytes + cache.state_bytes
     return [needed, touched_bytes(engine, spec), touched_bytes(talk.engine, spec)]
 

@@ -66,7 +66,7 @@ def test_the_quantizer_matches_transformers(family):
     modeling, op = FAMILIES[family]
     windows = torch.randn(2, 50, op.qkv.width)
     expected = torch.stack([in_transformers(modeling, op, qkv) for qkv in windows])
-    assert relative_error(interpreter.attend(windows, op), expected) < 1e-5
+    assert relative_error(interpreter.attend(op, windows), expected) < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ def test_tied_embeddings_may_be_stored_under_the_heads_name(tmp_path):
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "from layer to layer"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         ({"hidden_act": "relu2"}, 'hidden_act is "relu2"'),
-        ({"model_type": "mamba"}, "holds a mamba model"),
+        ({"model_type": "t5"}, "holds a t5 model"),
         ({"num_key_value_heads": 3}, "num_key_value_heads is 3"),
         ({"hidden_size": "wide"}, 'hidden_size is "wide"'),
         ({"vocab_size": None}, "has no vocab_size"),

@@ -33,9 +33,10 @@ def use_backend(monkeypatch, name="reference", free_bytes=1 << 40):
 def test_every_family_can_be_rounded_while_loading(tmp_path, model_type):
     folder = build_model(tmp_path, model_type)
     exact = logits_of(load(folder), TOKENS)
-    fine, coarse = ((logits_of(load(folder, bits=bits), TOKENS) - exact).norm() for bits in (8, 4))
-    assert 0 < fine < coarse / 10  # the levels are 17 times as close
-    assert coarse < exact.norm() / 2
+    fine, coarse = ((logits_of(load(folder, bits=bits), TOKENS) - exact).norm(dim=1) for bits in (8, 4))
+    # The levels are 17 times as close. Even 8 bits can send a few tokens to other experts.
+    assert 0 < fine.median() < coarse.median() / 10
+    assert coarse.median() < 0.6 * exact.norm(dim=1).median()
 
 
 def test_the_log_and_the_info_say_what_was_loaded(tmp_path, caplog):

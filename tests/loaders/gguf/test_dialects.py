@@ -151,7 +151,7 @@ def test_another_form_is_the_same_model(path, caplog, form):
         assert torch.equal(ours.tensors[tensor].read(), usual.tensors[tensor].read()), tensor
     text = "DON'T splitThis 12345"
     assert ours.tokenizer().encode(text) == usual.tokenizer().encode(text)
-    assert not caplog.text
+    assert not [record for record in caplog.records if record.levelname != "INFO"]
 
 
 def test_each_expert_is_read_from_its_place_in_the_file():

@@ -115,7 +115,7 @@ def _load(options: LoadOptions, channel: Channel) -> Engine:
     plan = plan_load(options)
     draft = plan.draft and load_draft(plan.draft)  # first, since the model's KV pages take what is left
     model = load_model(plan, sequences=SEQUENCES, on_loss=channel.give_up)
-    if model.info.kernels.startswith("cpu"):
+    if any(stage.startswith("cpu") for stage in model.info.kernels.split(" + ")):
         torch.set_num_threads(1)  # the native kernels have their own threads
     guessing = draft.runner if draft and suits(draft, model) else None
     engine = Engine(

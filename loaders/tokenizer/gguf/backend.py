@@ -8,6 +8,7 @@ from functools import partial
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
+from halfbyte.loaders.tokenizer.gguf.dialect import starts_with_space
 from halfbyte.loaders.tokenizer.gguf.fields import Fields
 from halfbyte.loaders.tokenizer.gguf.rules import Rule
 from halfbyte.loaders.tokenizer.gguf.tokens import HIDDEN, WHOLE, Tokens
@@ -28,7 +29,7 @@ def sentencepiece_backend(fields: Fields, tokens: Tokens) -> tokenizers.Tokenize
         byte_fallback=True,
     )
     backend = tokenizers.Tokenizer(model)
-    prefixed = fields.flag("add_space_prefix", True)
+    prefixed = starts_with_space(fields)
     # A normalizer runs on each stretch between whole tokens, so each of them gets the space.
     prefix = [normalizers.Prepend(SPACE)] if prefixed else []
     backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])

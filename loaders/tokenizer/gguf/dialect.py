@@ -43,6 +43,12 @@ def tokenizer_kind(fields: Fields) -> str:
     return "gemma4" if kind == "llama" and is_gemma4 and "merges" in fields else kind
 
 
+def starts_with_space(fields: Fields) -> bool:
+    """Whether SentencePiece puts a space before a text. Gemma's does not, and Ollama's files never say."""
+    is_gemma = fields.under("general.").text("architecture").startswith("gemma")
+    return fields.flag("add_space_prefix", not is_gemma)
+
+
 def splitting_rule(fields: Fields, kind: str, tokens: Container[str]) -> Rule:
     if kind == "gemma4":
         return RULES[kind]

@@ -79,7 +79,9 @@ _NAMES = {
     "k2-horizon": Rule((_llama3(word=r"[\p{L}\p{M}\u200c\u200d]+"),)),
     "qwen2 deepseek-r1-qwen": replace(QWEN2, nfc=True),
     "stablelm2 hunyuan solar-open grok-2 megrez kormo f2llmv2 domyn-edge": QWEN2,
-    "qwen35": Rule((_llama3(word=r"[\p{L}\p{M}]+", number=DIGIT, signs=r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"),)),
+    "qwen35": Rule(
+        (_llama3(word=r"[\p{L}\p{M}]+", number=DIGIT, signs=r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"),), nfc=True
+    ),
     "laguna": Rule((r"\n+", *QWEN2.patterns)),
     "seed-coder": Rule((_llama3(number=DIGIT, signs=SIGNS),)),
     "bailingmoe bailingmoe2 llada-moe": Rule((_llama3(number=DIGIT, blanks=LINE_BLANKS),)),

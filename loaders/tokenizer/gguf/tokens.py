@@ -39,6 +39,9 @@ STOPS = (
 )
 # These are ordinary text in some vocabularies: Qwen and Gemma write HTML with the first.
 STOPS_IF_CONTROL = ("</s>", "<PAD>", "[PAD]", "<REPO>")
+# GLM ends a reply by naming who speaks next: the user, or a tool. A file has room for the first alone.
+GLM_START, GLM_STOPS = "[gMASK]", ("<|user|>", "<|observation|>")
+GEMMA_TURN = "<start_of_turn>"  # which some of Gemma 3's files call ordinary text
 MARKER = re.compile(r"<.+>|\[.+\]")
 # In a vocabulary with either pair, <|end|> parts the messages of one reply.
 HARMONY_ENDS = (("<|return|>", "<|call|>"), ("<|flush|>", "<|calls|>"))
@@ -90,6 +93,8 @@ def read_tokens(fields: Fields, rows: int | None, *, sentencepiece: bool) -> Tok
     ends = (named[name] for name in ("bos_token", "eos_token") if name in named)
     for token_id in spelled | {token_id for token_id in ends if MARKER.fullmatch(texts[token_id])}:
         types[token_id] = TokenType.CONTROL
+    if GEMMA_TURN in ids and types[ids[GEMMA_TURN]] == TokenType.NORMAL:
+        types[ids[GEMMA_TURN]] = TokenType.CONTROL
     stops = spelled | {token_id for token_id in stated if token_id is not None and token_id < count}
     if any(all(text in ids for text in pair) for pair in HARMONY_ENDS):
         stops -= {ids.get("<|end|>")}
@@ -120,7 +125,7 @@ def _index(
 
 def _stops_by_spelling(ids: Mapping[str, int], types: list[int]) -> set[int]:
     controls = (ids[text] for text in STOPS_IF_CONTROL if text in ids)
-    stops = {ids[text] for text in STOPS if text in ids}
+    stops = {ids[text] for text in STOPS + GLM_STOPS * (GLM_START in ids) if text in ids}
     stops.update(token_id for token_id in controls if types[token_id] == TokenType.CONTROL)
     if ids.get("</s>") == 2:  # where SentencePiece keeps it; Phi-3 calls it user-defined
         stops.add(2)

@@ -34,6 +34,8 @@ def sampling(**values):
         (bpe(["<|eot_id|>"], ["<|im_end|>"], ["<eos>"]), {"<stop>", "<|eot_id|>", "<|im_end|>", "<eos>"}),
         (bpe(["<|end|>"]), {"<stop>", "<|end|>"}),
         (bpe(["<|end|>", "<|return|>", "<|call|>"]), {"<stop>", "<|return|>", "<|call|>"}),
+        (bpe(["[gMASK]", "<|user|>", "<|observation|>"]), {"<stop>", "<|user|>", "<|observation|>"}),
+        (bpe(["<|user|>", "<|observation|>"]), {"<stop>"}),
         (bpe(["</s>"]), {"<stop>", "</s>"}),
         (bpe(user=["</s>"]), {"<stop>"}),
     ],

@@ -117,6 +117,7 @@ def test_whole_tokens_are_matched_anywhere_and_only_control_ones_are_hidden(toke
     [
         ({}, "▁a <|x|> ▁a <think> ▁ <0x0A> ▁a"),
         (keys(add_space_prefix=False), "a <|x|> a <think> <0x0A> ▁a"),
+        ({"general.architecture": "gemma3"}, "a <|x|> a <think> <0x0A> ▁a"),
         ({"general.name": "Phi 3"}, "▁a <|x|> ▁a <think> ▁ <0x0A> ▁a"),
         ({"general.name": "Phi-3-mini"}, "▁a <|x|> ▁a <think> ▁a"),
     ],
@@ -177,7 +178,8 @@ def test_some_rules_take_a_word_that_no_merge_makes(pre, tokens):
 
 
 @pytest.mark.parametrize(
-    ("pre", "stated", "composed"), [("qwen2", None, True), ("qwen2", False, False), ("gpt-2", True, True)]
+    ("pre", "stated", "composed"),
+    [("qwen2", None, True), ("qwen35", None, True), ("qwen2", False, False), ("gpt-2", True, True)],
 )
 def test_accents_are_composed_where_the_model_expects_it(pre, stated, composed):
     tokenizer = load(bpe(pre=pre) | ({} if stated is None else {"tokenizer.ggml.normalizer.nfc": stated}))
@@ -204,6 +206,12 @@ def test_a_rule_that_the_file_leaves_out_follows_from_the_model(pre, architectur
 def test_a_rule_that_cannot_be_guessed_is_warned_of(caplog):
     assert load(bpe(pre="")).encode("the")
     assert "names no splitting rule" in caplog.text
+
+
+def test_gemmas_turn_markers_are_matched_whole_though_the_file_calls_them_text():
+    markers = ["<start_of_turn>", "<end_of_turn>"]
+    tokenizer = load(sentencepiece(normal=markers) | {"tokenizer.chat_template": "{{ messages }}"})
+    assert spelled(tokenizer, tokenizer.encode("".join(markers), add_bos=False)) == markers
 
 
 def test_ollamas_gemma_4_is_not_sentencepiece():

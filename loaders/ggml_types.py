@@ -64,7 +64,7 @@ GGML_TYPES = MappingProxyType(
 # Types that ggml has or had, and that no model of ours can be read from.
 UNREAD_TYPES = MappingProxyType(
     {
-        4: "Q4_2",
+        4: "Q4_2 or Ollama's first MXFP4",
         5: "Q4_3",
         9: "Q8_1",
         15: "Q8_K",

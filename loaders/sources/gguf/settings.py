@@ -12,7 +12,7 @@ MAX_COUNT = 1 << 27  # of any size; the longest contexts are about 10 million
 
 # What has no bearing on text, or repeats what the tensors show. Text gives every rotary section one position.
 IRRELEVANT = re.compile(
-    r"vocab_size|tensor_data_layout|expert_used_count"
+    r"vocab_size|tensor_data_layout|expert_used_count|expert_shared_feed_forward_length"
     r"|rope\.(scaling\.finetuned|dimension_sections|mrope_section|mrope_interleaved)|mrope_sections"
     r"|(vision|audio|mm)\..*|(image|video|vision_start|vision_end)_token_(id|index)"
     r"|spatial_merge_size|deepstack_mapping"

@@ -76,9 +76,15 @@ def flatten_shared_gate(contents):
         contents.tensors[name] = contents.tensors[name].data[0]
 
 
+def rename_architecture(new, contents):
+    old = contents.metadata["general.architecture"]
+    contents.metadata = {key.replace(old, new): one for key, one in contents.metadata.items()}
+    contents.metadata["general.architecture"] = new
+
+
 def ollamas_gpt_oss(contents):
-    contents.metadata = {key.replace("gpt-oss", "gptoss"): one for key, one in contents.metadata.items()}
-    contents.metadata |= {"general.architecture": "gptoss", "tokenizer.ggml.pre": "gpt-2"}
+    rename_architecture("gptoss", contents)
+    contents.metadata["tokenizer.ggml.pre"] = "gpt-2"
     names = {"attn_output": "attn_out", "post_attention_norm": "ffn_norm", "attn_sinks.weight": "attn_sinks"}
     rename(names, contents)
 
@@ -129,6 +135,9 @@ FORMS = {
         [BARE_DT, add_towers],
     ),
     "Ollama's Qwen3-Next": ("qwen3_next-F16", OLLAMA_HYBRID, [BARE_DT]),
+    "Ollama's Qwen3-Next, converted": ("qwen3_next-F16", {}, [partial(rename_architecture, "qwen35moe")]),
+    "Ollama's Qwen3-MoE, converted": ("qwen3_moe-F16", {"expert_feed_forward_length": None}, []),
+    "Qwen3-Coder": ("qwen3_moe-F16", {"expert_shared_feed_forward_length": 0}, []),
     "Ollama's LFM2": (
         "lfm2-F16",
         {"feed_forward_length": 130},

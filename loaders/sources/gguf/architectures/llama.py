@@ -1,5 +1,7 @@
 """LLaMA and the architectures closest to it: Mistral, Mixtral, SmolLM3, Qwen2 and Qwen3."""
 
+from dataclasses import replace
+
 from halfbyte.loaders.sources.gguf import rope
 from halfbyte.loaders.sources.gguf.architectures import common
 from halfbyte.loaders.sources.gguf.architectures.architecture import Description, Fields
@@ -123,6 +125,8 @@ def qwen3(settings: Settings, sizes: Sizes, stored: StoredTensors) -> Descriptio
 
 def qwen3_moe(settings: Settings, sizes: Sizes, stored: StoredTensors) -> Description:
     experts = ExpertSizes.read(settings, sizes)
+    if "expert_feed_forward_length" not in settings:  # Ollama's converter states only the unused dense width
+        experts = replace(experts, width=stored.entry("blk.0.ffn_down_exps.weight").shape[-1])
     config = {
         **common.model("qwen3_moe", "Qwen3Moe"),
         **llama_fields(settings, sizes, stored),

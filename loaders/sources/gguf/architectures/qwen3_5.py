@@ -82,6 +82,8 @@ def dense(settings: Settings, sizes: Sizes, stored: StoredTensors) -> Descriptio
 
 
 def moe(settings: Settings, sizes: Sizes, stored: StoredTensors, *, cycled: bool = True) -> Description:
+    # Ollama gives a Qwen3-Next that it converts this architecture's name, and leaves its heads in order.
+    cycled = cycled and not stored.in_any_layer("ssm_ba.weight")
     settings.require("expert_weights_norm", True, "true in this architecture")
     experts = ExpertSizes.read(settings, sizes)
     shared = settings.count("expert_shared_feed_forward_length")

@@ -14,6 +14,7 @@ from halfbyte.loaders.blocks import Block
 from halfbyte.loaders.blocks.block import BlockWeights, Shapes
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
 from halfbyte.loaders.checkpoints.naming import TOWER_PREFIXES, fit_names
+from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.families import Architecture
 from halfbyte.loaders.formats import floats, ggml
 from halfbyte.loaders.formats.format import FLOAT_TYPES, LazyLinear, LinearName, QuantizeConfig
@@ -222,6 +223,11 @@ class NativeCheckpoint(Checkpoint):
     def _find_table(self, table: LinearName) -> LazyLinear:
         """Of the quantized formats, only a GGUF's suit a lookup."""
         store, config = self.store, self._quantize_config
+        if any(f"{table.name}.{suffix}" in store for suffix in ("qweight", "weight_packed")):
+            raise LoadError(
+                f"{store.path}: the embeddings {table.name} are quantized, which halfbyte reads only from a GGUF; "
+                "choose a copy of the model that leaves them as floats"
+            )
         store[f"{table.name}.weight"]  # refuses a file without it
         found = ggml.find(store, table, config) or floats.find(store, table, config)
         assert found

@@ -72,6 +72,8 @@ def describe_model(config: Config, folder_name: str, requested: str | None = Non
         raise LoadError(f"{folder_name} holds a {stated} model, not {requested}; drop --gptq-model-type")
     if model_type in family.nested and "text_config" in config:
         config = _text_config(config)
+    if not config.flag("is_causal", True):
+        raise config.wrong("is_causal", "true, since such a model does not write text")
     return Architecture(*family.describe(config.with_defaults(family.defaults), model_type), model_type)
 
 

@@ -63,7 +63,7 @@ def read_attention(config: Config, default_fraction: float | None = None) -> tup
         num_attention_heads=heads,
         num_key_value_heads=config.count("num_key_value_heads", heads),
         head_dim=head_dim,
-        rotary=replace(rotary, interleaved=config.flag("rope_interleaved_pairs", False)),
+        rotary=rotary,
     )
     return attention, positions
 
@@ -126,5 +126,5 @@ def decoder_layout(
         blocks={SelfAttention: ATTENTION, Mlp: MLP, **(blocks or {})},
         final_norm="norm",
         tied=config.flag("tie_word_embeddings", False),
-        norm_offset=1.0 if norms_less_one and not config.flag("norms_folded", False) else 0.0,
+        norm_offset=1.0 if norms_less_one else 0.0,
     )

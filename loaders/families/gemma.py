@@ -1,6 +1,8 @@
 """Gemma 2 and 3: norms after each branch too, windows in most layers, and soft caps or QK norms."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from halfbyte.loaders.blocks import (
     Mlp,
@@ -51,7 +53,7 @@ GEMMA2_DEFAULTS = DEFAULTS | {
 
 def gemma_spec(config: Config, family: str, layers: list[LayerSpec], positions: int) -> DecoderSpec:
     if config.get("use_bidirectional_attention") not in (None, False, "vision"):
-        raise config.unsupported("use_bidirectional_attention", "false, so that no token sees a later one")
+        raise config.wrong("use_bidirectional_attention", "false, since such a model does not write text")
     spec = decoder_spec(config, family, layers, positions)
     cap = _cap(config, "final_logit_softcapping")
     return replace(spec, branch_norms=True, embedding_scale=spec.hidden_size**0.5, logit_cap=cap)
@@ -60,6 +62,17 @@ def gemma_spec(config: Config, family: str, layers: list[LayerSpec], positions: 
 def gemma_mlp(config: Config) -> Mlp:
     function = activation(config, "hidden_activation", "gelu_pytorch_tanh")
     return Mlp(config.count("intermediate_size"), function, gated=True)
+
+
+def rope_of_kind(config: Config, key: str, kind: str) -> Mapping[str, Any]:
+    """One kind of layer's part of the rotary settings at `key`, which must have none for all layers."""
+    stated = config.section(key)
+    others = {
+        name: value for name, value in stated.values.items() if name in stated and name not in (FULL, SLIDING)
+    }
+    if others not in ({}, {"rope_type": "default"}):
+        raise config.unsupported(key, f"settings for {FULL} and for {SLIDING}")
+    return stated.section(kind).values
 
 
 def describe(config: Config, model_type: str) -> tuple[DecoderSpec, Layout]:
@@ -86,14 +99,15 @@ def _cap(config: Config, key: str) -> float | None:
 
 def _with_rope_of(config: Config, kind: str) -> Config:
     """Gemma 3's config with one kind of layer's rotation as its only one."""
-    stated = config.section("rope_parameters")
-    if any(key not in (FULL, SLIDING) for key in stated.values):
-        raise config.unsupported("rope_parameters", f"settings for {FULL} and for {SLIDING}")
+    stated = rope_of_kind(config, "rope_parameters", kind)
     if kind == SLIDING:
-        rope = {"rope_theta": config.number("rope_local_base_freq", 1e4), **stated.section(kind).values}
+        rope = {"rope_theta": config.number("rope_local_base_freq", 1e4), **stated}
     else:
-        scaling = config.section("rope_scaling").values
-        rope = {"rope_theta": config.number("rope_theta", 1e6), **stated.section(kind).values, **scaling}
+        rope = {
+            "rope_theta": config.number("rope_theta", 1e6),
+            **stated,
+            **config.section("rope_scaling").values,
+        }
     return config.with_values(rope_scaling=None, rope_parameters=rope)
 
 

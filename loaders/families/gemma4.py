@@ -28,7 +28,7 @@ from halfbyte.loaders.families.family import (
     LayerInputNames,
     Layout,
 )
-from halfbyte.loaders.families.gemma import ATTENTION_NAMES, MLP_NAMES, gemma_mlp, gemma_spec
+from halfbyte.loaders.families.gemma import ATTENTION_NAMES, MLP_NAMES, gemma_mlp, gemma_spec, rope_of_kind
 from halfbyte.loaders.spec import DecoderSpec, LayerSpec
 
 NAMES: dict[type[Block], BlockNames] = {
@@ -108,7 +108,7 @@ def _layer_configs(config: Config, kinds: list[str]) -> list[tuple[Config, str]]
 
 
 def _attention(config: Config, kind: str) -> SelfAttention:
-    rope = config.section("rope_parameters").section(kind).values or ROPE[kind]
+    rope = rope_of_kind(config, config.spelling("rope_scaling", "rope_parameters"), kind) or ROPE[kind]
     attention, positions = read_attention(config.with_values(rope_scaling=None, rope_parameters=dict(rope)))
     return replace(
         attention,

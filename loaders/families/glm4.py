@@ -42,13 +42,14 @@ DENSE_DEFAULTS = {
     "max_position_embeddings": 131072,
     "num_key_value_heads": 2,
     "rms_norm_eps": 1.5625e-7,
-    "rope_interleaved_pairs": True,
 }
 SPARSE_DEFAULTS = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "rms_norm_eps": 1e-5}
 
 
 def describe_dense(config: Config, model_type: str) -> tuple[DecoderSpec, Layout]:
     attention, positions = read_attention(config, default_fraction=0.5)
+    assert attention.rotary
+    attention = replace(attention, rotary=replace(attention.rotary, interleaved=True))
     layers = (LayerSpec(attention, read_mlp(config)),) * layer_count(config)
     spec = replace(decoder_spec(config, "glm4", layers, positions), branch_norms=True)
     return spec, decoder_layout(config, DENSE_NAMES)

@@ -29,7 +29,11 @@ NAMES = replace(
         "router": "block_sparse_moe.gate",
         **expert_names("block_sparse_moe.experts", ("w1", "w3", "w2")),
     },
-    alternatives=({"router": "mlp.gate"}, expert_names("mlp.experts")),
+    alternatives=(
+        {"router": "mlp.gate"},
+        expert_names("mlp.experts"),
+        expert_names("block_sparse_moe.experts"),
+    ),
 )
 DEFAULTS = {
     "max_position_embeddings": 131072,

@@ -27,6 +27,8 @@ def find(store: TensorStore, linear: LinearName, config: QuantizeConfig) -> Lazy
     name = f"{linear.name}.weight"
     if name not in store:
         return None
+    if store[name].dtype not in FLOAT_TYPES:  # FP8, NVFP4 and bitsandbytes keep the tensor's name
+        config.require_known()
     shape = (linear.out_features, linear.in_features)
     stored = store.expect(name, *(shape[::-1] if linear.transposed else shape), dtypes=FLOAT_TYPES)
 

@@ -14,7 +14,7 @@ from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.tensors import TensorStore
 
 FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-KNOWN_FORMATS = ("gptq", "marlin", "awq", "compressed-tensors")
+KNOWN_FORMATS = ("gptq", "marlin", "awq", "compressed-tensors", "mxfp4")
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,18 +5,19 @@ import math
 import shutil
 
 import pytest
+import torch
 
 from halfbyte.kernels.ops import Attention, Convolve, DeltaRule
 from halfbyte.kernels.reference.recurrent import state_shape
 from halfbyte.loaders.cache_shape import CacheShape
 from halfbyte.loaders.checkpoints.selection import open_checkpoint, open_native_checkpoint
 from halfbyte.loaders.config import Config
-from halfbyte.loaders.errors import LoadError
+from halfbyte.loaders.errors import LoadError, UnsupportedError
 from halfbyte.loaders.families import describe_model
 from halfbyte.loaders.sources.choice import WeightChoice
 from halfbyte.loaders.spec import DecoderSpec
 from halfbyte.modules.model.graph import DecoderGraph
-from tests.loaders.families.models import TOKENS, transformers_logits
+from tests.loaders.families.models import TOKENS, tensors_of, transformers_logits
 from tests.shared import shared_path
 from tests.tiny_models import build_model, edit_json, edit_tensors, load, logit_error, logits_of
 
@@ -68,8 +69,9 @@ def test_gemma_3_4b_is_described_by_its_released_config_which_leaves_out_every_d
         ("gpt_oss", {"layer_types": ["sliding_attention"]}),
         ("gemma2", {"layer_types": ["chunked_attention"] * 3}),
         ("gemma2", {"attn_logit_softcapping": -1}),
-        ("gemma3", {"use_bidirectional_attention": True}),
-        ("gemma4", {"use_bidirectional_attention": "all"}),
+        ("gemma3", {"rope_parameters": {"rope_type": "linear", "factor": 2}}),
+        ("gemma4", {"rope_parameters": {"rope_type": "linear", "factor": 2}}),
+        ("gemma4", {"rope_scaling": {"rope_type": "linear", "factor": 2}}),
         ("gemma4", {"num_kv_shared_layers": 3}),
         ("gemma4", {"num_kv_shared_layers": 9}),
         ("gemma4", {"per_layer_config": {"1": {"intermediate_size": 8}}}),
@@ -85,19 +87,66 @@ def test_a_setting_that_cannot_be_run_is_refused_by_name(case, change):
 
 
 @pytest.mark.parametrize(
+    ("case", "change"),
+    [
+        ("gemma3", {"use_bidirectional_attention": True}),
+        ("gemma4", {"use_bidirectional_attention": "all"}),
+        ("qwen3", {"is_causal": False}),
+    ],
+)
+def test_a_model_that_looks_both_ways_is_not_left_to_transformers(case, change):
+    with pytest.raises(LoadError, match=f"{next(iter(change))} is .*does not write text") as refusal:
+        spec_of(case, **change)
+    assert not isinstance(refusal.value, UnsupportedError)
+
+
+@pytest.mark.parametrize("case", ["gemma3", "gemma4"])
+def test_rotary_settings_that_say_nothing_may_stand_beside_those_of_each_kind_of_layer(case):
+    values = json.loads((FOLDER / case / "config.json").read_text())
+    rope = values.get("text_config", values)["rope_parameters"] | {"rope_theta": None, "rope_type": "default"}
+    assert spec_of(case, rope_parameters=rope) == spec_of(case)
+
+
+def copy_of(case, tmp_path):
+    folder = shutil.copytree(FOLDER / case, tmp_path / case, copy_function=shutil.copyfile)
+    folder.chmod(0o700)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("method", "dtype"),
+    [("fp8", torch.float8_e4m3fn), ("modelopt", torch.uint8), ("bitsandbytes", torch.uint8)],
+)
+def test_a_format_that_keeps_the_name_of_floats_is_refused_by_its_own(tmp_path, method, dtype):
+    folder, name = copy_of("mixtral", tmp_path), "model.layers.0.self_attn.q_proj.weight"
+    edit_tensors(folder / "model.safetensors", {name: tensors_of(folder)[name].to(dtype)})
+    edit_json(folder / "config.json", quantization_config={"quant_method": method})
+    with pytest.raises(LoadError, match=f"names the format {method}, .*choose a GPTQ"):
+        open_checkpoint(folder)
+
+
+def test_a_quantized_table_is_not_called_missing(tmp_path):
+    folder = copy_of("gemma4", tmp_path)
+    name = next(name for name in tensors_of(folder) if "embed_tokens_per_layer" in name)
+    edit_tensors(folder / "model.safetensors", {name: None, f"{name}_packed": torch.zeros(512, 20).int()})
+    with pytest.raises(LoadError, match="embed_tokens_per_layer are quantized"):
+        open_checkpoint(folder)
+
+
+@pytest.mark.parametrize(
     ("case", "name"),
     [
         ("gpt_oss", "model.layers.1.self_attn.sinks"),
         ("gpt_oss", "model.layers.1.mlp.experts.down_proj_scales"),
+        ("gpt_oss", "model.layers.1.self_attn.q_proj.weight"),
         ("gemma4-moe", "model.layers.0.layer_scalar"),
         ("qwen3_next", "model.layers.1.linear_attn.A_log"),
     ],
 )
 def test_a_missing_tensor_is_named(tmp_path, case, name):
-    folder = shutil.copytree(FOLDER / case, tmp_path / case, copy_function=shutil.copyfile)
-    folder.chmod(0o700)
+    folder = copy_of(case, tmp_path)
     edit_tensors(folder / "model.safetensors", {name: None})
-    with pytest.raises(LoadError, match=f"has no tensor {name}"):
+    with pytest.raises(LoadError, match=f"has no (tensor {name}|weights for {name.removesuffix('.weight')})"):
         open_checkpoint(folder)
 
 

@@ -49,6 +49,16 @@ def test_transposed_stacks_are_known_by_their_shapes(tmp_path, inner, file):
     assert_runs_natively(folder, expected)
 
 
+def test_mixtrals_experts_may_have_the_usual_names_in_its_own_module(tmp_path):
+    folder = build_model(tmp_path, "mixtral")
+    expected, tensors = transformers_logits(folder), tensors_of(folder)
+    for old, new in (("w1", "gate_proj"), ("w3", "up_proj"), ("w2", "down_proj")):
+        tensors = {name.replace(old, new): one for name, one in tensors.items()}
+    assert "model.layers.0.block_sparse_moe.experts.0.up_proj.weight" in tensors
+    save_file(tensors, folder / "model.safetensors")
+    assert_runs_natively(folder, expected)
+
+
 def gptq_tensors(weight):
     codes, zeros = pack(weight.unpack().T, 4).T, pack((weight.zeros.long() - 1) % 16, 4)
     return {"qweight": codes, "qzeros": zeros, "scales": weight.scales}

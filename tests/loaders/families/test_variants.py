@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from halfbyte.kernels.batch import Batch, Span
-from tests.loaders.families.models import TOKENS, assert_runs_natively, tensors_of, transformers_logits
+from tests.loaders.families.models import TOKENS, assert_runs_natively, transformers_logits
 from tests.tiny_models import (
     DEFAULTS,
     GEMMA4_EXPERTS,
@@ -144,16 +144,3 @@ def test_the_context_chooses_longropes_table_and_is_short_by_default(tmp_path):
     assert logit_error(short, long) > 0.05
     assert assert_runs_natively(folder, short).info.context_size == 32
     assert_runs_natively(folder, long, context_size=33)
-
-
-def test_a_source_may_say_that_its_norms_are_folded_and_its_rotated_pairs_adjacent(tmp_path):
-    folder = build_model(tmp_path, "gemma2")
-    expected, changes = transformers_logits(folder), {}
-    for name, tensor in tensors_of(folder).items():
-        if name.endswith("norm.weight"):
-            changes[name] = tensor.float() + 1
-        elif name.endswith(("q_proj.weight", "k_proj.weight")):
-            changes[name] = tensor.unflatten(0, (-1, 2, 16)).transpose(1, 2).flatten(0, 2)
-    edit_tensors(folder / "model.safetensors", changes)
-    edit_json(folder / "config.json", norms_folded=True, rope_interleaved_pairs=True)
-    assert_runs_natively(folder, expected)

@@ -115,7 +115,7 @@ def write_float(
         return {"weight": floats.T if linear.transposed else floats}
 
     write_config_files(model, folder, None, DTYPES[type_name])
-    modules: Modules = _modules(model, None, encode, cast, report)
+    modules: Modules = _modules(model, None, encode, cast, report, dtype)
     if isinstance(model, NativeCheckpoint):
         modules = with_experts_stacked(model, with_heads_in_order(model, modules))
     write_shards(folder, modules)
@@ -153,13 +153,17 @@ def _modules(
     encode: Encode,
     cast: Cast,
     report: Report,
+    table_dtype: torch.dtype = torch.float32,
 ) -> Iterator[dict[str, Tensor]]:
-    """The tensors to write, by full name: the embeddings and norms, then each linear's together."""
+    """The tensors to write, by full name: the embeddings and norms, then each linear's together.
+
+    A quantized table goes straight to `table_dtype`, since Gemma 4's would take 11 GB in float32.
+    """
 
     def plain(name: str) -> Tensor:
         tensor = model.tensor(name)
         if isinstance(tensor, QuantizedWeight):
-            tensor = dequantized(tensor, torch.float32)
+            return cast(dequantized(tensor, table_dtype))
         if not tensor.is_floating_point():
             return tensor
         with model.store.naming_damage(name):

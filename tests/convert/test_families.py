@@ -10,8 +10,9 @@ from safetensors.torch import load_file
 from halfbyte.loaders.checkpoints.selection import open_native_checkpoint
 from halfbyte.loaders.rtn import round_to_nearest
 from halfbyte.modules.cli.main import main
-from halfbyte.modules.convert.writer import write_quantized
+from halfbyte.modules.convert import writer
 from tests.convert.commands import convert
+from tests.gguf_writer import Contents, encode
 from tests.shared import shared_path
 from tests.tiny_models import build_model, edit_tensors, load, logit_error, logits_of
 
@@ -39,7 +40,7 @@ def as_gptq(source, out, group_size=32, symmetric=False):
         zeros = torch.full_like(weight.zeros, 8) if symmetric else weight.zeros
         weights[linear.name] = weight.with_tensors({"zeros": zeros})
     out.mkdir()
-    write_quantized(model, out, "gptq", replacements=weights)
+    writer.write_quantized(model, out, "gptq", replacements=weights)
     return out
 
 
@@ -98,6 +99,18 @@ def test_towers_and_float32_gates_reach_a_gptq_folder_as_they_are(tmp_path):
     assert (out / "preprocessor_config.json").exists()
     skipped = json.loads((out / "quantize_config.json").read_text())["dynamic"]
     assert {r"-:model\.visual\.", r"-:mtp\."} <= skipped.keys()
+
+
+def test_a_quantized_table_is_never_held_wider_than_it_is_written(tmp_path, monkeypatch):
+    contents, made, dequantized = Contents.read(CASES / "gemma4-F16.gguf"), [], writer.dequantized
+    name = "per_layer_token_embd.weight"
+    contents.tensors[name] = table = encode(contents.tensors[name].decode(), "Q8_0")
+    monkeypatch.setattr(writer, "dequantized", lambda *given: made.append(dequantized(*given)) or made[-1])
+    source = contents.write(tmp_path / "model.gguf")
+    assert convert(source, "--to", "float", "--dtype", "fp16", "--out", tmp_path / "out") == 0
+    assert [one.dtype for one in made] == [torch.float16]
+    written = load_file(tmp_path / "out/model.safetensors")["model.embed_tokens_per_layer.weight"]
+    assert torch.equal(written, torch.from_numpy(table.decode()).half())
 
 
 def test_a_ggufs_draft_layers_are_not_dropped_in_silence(tmp_path, caplog):

@@ -4,10 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from halfbyte.loaders.blocks import (
-    Mlp,
-    SelfAttention,
-)
+from halfbyte.loaders.blocks import Mlp, SelfAttention
 from halfbyte.loaders.config import Config
 from halfbyte.loaders.families.decoder import (
     ATTENTION,
@@ -20,11 +17,7 @@ from halfbyte.loaders.families.decoder import (
     read_attention,
     read_window,
 )
-from halfbyte.loaders.families.family import (
-    Family,
-    Layout,
-    activation,
-)
+from halfbyte.loaders.families.family import Family, Layout, activation
 from halfbyte.loaders.spec import DecoderSpec, LayerSpec
 
 ATTENTION_NAMES = replace(ATTENTION, branch_norm="post_attention_layernorm")

@@ -2,13 +2,7 @@
 
 from dataclasses import replace
 
-from halfbyte.loaders.blocks import (
-    Block,
-    LayerInput,
-    MixtureOfExperts,
-    Mlp,
-    SelfAttention,
-)
+from halfbyte.loaders.blocks import Block, LayerInput, MixtureOfExperts, Mlp, SelfAttention
 from halfbyte.loaders.config import Config
 from halfbyte.loaders.families.decoder import (
     FULL,
@@ -22,12 +16,7 @@ from halfbyte.loaders.families.decoder import (
     read_window,
     stacked,
 )
-from halfbyte.loaders.families.family import (
-    BlockNames,
-    Family,
-    LayerInputNames,
-    Layout,
-)
+from halfbyte.loaders.families.family import BlockNames, Family, LayerInputNames, Layout
 from halfbyte.loaders.families.gemma import ATTENTION_NAMES, MLP_NAMES, gemma_mlp, gemma_spec, rope_of_kind
 from halfbyte.loaders.spec import DecoderSpec, LayerSpec
 

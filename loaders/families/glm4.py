@@ -2,12 +2,7 @@
 
 from dataclasses import replace
 
-from halfbyte.loaders.blocks import (
-    Block,
-    MixtureOfExperts,
-    Mlp,
-    SelfAttention,
-)
+from halfbyte.loaders.blocks import Block, MixtureOfExperts, Mlp, SelfAttention
 from halfbyte.loaders.config import Config
 from halfbyte.loaders.families.decoder import (
     ATTENTION,
@@ -20,12 +15,7 @@ from halfbyte.loaders.families.decoder import (
     read_expert_counts,
     read_mlp,
 )
-from halfbyte.loaders.families.family import (
-    BlockNames,
-    Family,
-    Layout,
-    layer_count,
-)
+from halfbyte.loaders.families.family import BlockNames, Family, Layout, layer_count
 from halfbyte.loaders.spec import DecoderSpec, LayerSpec
 
 DENSE_NAMES: dict[type[Block], BlockNames] = {

@@ -2,10 +2,7 @@
 
 from dataclasses import replace
 
-from halfbyte.loaders.blocks import (
-    MixtureOfExperts,
-    SelfAttention,
-)
+from halfbyte.loaders.blocks import MixtureOfExperts, SelfAttention
 from halfbyte.loaders.config import Config
 from halfbyte.loaders.families.decoder import (
     ATTENTION,
@@ -20,10 +17,7 @@ from halfbyte.loaders.families.decoder import (
     read_window,
     stacked,
 )
-from halfbyte.loaders.families.family import (
-    Family,
-    Layout,
-)
+from halfbyte.loaders.families.family import Family, Layout
 from halfbyte.loaders.families.rope import rope_section
 from halfbyte.loaders.spec import DecoderSpec, LayerSpec
 

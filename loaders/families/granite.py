@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 
-from halfbyte.loaders.blocks import (
-    MixtureOfExperts,
-)
+from halfbyte.loaders.blocks import MixtureOfExperts
 from halfbyte.loaders.config import Config
 from halfbyte.loaders.families.decoder import (
     EXPERTS,
@@ -16,13 +14,7 @@ from halfbyte.loaders.families.decoder import (
     read_mlp,
     stacked,
 )
-from halfbyte.loaders.families.family import (
-    Family,
-    Layout,
-    Stacks,
-    activation,
-    layer_count,
-)
+from halfbyte.loaders.families.family import Family, Layout, Stacks, activation, layer_count
 from halfbyte.loaders.spec import DecoderSpec, LayerSpec
 
 NAMES = replace(

@@ -2,13 +2,7 @@
 
 from dataclasses import replace
 
-from halfbyte.loaders.blocks import (
-    Block,
-    MixtureOfExperts,
-    Mlp,
-    SelfAttention,
-    ShortConvolution,
-)
+from halfbyte.loaders.blocks import Block, MixtureOfExperts, Mlp, SelfAttention, ShortConvolution
 from halfbyte.loaders.config import Config
 from halfbyte.loaders.families.decoder import (
     ATTENTION,
@@ -22,11 +16,7 @@ from halfbyte.loaders.families.decoder import (
     read_expert_counts,
     stacked,
 )
-from halfbyte.loaders.families.family import (
-    BlockNames,
-    Family,
-    Layout,
-)
+from halfbyte.loaders.families.family import BlockNames, Family, Layout
 from halfbyte.loaders.spec import DecoderSpec, LayerSpec
 
 CONVOLUTION = "conv"

@@ -11,11 +11,7 @@ from halfbyte.loaders.families.decoder import (
     read_mlp,
     read_window,
 )
-from halfbyte.loaders.families.family import (
-    Family,
-    Layout,
-    layer_count,
-)
+from halfbyte.loaders.families.family import Family, Layout, layer_count
 from halfbyte.loaders.families.rope import rope_section
 from halfbyte.loaders.spec import DecoderSpec, LayerSpec
 

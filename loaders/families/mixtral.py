@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 
-from halfbyte.loaders.blocks import (
-    MixtureOfExperts,
-)
+from halfbyte.loaders.blocks import MixtureOfExperts
 from halfbyte.loaders.config import Config
 from halfbyte.loaders.families.decoder import (
     EXPERTS,
@@ -15,12 +13,7 @@ from halfbyte.loaders.families.decoder import (
     read_expert_counts,
     read_window,
 )
-from halfbyte.loaders.families.family import (
-    Family,
-    Layout,
-    activation,
-    layer_count,
-)
+from halfbyte.loaders.families.family import Family, Layout, activation, layer_count
 from halfbyte.loaders.spec import DecoderSpec, LayerSpec
 
 NAMES = replace(

@@ -2,10 +2,7 @@
 
 from dataclasses import replace
 
-from halfbyte.loaders.blocks import (
-    Mlp,
-    SelfAttention,
-)
+from halfbyte.loaders.blocks import Mlp, SelfAttention
 from halfbyte.loaders.config import Config
 from halfbyte.loaders.families.decoder import (
     ATTENTION,
@@ -16,11 +13,7 @@ from halfbyte.loaders.families.decoder import (
     read_mlp,
     read_window,
 )
-from halfbyte.loaders.families.family import (
-    Family,
-    Layout,
-    layer_count,
-)
+from halfbyte.loaders.families.family import Family, Layout, layer_count
 from halfbyte.loaders.families.rope import rope_section
 from halfbyte.loaders.spec import DecoderSpec, LayerSpec, LongRotary
 

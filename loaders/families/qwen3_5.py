@@ -2,12 +2,7 @@
 
 from dataclasses import replace
 
-from halfbyte.loaders.blocks import (
-    Block,
-    DeltaNet,
-    MixtureOfExperts,
-    SelfAttention,
-)
+from halfbyte.loaders.blocks import Block, DeltaNet, MixtureOfExperts, SelfAttention
 from halfbyte.loaders.config import Config
 from halfbyte.loaders.families.decoder import (
     ATTENTION,
@@ -19,13 +14,7 @@ from halfbyte.loaders.families.decoder import (
     read_attention,
     read_mlp,
 )
-from halfbyte.loaders.families.family import (
-    BlockNames,
-    Family,
-    Layout,
-    activation,
-    even_share,
-)
+from halfbyte.loaders.families.family import BlockNames, Family, Layout, activation, even_share
 from halfbyte.loaders.families.qwen3_moe import qwen_feed_forwards
 from halfbyte.loaders.spec import DecoderSpec, LayerSpec
 

@@ -2,11 +2,7 @@
 
 from dataclasses import replace
 
-from halfbyte.loaders.blocks import (
-    Block,
-    MixtureOfExperts,
-    Mlp,
-)
+from halfbyte.loaders.blocks import Block, MixtureOfExperts, Mlp
 from halfbyte.loaders.config import Config
 from halfbyte.loaders.families.decoder import (
     EXPERTS,
@@ -17,12 +13,7 @@ from halfbyte.loaders.families.decoder import (
     read_mlp,
     read_window,
 )
-from halfbyte.loaders.families.family import (
-    Family,
-    Layout,
-    activation,
-    layer_count,
-)
+from halfbyte.loaders.families.family import Family, Layout, activation, layer_count
 from halfbyte.loaders.spec import DecoderSpec, LayerSpec
 
 DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 4, "sliding_window": 4096}

@@ -13,11 +13,7 @@ from halfbyte.loaders.families.decoder import (
     read_mlp,
     read_window,
 )
-from halfbyte.loaders.families.family import (
-    Family,
-    Layout,
-    layer_count,
-)
+from halfbyte.loaders.families.family import Family, Layout, layer_count
 from halfbyte.loaders.spec import DecoderSpec, LayerSpec
 
 DEFAULTS = {

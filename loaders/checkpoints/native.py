@@ -225,8 +225,8 @@ class NativeCheckpoint(Checkpoint):
         store, config = self.store, self._quantize_config
         if any(f"{table.name}.{suffix}" in store for suffix in ("qweight", "weight_packed")):
             raise LoadError(
-                f"{store.path}: the embeddings {table.name} are quantized, which halfbyte reads only from a GGUF; "
-                "choose a copy of the model that leaves them as floats"
+                f"{store.path}: the embeddings {table.name} are quantized; "
+                "choose a copy of the model that leaves them as floats, or a GGUF"
             )
         store[f"{table.name}.weight"]  # refuses a file without it
         found = ggml.find(store, table, config) or floats.find(store, table, config)

@@ -26,6 +26,7 @@ NAMES: dict[type[Block], BlockNames] = {
     MixtureOfExperts: replace(
         MLP_NAMES,
         linears={**MLP.linears, "router": "router.proj", **expert_names("experts")},
+        alternatives=(expert_names("moe.experts"),),
         norms={
             "experts_input": "pre_feedforward_layernorm_2",
             "experts_output": "post_feedforward_layernorm_2",

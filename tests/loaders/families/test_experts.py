@@ -13,7 +13,7 @@ from tests.loaders.families.models import assert_runs_natively, tensors_of, tran
 from tests.loaders.gptq_files import pack
 from tests.loaders.test_formats import awq_tensors
 from tests.shared import shared_path
-from tests.tiny_models import build_model, edit_json, edit_tensors, load
+from tests.tiny_models import GEMMA4_EXPERTS, build_model, edit_json, edit_tensors, load
 
 pytestmark = pytest.mark.slow
 
@@ -49,12 +49,24 @@ def test_transposed_stacks_are_known_by_their_shapes(tmp_path, inner, file):
     assert_runs_natively(folder, expected)
 
 
-def test_mixtrals_experts_may_have_the_usual_names_in_its_own_module(tmp_path):
-    folder = build_model(tmp_path, "mixtral")
-    expected, tensors = transformers_logits(folder), tensors_of(folder)
-    for old, new in (("w1", "gate_proj"), ("w3", "up_proj"), ("w2", "down_proj")):
-        tensors = {name.replace(old, new): one for name, one in tensors.items()}
-    assert "model.layers.0.block_sparse_moe.experts.0.up_proj.weight" in tensors
+@pytest.mark.parametrize(
+    ("model_type", "config", "held", "module"),
+    [
+        ("mixtral", {}, "mlp.experts", "block_sparse_moe.experts"),
+        ("gemma4_text", GEMMA4_EXPERTS, "experts", "experts"),
+        ("gemma4_text", GEMMA4_EXPERTS, "experts", "moe.experts"),
+    ],
+)
+def test_experts_may_lie_apart_as_quantizers_leave_them(tmp_path, model_type, config, held, module):
+    folder = build_model(tmp_path, model_type, **config)
+    expected = transformers_logits(folder)
+    save_as_held(folder)
+    tensors = tensors_of(folder)
+    for layer in ("model.layers.0", "model.layers.1"):
+        gate_up, down = (tensors.pop(f"{layer}.{held}.{stack}_proj") for stack in ("gate_up", "down"))
+        for part, stack in zip(("gate", "up", "down"), (*gate_up.chunk(2, 1), down), strict=True):
+            for index, weight in enumerate(stack):
+                tensors[f"{layer}.{module}.{index}.{part}_proj.weight"] = weight.clone()
     save_file(tensors, folder / "model.safetensors")
     assert_runs_natively(folder, expected)
 

@@ -106,7 +106,9 @@ def test_a_file_with_no_template_gets_the_one_that_its_tokens_belong_to(markers,
     tokenizer = load(bpe(normal=markers.split()))  # not even marked as control tokens
     rendered = prompt(tokenizer, TURNS)
     assert rendered.text == LAYOUTS[markers]
-    assert tokenizer.backend.token_to_id(markers.split()[-1]) in tokenizer.eos_ids & set(rendered.tokens)
+    assert tokenizer.backend.token_to_id(markers.split()[-1]) in tokenizer.eos_ids
+    written = {marker for marker in markers.split() if marker in rendered.text}
+    assert written <= set(spelled(tokenizer, rendered.tokens))
     assert "has no chat template; using the built-in one" in caplog.text
     assert '"name": "add"' in prompt(tokenizer, TURNS, tools=TOOLS).text
 

@@ -45,7 +45,8 @@ def vocabularies():
 @pytest.mark.parametrize("name", STOPS)
 def test_ids_equal_llama_cpps_and_decode_to_the_text(vocabularies, name):
     path = vocabularies / f"ggml-vocab-{name}.gguf"
-    tokenizer = gguf_tokenizer(read_header(path).metadata, path)
+    # llama.cpp composes accents only if the file says so.
+    tokenizer = gguf_tokenizer({"tokenizer.ggml.normalizer.nfc": False, **read_header(path).metadata}, path)
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     lines = path.with_suffix(".gguf.out").read_text().splitlines()
     assert len(texts) > 40

@@ -110,8 +110,10 @@ class _ExpertQuantizer:
             fit.add(exact * factors, rounded * factors)
             _add_outputs(self.exact, index, own, exact, expert.down)
             expanded.append(rounded.cpu())
-        unreached = _floats(expert.down.weight), torch.eye(inner, device=self._device)
-        weight, hessian = fit.solve() if len(rows) else unreached
+        if len(rows):
+            weight, hessian = fit.solve()
+        else:
+            weight, hessian = _floats(expert.down.weight), torch.eye(inner, device=self._device)
         damping = max(DAMPING, DOWN_DAMPING * inner / max(len(rows), 1))
         down = quantize_matrix(weight, hessian, self._scheme, damping=damping, grids=EXPERT_GRIDS)
 

@@ -29,9 +29,11 @@ from halfbyte.modules.quantize.saved_work import SavedWork
 from halfbyte.modules.quantize.settings import Scheme
 from halfbyte.modules.quantize.working_memory import working_bytes
 from tests.convert.commands import convert
+from tests.loaders.families.models import TOKENS
+from tests.loaders.families.test_variants import VARIANTS
 from tests.quantize.conftest import contents, quantize
 from tests.shared import shared_path
-from tests.tiny_models import edit_json, load, logit_error, logits_of
+from tests.tiny_models import VOCAB_SIZE, build_model, edit_json, load, logit_error, logits_of
 
 CASES = shared_path("families")
 CPU = torch.device("cpu")
@@ -77,6 +79,20 @@ def test_calibration_sees_both_models_as_they_are(case, tmp_path, monkeypatch):
     assert logit_error(exact, expected) < 1e-4
     assert logit_error(ours, rounded) < logit_error(rounded, expected) / 10  # its KV cache has 16 bits
     assert (ours - expected).norm() < (theirs - expected).norm()
+
+
+@pytest.mark.parametrize("variant", ["glm4", "glm4_moe-groups", "lfm2_moe", "ministral3"])
+@pytest.mark.slow
+def test_calibration_beats_rounding_to_nearest_on_other_text(variant, tmp_path):
+    model_type, config = VARIANTS[variant]
+    source, out = build_model(tmp_path / "source", model_type, **config), tmp_path / "out"
+    windows = torch.randint(5, VOCAB_SIZE, (40, 64), generator=torch.Generator().manual_seed(1))
+    scheme = Scheme(group_size=32, symmetric=False)
+    pipeline.quantize_model(open_native_checkpoint(source), windows, scheme, out, device=CPU)
+    exact, ours, nearest = (
+        logits_of(model, TOKENS) for model in (load(source), load(out), load(source, bits=4, group_size=32))
+    )
+    assert (ours - exact).norm() < (nearest - exact).norm()
 
 
 @pytest.mark.slow

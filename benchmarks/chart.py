@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-LABEL_WIDTH, BARS_WIDTH, ROW_HEIGHT, MARGIN = 170, 420, 28, 12
+LABEL_WIDTH, BARS_WIDTH, ROW_HEIGHT, MARGIN = 250, 420, 28, 12
 
 
 def ratio_chart(ratios: Mapping[str, float]) -> str:

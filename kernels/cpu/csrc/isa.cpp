@@ -1,5 +1,9 @@
 #include "isa.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 namespace halfbyte {
 
 std::vector<const Kernels*> supported_kernels() {
@@ -9,12 +13,15 @@ std::vector<const Kernels*> supported_kernels() {
     return supported;
 }
 
-bool prefers_one_stream([[maybe_unused]] const Kernels& kernels) {
+Reading best_reading([[maybe_unused]] const Kernels& kernels) {
 #ifdef __x86_64__
-    return &kernels == avx512_kernels() && __builtin_cpu_is("amd");
-#else
-    return false;
+    unsigned signature, b, c, d;
+    if (&kernels == avx512_kernels() && __builtin_cpu_is("amd") && __get_cpuid(1, &signature, &b, &c, &d)) {
+        const unsigned family = (signature >> 8 & 0xF) + (signature >> 20 & 0xFF), zen4 = 0x19;
+        return {true, family == zen4};
+    }
 #endif
+    return {};
 }
 
 }  // namespace halfbyte

@@ -45,7 +45,7 @@ struct TableSource {
     const int8_t* values;  // 2**bits
 };
 
-// `matrix` arrives with its inputs and gain set, and its table's sizes, scale type and one_stream.
+// `matrix` arrives with its inputs, gain and reading set, and its table's sizes and scale type.
 void pack_table(Matrix& matrix, const TableSource& source, Arena& arena, Pool& pool);
 
 // `source` is [panels * 32][inputs], of half or float.

@@ -127,15 +127,15 @@ void allocate_table(Matrix& matrix, Arena& arena) {
     const auto level_bytes = [&](int blocks) {
         const size_t bytes =
             ceil_div(blocks * kBlock, table.group_size * table.block_groups) * table.record_bytes() * kPanel;
-        return table.one_stream ? round_up(bytes, kCacheLine) : bytes;
+        return matrix.reading.one_stream ? round_up(bytes, kCacheLine) : bytes;
     };
     const size_t whole = level_bytes(kChunkBlocks), rest = level_bytes(matrix.blocks % kChunkBlocks);
     table.short_chunk = matrix.blocks / kChunkBlocks;
     const size_t panel_levels = table.short_chunk * whole + rest;
     table.block_level_bytes = panel_levels / matrix.blocks;
-    table.block_stride = (table.one_stream ? table.bits : plane_lines(table.bits)) * kLineBytes;
+    table.block_stride = (matrix.reading.one_stream ? table.bits : plane_lines(table.bits)) * kLineBytes;
     table.chunk_stride = kChunkBlocks * table.block_stride;
-    if (!table.one_stream) {
+    if (!matrix.reading.one_stream) {
         table.panel_level_stride = panel_levels, table.chunk_level_stride = whole;
         table.levels = arena.allocate(matrix.panels * panel_levels);
         matrix.bytes = matrix.panels * panel_levels + allocate_planes(matrix, table.bits, arena);

@@ -47,9 +47,9 @@ struct Table {
     uint8_t bytes[16];  // each value less the lowest
     int lowest, highest;
 
-    // In one stream, all of a matrix lies in the order that it is read: for each chunk its levels, and then
-    // its blocks, in which the planes take turns. Otherwise the levels and each plane lie apart.
-    bool one_stream;
+    // In one stream (see Reading), all of a matrix lies in the order that it is read: for each chunk its
+    // levels, and then its blocks, in which the planes take turns. Otherwise the levels and each plane lie
+    // apart.
     size_t block_stride, chunk_stride;  // of the codes, in bytes
     int short_chunk;                    // the number that a last chunk has if it is short
     size_t shortfall;                   // how much earlier its codes start, since it has fewer levels

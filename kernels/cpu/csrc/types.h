@@ -39,6 +39,16 @@ struct GroupHeader {
     uint8_t zeros[kPanel];
 };
 
+// How weights are best read from memory. It changes no result.
+struct Reading {
+    // A matrix with a table is one stream and not several, which gains 5 to 12% on Zen 5.
+    bool one_stream = false;
+    // Decode fetches only kNearBytes ahead. On Zen 4 that gains 15 to 20%: a fetch beyond the reach of the
+    // processor's own prefetcher holds one of a few buffers for all of memory's latency.
+    bool fetch_near = false;
+};
+constexpr int kNearBytes = 384;
+
 // A weight matrix as panels of 32 outputs. Halves and floats are [panels][inputs][32 outputs].
 //
 // Codes are in lines of [32 outputs][4 bytes], so that no sum ever crosses lanes. Inputs 8p to 8p + 7 of
@@ -53,6 +63,7 @@ struct GroupHeader {
 struct Matrix {
     Coding coding;
     bool staggered = false;
+    Reading reading;
     int inputs = 0;
     int panels = 0;
     int blocks = 0;
@@ -244,7 +255,7 @@ struct Kernels {
 // The kernels that this processor can run, fastest first.
 std::vector<const Kernels*> supported_kernels();
 
-// Whether memory serves these kernels one stream faster than several, as it does on Zen 5, by 5 to 12%.
-bool prefers_one_stream(const Kernels&);
+// The way of reading that this processor's memory serves these kernels fastest.
+Reading best_reading(const Kernels&);
 
 }  // namespace halfbyte

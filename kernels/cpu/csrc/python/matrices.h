@@ -20,6 +20,7 @@ Matrix empty_matrix(int inputs, int outputs, float gain) {
 // Packs with the team's threads, and gives (index, bytes).
 template <class Pack>
 PyObject* add_matrix(Program& program, Matrix& matrix, const Pack& pack) {
+    matrix.reading = best_reading(program.team->kernels);
     {
         const WithoutGil released;
         std::lock_guard lock(program.team->turn);
@@ -112,7 +113,6 @@ PyObject* add_table_matrix(PyObject* arguments) {
     }
     require(gated ? source.parts.size() == 2 : !source.parts.empty(), "wrong count of parts");
     Program& program = unwrap<ProgramHandle>(handle).program;
-    table.one_stream = prefers_one_stream(program.team->kernels);
     return add_matrix(program, matrix,
                       [&](Arena& arena, Pool& pool) { pack_table(matrix, source, arena, pool); });
 }

@@ -122,7 +122,8 @@ __attribute__((noinline)) void add_code_products(const Matrix& matrix, int panel
     if constexpr (Rest > 0)
         if (tile.rows % kRowsAtOnce < Rest)
             return add_code_products<Codes, Tall, Rest - 1>(matrix, panel, tile, totals);
-    constexpr int block_bytes = Codes::kPlaneLines * kLineBytes, distance = kPrefetchBytes * (Tall ? 2 : 1);
+    constexpr int block_bytes = Codes::kPlaneLines * kLineBytes;
+    const int distance = Tall ? 2 * kPrefetchBytes : matrix.reading.fetch_near ? kNearBytes : kPrefetchBytes;
     const size_t plane_stride = matrix.plane_stride, rows = Tall ? tile.rows : Rest;
     const GroupHeader* header = matrix.panel_headers(panel);
     const uint8_t* codes = matrix.panel(panel);

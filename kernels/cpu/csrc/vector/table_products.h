@@ -61,7 +61,7 @@ struct TableProducts {
             const int base = TableArithmetic(matrix.table).base;
             const size_t block_stride = matrix.table.block_stride;
             const Reader reader(matrix);
-            Fetcher fetcher(matrix, panel, 1);
+            Fetcher fetcher(matrix, panel, false);
             Levels levels;
             alignas(kCacheLine) float totals[kPanel] = {};
             for (int first = 0; first < matrix.blocks; first += kChunkBlocks) {
@@ -114,7 +114,7 @@ struct TableProducts {
         const int rows = tile.rows;
         if (rows == 1) return with_reader<OneRow>(matrix.table, matrix, panel, tile, totals);
         const int base = TableArithmetic(matrix.table).base;
-        Fetcher fetcher(matrix, panel, 2);
+        Fetcher fetcher(matrix, panel, true);
         Levels levels;
         UnpackedBlock unpacked;
         std::fill_n(totals, rows * kPanel, 0.f);

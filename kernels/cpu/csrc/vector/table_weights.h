@@ -73,16 +73,17 @@ HALFBYTE_INLINE void expand_levels(const Table& table, int base, const uint8_t* 
 // wait for free buffers. Near a panel's end that is the next panel, which is usually the thread's next task.
 class Fetcher {
   public:
-    // `reach` multiplies the distance in each plane.
-    HALFBYTE_INLINE Fetcher(const Matrix& matrix, int panel, int reach)
+    // `tall` says that several rows pass by each block.
+    HALFBYTE_INLINE Fetcher(const Matrix& matrix, int panel, bool tall)
         : plane_stride_(matrix.plane_stride), share_(matrix.table.block_level_bytes) {
         const Table& table = matrix.table;
         levels_ = uintptr_t(matrix.chunk_levels(panel, 0));
-        if (table.one_stream) {
-            codes_ = levels_ + kStreamAheadBytes, levels_ = codes_ + table.block_stride;
+        if (matrix.reading.one_stream) {
+            codes_ = levels_ + (matrix.reading.fetch_near && !tall ? kNearBytes : kStreamAheadBytes);
+            levels_ = codes_ + table.block_stride;
             code_step_ = level_step_ = table.block_stride + share_;
         } else {
-            codes_ = uintptr_t(matrix.panel(panel)) + reach * kPrefetchBytes,
+            codes_ = uintptr_t(matrix.panel(panel)) + kPrefetchBytes * (tall ? 2 : 1);
             levels_ += 2 * kChunkBlocks * share_;
             code_step_ = table.block_stride, level_step_ = share_;
         }
@@ -196,7 +197,7 @@ struct UnpackBlock {
 void read_table_row(const Matrix& matrix, int output, float* out) {
     const Table& table = matrix.table;
     const int panel = output / kPanel, n = output % kPanel, base = TableArithmetic(table).base;
-    Fetcher fetcher(matrix, panel, 2);
+    Fetcher fetcher(matrix, panel, true);
     Levels levels;
     UnpackedBlock unpacked;
     for (int block = 0; block < matrix.blocks; ++block, fetcher.advance()) {

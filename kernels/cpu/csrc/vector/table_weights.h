@@ -79,7 +79,9 @@ class Fetcher {
         const Table& table = matrix.table;
         levels_ = uintptr_t(matrix.chunk_levels(panel, 0));
         if (matrix.reading.one_stream) {
-            codes_ = levels_ + (matrix.reading.fetch_near && !tall ? kNearBytes : kStreamAheadBytes);
+            // A longer block's own lines already reach further ahead.
+            const int near = kNearBytes / plane_lines(table.bits);
+            codes_ = levels_ + (matrix.reading.fetch_near && !tall ? near : kStreamAheadBytes);
             levels_ = codes_ + table.block_stride;
             code_step_ = level_step_ = table.block_stride + share_;
         } else {

@@ -16,6 +16,7 @@ import pytest
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.choice import WeightChoice
 from halfbyte.loaders.sources.hub import http as hub_http
+from halfbyte.loaders.sources.hub.id import HubModel
 from halfbyte.loaders.sources.locate import find_model, find_tokenizer, list_models
 from halfbyte.modules.cli.main import main
 from tests.loaders.mock_hub import MockHub
@@ -318,6 +319,37 @@ def test_a_private_repository_needs_the_token_and_a_branch_must_exist(hub, tmp_p
     assert download(tmp_path, "Org/Name", "--branch", "typo") == 1
     assert "no branch or commit typo" in capsys.readouterr().err
     assert download(tmp_path, "Org/Name") == 0 and contents(tmp_path / "Org_Name") == WANTED
+
+
+@pytest.mark.parametrize(
+    ("address", "expected"),
+    [
+        ("https://huggingface.co/Org/Name?library=transformers#usage", HubModel("Org/Name")),
+        ("https://huggingface.co/Org/Name/?text=a/b", HubModel("Org/Name")),
+        ("Org/Name?local-app=vllm", HubModel("Org/Name")),
+        ("Org/Name?show_file_info=x.gguf", HubModel("Org/Name", None, "x.gguf")),
+        ("Org/Name/x #1?.gguf", HubModel("Org/Name", None, "x #1?.gguf")),
+        ("hf.co/Org/Name/tree/4bit?not-for-all-audiences=true", HubModel("Org/Name", "4bit")),
+        ("hf.co/Org/Name/resolve/a%2Fb/model.safetensors?download=true", HubModel("Org/Name", "a/b")),
+        ("hf.co/Org/Name/blob/main/config.json#L3", HubModel("Org/Name", "main")),
+        ("hf.co/Org/Name/discussions/3", HubModel("Org/Name")),
+        ("hf.co/datasets/Org/Name?row=1", None),
+        ("{mirror}/Org/Name?library=gguf", HubModel("Org/Name")),
+    ],
+)
+def test_any_address_within_a_repository_names_it(monkeypatch, address, expected):
+    monkeypatch.setenv("HF_ENDPOINT", "https://mirror.invalid/hub/")
+    assert HubModel.parse(address.format(mirror="https://mirror.invalid/hub")) == expected
+
+
+@pytest.mark.parametrize("path", ["/api/models/Org/Name", SECOND])
+@pytest.mark.parametrize(
+    ("status", "headers"), [(401, {}), (403, {}), (403, {"X-Error-Code": "GatedRepo"})], ids=str
+)
+def test_a_refusal_speaks_of_gated_models_and_tokens(hub, tmp_path, path, status, headers):
+    hub.refusals[path] = [(status, headers)]
+    with pytest.raises(LoadError, match=r"(?=.*gated)(?=.*set HF_TOKEN)"):
+        find_model("Org/Name", tmp_path)
 
 
 def test_progress_as_json_starts_from_what_had_arrived(hub, tmp_path, monkeypatch, capsys):

@@ -16,6 +16,11 @@ from halfbyte.loaders.sources.hub.id import HubModel
 from halfbyte.loaders.sources.quantizations import GgufFiles, group_ggufs, labels, matching
 from halfbyte.loaders.sources.weight_files import WeightFiles, group_files
 
+REFUSED = (
+    "if it is gated or private, get access to it on huggingface.co, and set HF_TOKEN to a token that may "
+    "read it. Otherwise a proxy, or the mirror in HF_ENDPOINT, refuses it"
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Repository:
@@ -73,12 +78,13 @@ def hub_errors(hub: HubModel) -> Iterator[None]:
     except RepositoryNotFoundError as error:
         raise LoadError(
             f"{repo_id} is neither a folder here nor a model on Hugging Face; "
-            "check the spelling, or set HF_TOKEN if it is private"
+            "check the spelling, or set HF_TOKEN if it is private or gated"
         ) from error
     except Exception as error:  # those of the transport, the disk and a garbled answer share no base class
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        is_refusal = getattr(getattr(error, "response", None), "status_code", None) in (401, 403)
-        advice = "check HF_TOKEN and HF_ENDPOINT" if is_refusal else "run the same command to resume"
+        advice = "run the same command to resume"
+        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+            reason, advice = reason.removesuffix(": None."), REFUSED
         raise LoadError(f"could not download {repo_id} ({reason}); {advice}") from error
 
 

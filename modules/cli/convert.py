@@ -35,6 +35,7 @@ FORMATS_OF_FLAG = {
     "tensor_parallel": (EXPORT,),
     "processes": (EXPORT,),
     "model_name": (EXPORT,),
+    "with_tokenizer": (EXPORT,),
 }
 # Marlin's and NVIDIA's converters have no --to, so their spellings stand for it.
 FORMAT_OF_ALIAS = {"--model-id": "marlin", "-i": EXPORT, "-in_file": EXPORT, "--in_file": EXPORT}
@@ -101,6 +102,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="the name in config.ini (default: gptneox)",
     )
+    export.add_argument(
+        "--with-tokenizer",
+        action="store_true",
+        default=None,
+        help="write the tokenizer too, so that the export loads without --tokenizer",
+    )
     source = parser.add_argument_group("source")
     add_source_arguments(source)
     add_tokenizer_argument(source)
@@ -122,14 +129,15 @@ def run(args: argparse.Namespace) -> None:
         if args.tokenizer:
             model.source.tokenizer_folder = find_tokenizer(args.tokenizer, folders)
         tokenizer = model.source.tokenizer_folder
-        if to != EXPORT or args.do_generation:
+        holds_tokenizer = to != EXPORT or args.with_tokenizer
+        if holds_tokenizer or args.do_generation:
             model.source.tokenizer()  # a result without one could not be served
         out = (args.out or folders[0] / f"{as_file_name(local.name or model.name)}-{to}").expanduser()
         written = _write(model, to, out, args, report)
-    flags = ["--model", str(written), *(["--tokenizer", str(tokenizer)] if to == EXPORT else [])]
+    flags = ["--model", str(written), *([] if holds_tokenizer else ["--tokenizer", str(tokenizer)])]
     logger.info("Wrote %s. Serve it with %s", written, shlex.join(flags))
     if args.do_generation:
-        own_tokenizer = str(tokenizer) if to == EXPORT else None
+        own_tokenizer = None if holds_tokenizer else str(tokenizer)
         print(
             _sample(LoadOptions(model=str(written.resolve()), model_dir=folders[0], tokenizer=own_tokenizer))
         )
@@ -146,7 +154,7 @@ def _check(args: argparse.Namespace) -> tuple[str, str]:
             raise UsageError(
                 f"--{key.replace('_', '-')} is for --to {' or '.join(formats)}, not {to}; drop it"
             )
-    if args.tokenizer and to == EXPORT and not args.do_generation:
+    if args.tokenizer and to == EXPORT and not (args.do_generation or args.with_tokenizer):
         raise UsageError("a FasterTransformer export holds no tokenizer; give --tokenizer when you serve it")
     return args.model or args.aliased_model or "", to
 
@@ -165,6 +173,7 @@ def _write(model: "Checkpoint", to: str, out: Path, args: argparse.Namespace, re
             dtype=dtype,
             processes=args.processes or min(4, default_threads()),
             model_name=args.model_name or "gptneox",
+            with_tokenizer=bool(args.with_tokenizer),
             force=args.force,
             report=report,
         )

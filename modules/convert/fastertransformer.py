@@ -39,6 +39,7 @@ def export_fastertransformer(
     dtype: str = "fp16",
     processes: int = 1,
     model_name: str = "gptneox",
+    with_tokenizer: bool = False,
     force: bool = False,
     report: Report = silent,
 ) -> Path:
@@ -57,6 +58,8 @@ def export_fastertransformer(
         folder.mkdir(exist_ok=True)
         with (folder / "config.ini").open("w", encoding="utf-8") as file:
             settings.write(file)
+        if with_tokenizer:
+            model.source.save_tokenizer(staging)
         _write_vectors(model, folder, shape, DTYPES[dtype])
         try:
             _write_matrices(model, folder, shape, DTYPES[dtype], processes, report)

@@ -81,10 +81,10 @@ def test_an_export_serves_the_sources_logits(tmp_path, ranks, config):
     assert logit_error(logits_of(model, TOKENS), logits_of(load(source), TOKENS)) < 1e-5
 
 
-def test_a_quantized_source_is_exported_as_floats(tmp_path):
+def test_a_quantized_source_is_exported_as_floats_and_may_bring_its_tokenizer(tmp_path):
     source = shared_path("checkpoints") / "neox-autogptq"
-    assert export(source, tmp_path / "out", "-i_g", 2) == 0
-    exported = load(tmp_path / "out", tokenizer=str(source))
+    assert export(source, tmp_path / "out", "-i_g", 2, "--with-tokenizer") == 0
+    exported = load(tmp_path / "out")
     assert logit_error(logits_of(exported, TOKENS), logits_of(load(source), TOKENS)) < 2e-3
 
 

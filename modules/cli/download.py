@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 from halfbyte.kernels.host import available_memory
 from halfbyte.loaders.sources.hub.id import HubModel
 from halfbyte.loaders.sources.hub.offers import list_offers
+from halfbyte.loaders.sources.local.damage import find_damage
 from halfbyte.loaders.sources.local.listing import local_models
 from halfbyte.loaders.sources.local.model import LocalModel
 from halfbyte.loaders.sources.local.names import held
@@ -59,7 +60,10 @@ def run(args: argparse.Namespace) -> None:
         own = [model for model in local_models([model_dir], stores=()) if not model.store]
         there = held(own, hub, args.gptq_bits)
         if there and (not there.gguf or there.gguf.suits(args.gptq_bits)):
-            logger.info("%s is already there; --force downloads it again", there.path)
+            if damage := find_damage(there.path):
+                logger.warning("%s is there, but cannot load: %s. --force replaces it", there.path, damage)
+            else:
+                logger.info("%s is already there; --force downloads it again", there.path)
             return
         folder = model_dir / hub.folder_name
         if (

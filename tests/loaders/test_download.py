@@ -371,6 +371,12 @@ def test_only_force_replaces_a_download_and_only_with_a_whole_one(hub, tmp_path)
     assert download(tmp_path, "Org/Name", "--force") == 0 and contents(folder) == WANTED | {FIRST: b"new"}
 
 
+def test_a_damaged_copy_is_not_just_said_to_be_there(hub, tmp_path, caplog):
+    (find_model("Org/Name", tmp_path) / FIRST).unlink()
+    assert download(tmp_path, "Org/Name") == 0
+    assert f"{FIRST} is missing" in caplog.text
+
+
 def test_a_tokenizer_comes_without_its_models_weights(hub, tmp_path):
     assert set(contents(find_tokenizer("Org/Name", tmp_path))) == {"config.json", "tokenizer.json"}
     assert list_models(tmp_path) == []

@@ -13,6 +13,7 @@ from typing import Literal
 
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.library.errors import ActionError
+from halfbyte.modules.serving.page_advice import for_page
 
 # The commands import torch, which this process must not. -P keeps the working directory off the path.
 PROGRAM = (sys.executable, "-P", "-c", "from halfbyte.modules.cli.main import main; raise SystemExit(main())")
@@ -27,6 +28,9 @@ class Job:
     state: Literal["running", "done", "failed", "cancelled"] = "running"
     note: str = ""  # the step under way, or the outcome
     fraction: float | None = None  # of that step, if it is known
+    request: tuple[str, ...] = ()  # what was asked, where the title leaves some of it out
+    model: str | None = None  # the local one that it reads
+    replacement: str | None = None  # after a failure: the download that could replace a damaged copy
 
 
 class Jobs:
@@ -38,12 +42,25 @@ class Jobs:
     def listing(self) -> list[Job]:
         return [job for job, _ in self._jobs.values()]
 
-    def start(self, title: str, work: Callable[[Job], Awaitable[str]]) -> Job:
-        """Starts a job. `work` returns the outcome as a sentence. The jobs that have ended make way."""
-        self._jobs = {id: entry for id, entry in self._jobs.items() if not entry[1].done()}
-        if any(job.title == title for job in self.listing()):
-            raise ActionError(f"Already under way: {title}")
-        job = Job(next(self._ids), title)
+    def start(
+        self, title: str, work: Callable[[Job], Awaitable[str]], *request: object, model: str | None = None
+    ) -> Job:
+        """Starts a job, unless the same `request` is under way. `work` returns the outcome as a sentence.
+
+        The jobs that have ended make way, but a failure stays until it is dismissed or tried again.
+        """
+        asked = tuple(map(str, request))
+        for job, task in self._jobs.values():
+            if job.title == title and not task.done():
+                if job.request != asked or task.cancelling():
+                    raise ActionError(f"Already under way: {title}")
+                return job
+        self._jobs = {
+            id: (job, task)
+            for id, (job, task) in self._jobs.items()
+            if not task.done() or (job.state == "failed" and job.title != title)
+        }
+        job = Job(next(self._ids), title, request=asked, model=model)
         task = asyncio.create_task(self._run(job, work))
         task.add_done_callback(lambda _: self._end(job))
         self._jobs[job.id] = job, task
@@ -69,7 +86,7 @@ class Jobs:
         try:
             job.note, job.state = await work(job), "done"
         except (HalfbyteError, OSError) as error:
-            job.note, job.state = str(error), "failed"
+            job.note, job.state = for_page(str(error)), "failed"
         except Exception:
             job.note, job.state = "It failed unexpectedly; the server's log has the cause", "failed"
             raise

@@ -27,12 +27,29 @@ async def test_a_command_shows_its_progress_and_cleans_up_when_cancelled(tmp_pat
     job = running.start("Slow", lambda job: jobs.run_command([tmp_path / "note"], job))
     await until(lambda: job.fraction == 0.25)
     pid = int(job.note)
+    assert running.start("Slow", None) is job
     with pytest.raises(ActionError, match="Already under way"):
-        running.start("Slow", None)
+        running.start("Slow", None, "with another option")
     running.cancel(job.id)
     await until(lambda: job.state == "cancelled")
     assert (tmp_path / "note").read_text() == "cleaned up"
     assert not psutil.pid_exists(pid)
+
+
+async def test_a_failure_stays_in_the_pages_words_until_it_is_tried_again():
+    async def fail(job):
+        raise ActionError("it is too large; add --gptq-bits 4")
+
+    async def succeed(job):
+        return "Done"
+
+    running = jobs.Jobs()
+    for count, (title, work) in enumerate([("A", fail), ("B", succeed), ("C", succeed)], 1):
+        running.start(title, work)
+        await until(lambda count=count: running.ended == count)
+    assert [job.note for job in running.listing()] == ["it is too large; set Precision to 4-bit", "Done"]
+    assert [running.start("A", succeed)] == running.listing()
+    await running.close()
 
 
 async def test_a_failure_reads_as_on_the_command_line():

@@ -58,6 +58,7 @@ class Inspection:
     parameters: int
     size_bytes: int
     context_size: int
+    max_context_size: int
     weights_bytes: int
     kv_cache_bytes: int  # for one full context, with its recurrent state
     memory_bytes: int  # the sum of the last two
@@ -96,6 +97,7 @@ def inspect_model(path: Path, choice: WeightChoice = ANY_WEIGHTS) -> Inspection:
         parameters=model.parameters(),
         size_bytes=model.store.file_bytes,
         context_size=context_size,
+        max_context_size=model.spec.max_position_embeddings,
         weights_bytes=weights_bytes,
         kv_cache_bytes=kv_cache_bytes,
         memory_bytes=weights_bytes + kv_cache_bytes,

@@ -13,6 +13,7 @@ from typing import Any
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.choice import WeightChoice
 from halfbyte.loaders.sources.early_check import refuse_bad_gguf
+from halfbyte.loaders.sources.local.damage import find_damage
 from halfbyte.loaders.sources.local.listing import local_models
 from halfbyte.loaders.sources.local.model import LocalModel
 from halfbyte.loaders.sources.local.names import named
@@ -125,9 +126,30 @@ class ModelManager:
         return options
 
     async def check(self, options: LoadOptions) -> None:
-        """Refuses a bad GGUF before the loaded model has to make way for it."""
+        """Refuses a damaged model before the loaded one has to make way for it."""
         if self.engine.info:
             await asyncio.to_thread(refuse_bad_ggufs, options)
+            await asyncio.to_thread(_refuse_damaged_folder, options)
+
+    async def check_thoroughly(self, name: str, options: LoadOptions) -> None:
+        """Also checks its tensors and the options against them. That takes seconds for an unread model."""
+        if self.engine.info:
+            await self.check(options)
+            model = await asyncio.to_thread(self.get, name)
+            if reason := await self.catalog.refusal(model.path, options):
+                raise LoadFailed(reason)
+
+    async def paths_in_use(self) -> list[Path]:
+        """The real paths that the loaded model would be read from again, after idling or a crash."""
+        if not (options := self.engine.options):
+            return []
+        paths = []
+        for name in filter(None, (options.model, options.draft_model, options.tokenizer)):
+            with contextlib.suppress(LoadError):
+                bits = options.bits if name == options.model else None
+                if found := await asyncio.to_thread(find_local, name, options.model_dirs, WeightChoice(bits)):
+                    paths.append(found.path.resolve())
+        return paths
 
     async def load(self, options: LoadOptions) -> ModelInfo:
         await self.check(options)
@@ -183,6 +205,12 @@ def refuse_bad_ggufs(options: LoadOptions) -> None:
         refuse_bad_gguf(options.draft_model, options.model_dirs)
     except LoadError as error:
         raise LoadFailed(str(error)) from error
+
+
+def _refuse_damaged_folder(options: LoadOptions) -> None:
+    found = find_local(options.model, options.model_dirs, WeightChoice(options.bits))
+    if found and not found.gguf and (damage := find_damage(found.path, tokenizer=not options.tokenizer)):
+        raise LoadFailed(damage)
 
 
 def _as_loaded(options: LoadOptions, info: ModelInfo) -> LocalModel:

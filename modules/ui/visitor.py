@@ -31,6 +31,16 @@ class Visitor:
         if not self.admin:
             raise Forbidden("This needs the admin key; enter it in the Models tab")
 
+    @property
+    def may_delete_models(self) -> bool:
+        """Under --multi-user with no admin key, every stranger is an admin."""
+        return self.admin and not self.guest
+
+    def require_may_delete_models(self) -> None:
+        self.require_admin()
+        if not self.may_delete_models:
+            raise Forbidden("This server is open to guests, so its page cannot delete or replace a model")
+
     def require_editor(self) -> None:
         """Characters and presets are shared by everyone."""
         if self.guest:

@@ -23,7 +23,7 @@ from halfbyte.modules.cli.flags.settings import (
 )
 from halfbyte.modules.cli.listener import ListenError, local_url, open_listener
 from halfbyte.modules.cli.ranks import run_as_rank
-from halfbyte.modules.engine.errors import EngineUnavailable, LoadInterrupted
+from halfbyte.modules.engine.errors import EngineUnavailable, LoadFailed, LoadInterrupted
 from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.serving.models import ModelManager, refuse_bad_ggufs
@@ -152,7 +152,9 @@ async def _serve(engine: EngineClient, settings: Settings, listeners: Sequence[s
     models = ModelManager(engine, settings.loading, settings.ui.user_data)
     chosen = choose_model(settings.loading)
     options = models.startup_options(chosen.model) if chosen else None
-    if options:
+    # A model that nobody named must not take down the page, where it can be replaced or deleted.
+    is_required = bool(settings.loading.model) or not settings.web_ui
+    if options and is_required:
         refuse_bad_ggufs(options)
     loading = asyncio.create_task(models.load(options)) if options else None
     try:
@@ -160,8 +162,14 @@ async def _serve(engine: EngineClient, settings: Settings, listeners: Sequence[s
         web = await asyncio.to_thread(importlib.import_module, "halfbyte.modules.cli.web")
         async with web.serve_web(models, settings, listeners):
             if loading:
-                with contextlib.suppress(LoadInterrupted):  # someone has already asked for another
+                try:
                     await loading
+                except LoadInterrupted:  # someone has already asked for another
+                    pass
+                except LoadFailed as error:
+                    if is_required:
+                        raise
+                    logger.error("%s. No model is loaded; see the page's Models tab", error)
             urls = [local_url(listener) for listener in listeners]
             if settings.web_ui:
                 print(f"Chat: {urls[0]}")

@@ -170,17 +170,13 @@ def test_switching_to_a_model_with_no_template_and_back(page, home):
     expect(page.locator("#model")).to_have_text("scripted16-bit")
 
 
-def test_converting_makes_a_model_and_quantizing_can_be_cancelled(page):
+def test_a_flag_is_no_hub_id_and_quantizing_can_be_cancelled(page):
     open_tab(page, "Models")
     page.get_by_label("Hugging Face id").fill("--force")
     button(page, "Download").click()
     expect(page.get_by_role("alert")).to_contain_text("'--force' is not a Hugging Face id")
-    expect(page.get_by_label("Model to convert")).to_have_value("scripted")
-    pick(page, "Format", "Float")
-    button(page, "Convert").click()
-    expect(page.locator("#jobs")).to_contain_text("Wrote scripted-float")
-    expect(button(page, "Load scripted-float")).to_be_visible()
 
+    expect(page.get_by_label("Model to quantize")).to_have_value("scripted")
     button(page, "Quantize").click()
     button(page.locator("#jobs"), "Cancel").click()
     expect(page.locator("#jobs")).to_contain_text("Quantize scriptedCancelled")

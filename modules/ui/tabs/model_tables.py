@@ -7,6 +7,7 @@ from halfbyte.loaders.sources.local.model import LocalModel
 from halfbyte.modules.model.info import ModelInfo
 from halfbyte.modules.serving.catalog import CatalogEntry
 from halfbyte.modules.serving.model_jobs import RepositoryOffers
+from halfbyte.modules.serving.page_advice import for_page
 from halfbyte.modules.ui.formatting import bar, size
 
 
@@ -20,6 +21,7 @@ def model_row(
     entry: CatalogEntry | str | None,
     loaded: ModelInfo | None,
     free: int,
+    may_delete: bool,
 ) -> str:
     """`entry` is None while the model is still being read."""
     name = escape(model.name)
@@ -30,7 +32,7 @@ def model_row(
     else:
         action = _button("Load", model.name, model.name)
     if problem := model.problem or (isinstance(entry, str) and entry.replace(str(model.path), model.name)):
-        cells = f'<td colspan="5" class="failure">{escape(problem)}</td>'
+        cells = f'<td colspan="5" class="failure">{escape(for_page(problem))}</td>'
     elif isinstance(entry, CatalogEntry):
         kind = f"GGUF {model.gguf.tag or entry.file_type or ''}".strip() if model.gguf else entry.format
         texts = entry.family, kind, f"{entry.bits}-bit", size(entry.size_bytes)
@@ -41,6 +43,8 @@ def model_row(
     else:
         cells = '<td colspan="5" class="quiet">Reading…</td>'
     action = "" if model.problem and not info else action
+    if may_delete and not info:
+        action = _delete_button(model) + action
     return f'<tr><th scope="row">{name}{notes}</th>{cells}<td class="action">{action}</td></tr>'
 
 
@@ -69,6 +73,15 @@ def offers_table(repository: RepositoryOffers, here: Collection[str], free: int)
 def _button(verb: str, name: str, label: str) -> str:
     attributes = f'data-name="{escape(name)}" aria-label="{verb} {escape(label)}"'
     return f'<button class="button" {attributes}>{verb}</button>'
+
+
+def _delete_button(model: LocalModel) -> str:
+    what = model.path if model.gguf else f"the folder {model.path}, with all that is in it"
+    question = f"Delete {model.name}?\n\nThis removes {what}. It cannot be undone."
+    return (
+        f'<button class="plain" data-name="{escape(model.name)}" data-action="delete" '
+        f'data-confirm="{escape(question)}" aria-label="Delete {escape(model.name)}">Delete</button>'
+    )
 
 
 def _table(classes: str, labels: Sequence[str], rows: Sequence[str], free: int) -> str:

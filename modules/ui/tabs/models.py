@@ -1,16 +1,21 @@
-"""The Models tab: what is on disk, and the jobs that load, fetch and make models."""
+"""The Models tab: what is on disk, and the jobs that load, fetch, make and delete models."""
 
 import asyncio
+import os
+import re
 from collections.abc import AsyncGenerator
 from html import escape
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
 from halfbyte.kernels.host import available_memory
 from halfbyte.loaders.sources.hub.id import HubModel
+from halfbyte.loaders.sources.local.damage import find_damage
 from halfbyte.loaders.sources.local.model import LocalModel
 from halfbyte.loaders.sources.local.names import held
+from halfbyte.modules.serving.catalog import CatalogEntry
 from halfbyte.modules.serving.models import FIXED_BY_GGUF
 from halfbyte.modules.ui.tabs.callbacks import (
     Callbacks,
@@ -29,13 +34,9 @@ BITS = [(f"{bits}-bit", bits) for bits in (8, 4, 3, 2)]
 PRECISIONS = [("As stored", ""), *BITS, ("Unquantized", 0)]
 GROUP_SIZES = [("Automatic", ""), *((str(size), size) for size in (32, 64, 128)), ("Per channel", -1)]
 CALIBRATIONS = [("Built in, no download", ""), ("WikiText-2", "wikitext2"), ("C4", "c4")]
-FORMATS = [
-    ("Marlin", "marlin"),
-    ("GPTQ", "gptq"),
-    ("Float", "float"),
-    ("FasterTransformer", "fastertransformer"),
-]
+FORMATS = {"marlin": "Marlin", "gptq": "GPTQ", "float": "Float", "fastertransformer": "FasterTransformer"}
 GGUF_NOTE = "A GGUF runs as it is stored. For another precision, download another quantization."
+LAYERS_NAMED = re.compile(r" \([^()]*\)$")  # at the end of a reason that Marlin cannot hold a model
 READ_TOGETHER = 24  # models for one run of `inspect`, which takes seconds to start
 
 
@@ -73,29 +74,36 @@ class ModelsTab:
                     with gr.Row():
                         bits = dropdown("Bits", BITS, value=4, min_width=120)
                         group_size = dropdown("Group size", GROUP_SIZES, min_width=120)
-                    calibration = dropdown("Calibration text", CALIBRATIONS)
+                    with gr.Row():
+                        calibration = dropdown("Calibration text", CALIBRATIONS, scale=2)
+                        packing = dropdown("Write as", _formats("gptq", "marlin"), min_width=120)
                     quantize = button("Quantize")
                 with gr.Column(elem_classes="card"):
                     heading("Convert", "Writes a copy in another format.")
                     with gr.Row():
                         self.to_convert = dropdown("Model to convert", scale=2)
-                        target = dropdown("Format", FORMATS, min_width=120)
+                        self.target = dropdown("Format", _formats("float"), min_width=120)
+                    self.obstacles = markup(visible=False)
                     convert = button("Convert")
 
         on, fields = callbacks.on, list(self.choices.values())
         self._pickers = [self.to_load, self.to_quantize, self.to_convert]
-        shown = [self.table, self.offers, *self._pickers, *fields]
+        shown = [self.table, self.offers, *self._pickers]
         on([tab.select, jobs.submit], self._refresh, self._pickers, shown, trigger_mode="always_last")
         on([tab.select, jobs.submit], self._read, [], [self.table], trigger_mode="always_last")
-        on(self.table.select, self._load_or_unload, [], [self.table])
-        on(self.to_load.select, lambda interaction, name: self._show_choices(name), [self.to_load], fields)
-        fixed = [self.note, *(self.choices[key] for key in FIXED_BY_GGUF)]
-        on(self.to_load.change, self._fit_choices, [self.to_load], fixed, trigger_mode="always_last")
+        on(self.table.select, self._act_on_row, [], [self.table])
+        for picker, fit, fitted in (
+            (self.to_load, self._fit_choices, [self.note, *fields]),
+            (self.to_convert, self._fit_formats, [self.target, self.obstacles]),
+        ):
+            on(picker.change, fit, [picker], fitted, trigger_mode="always_last")
+        on(jobs.select, self._replace)
         on(self.offers.select, self._download_offer)
         on(load.click, self._load, [self.to_load, *fields])
         on([download.click, hub_id.submit], self._as_admin(lambda id: work.download(id or "")), [hub_id])
-        on(quantize.click, self._as_admin(work.quantize), [self.to_quantize, bits, group_size, calibration])
-        on(convert.click, self._as_admin(work.convert), [self.to_convert, target])
+        scheme = [bits, group_size, calibration, packing]
+        on(quantize.click, self._as_admin(work.quantize), [self.to_quantize, *scheme])
+        on(convert.click, self._as_admin(work.convert), [self.to_convert, self.target])
 
     async def _refresh(self, interaction: Interaction, *picked: str | None) -> Updates:
         models, info = await asyncio.to_thread(self._models.listing), self._engine.info
@@ -108,12 +116,8 @@ class ModelsTab:
             first = info.name if info and info.name in choices else next(iter(choices), None)
             kept: dict[str, Any] = {} if name in choices else {"value": first}
             updates[picker] = gr.update(choices=choices, **kept)
-            if picker is self.to_load and first and kept:
-                updates |= await self._show_choices(first)
-        return updates | {
-            self.table: self._table(interaction, models),
-            self.offers: self._offers(interaction, models),
-        }
+        offers = await asyncio.to_thread(self._offers, interaction, models)
+        return updates | {self.table: self._table(interaction, models), self.offers: offers}
 
     async def _read(self, interaction: Interaction) -> AsyncGenerator[Updates, None]:
         """Fills in the table. It runs apart from `_refresh`, which many unread models must not hold up."""
@@ -126,23 +130,41 @@ class ModelsTab:
             await catalog.inspect(unread[start : start + READ_TOGETHER])
             yield {self.table: self._table(interaction, await asyncio.to_thread(self._models.listing))}
 
-    async def _show_choices(self, name: str) -> Updates:
-        options = await self._models.options(name, log=False)
-        fixed = FIXED_BY_GGUF if await self._is_quantized_gguf(name) else ()
-        values = {
-            field: None if key in fixed else getattr(options, key) for key, field in self.choices.items()
-        }
-        return {field: "" if value is None else value for field, value in values.items()}
-
     async def _fit_choices(self, interaction: Interaction, name: str | None) -> Updates:
-        """The options that choose among a folder's files give way to a note for a GGUF."""
-        is_fixed = await self._is_quantized_gguf(name)
-        updates: Updates = {self.choices[key]: gr.update(interactive=not is_fixed) for key in FIXED_BY_GGUF}
-        return updates | {self.note: gr.update(visible=is_fixed)}
+        """Shows a model's options. Those that choose among a folder's files give way to a note for a GGUF."""
+        if not (model := await self._picked(name)):
+            return {}
+        options = await self._models.options(model.name, log=False)
+        updates: Updates = {self.note: gr.update(visible=model.is_quantized_gguf)}
+        for key, field in self.choices.items():
+            is_fixed = model.is_quantized_gguf and key in FIXED_BY_GGUF
+            value = None if is_fixed else getattr(options, key)
+            updates[field] = gr.update(value="" if value is None else value, interactive=not is_fixed)
+        return updates
 
-    async def _is_quantized_gguf(self, name: str | None) -> bool:
+    async def _fit_formats(self, interaction: Interaction, name: str | None) -> AsyncGenerator[Updates, None]:
+        """Offers the formats that can hold the model. Until it has been read, that is Float alone."""
+        model, catalog = await self._picked(name), self._models.catalog
+        entry = catalog.cached(model.path) if model else None
+        yield self._show_formats(entry)
+        if model and entry is None:
+            yield self._show_formats(await catalog.describe(model.path))
+
+    def _show_formats(self, entry: CatalogEntry | str | None) -> Updates:
+        targets, note = ["float"], ""
+        if isinstance(entry, CatalogEntry):
+            targets = entry.targets
+            if "marlin" not in targets:
+                reasons = "; ".join(LAYERS_NAMED.sub("", each) for each in entry.marlin_obstacles)
+                note = f'<p class="quiet footnote">Marlin cannot hold it: {escape(reasons)}.</p>'
+        return {
+            self.target: gr.update(choices=_formats(*targets), value=targets[0]),
+            self.obstacles: gr.update(value=note, visible=bool(note)),
+        }
+
+    async def _picked(self, name: str | None) -> LocalModel | None:
         model = (await asyncio.to_thread(self._models.listing, recent=True)).get(name or "")
-        return model is not None and model.is_quantized_gguf
+        return None if model is None or model.problem else model
 
     def _as_admin(self, start: Any) -> Any:
         def handler(interaction: Interaction, *values: Any) -> None:
@@ -158,10 +180,19 @@ class ModelsTab:
     def _download_offer(self, interaction: Interaction) -> None:
         self._as_admin(self._model_jobs.download)(interaction, str(interaction.data["name"]), True)
 
-    async def _load_or_unload(self, interaction: Interaction) -> Updates:
+    def _replace(self, interaction: Interaction) -> None:
+        interaction.visitor.require_may_delete_models()
+        self._as_admin(self._model_jobs.download)(interaction, str(interaction.data["name"]), True, True)
+
+    async def _act_on_row(self, interaction: Interaction) -> Updates:
+        """Deletes or loads the model that is named, or else unloads."""
         interaction.visitor.require_admin()
-        if name := interaction.data["name"]:
-            self._as_admin(self._model_jobs.load)(interaction, name)
+        if name := str(interaction.data["name"]):
+            start: Any = self._model_jobs.load
+            if interaction.data.get("action") == "delete":
+                interaction.visitor.require_may_delete_models()
+                start = self._model_jobs.delete
+            self._as_admin(start)(interaction, name)
             return {}
         await self._engine.unload()
         interaction.notify("Unloaded the model")
@@ -170,10 +201,11 @@ class ModelsTab:
     def _table(self, interaction: Interaction, models: dict[str, LocalModel]) -> str:
         free, info, catalog = available_memory(), self._engine.info, self._models.catalog
         is_admin, folders = interaction.visitor.admin, self._models.folders
-        rows = [
-            model_row(model, self._origin(model, is_admin), catalog.cached(model.path), info, free)
-            for model in models.values()
-        ]
+        own, rows = Path(os.path.abspath(self._models.folder)), []
+        for model in models.values():
+            may_delete = interaction.visitor.may_delete_models and model.root == own and not model.store
+            origin = self._origin(model, is_admin)
+            rows.append(model_row(model, origin, catalog.cached(model.path), info, free, may_delete))
         if not is_admin:
             note = 'Changing models needs the admin key. <a href="login?admin=1">Enter it</a>'
         elif any(model.store for model in models.values()) or len(folders) > 1:
@@ -195,9 +227,13 @@ class ModelsTab:
         local, here = list(models.values()), set()
         for offer in offered.offers:
             found = (hub := HubModel.parse(offer.model, needs_owner=False)) and held(local, hub)
-            if found and bool(found.gguf) == (offer.format == "gguf"):
+            if found and bool(found.gguf) == (offer.format == "gguf") and not find_damage(found.path):
                 here.add(offer.model)
         return offers_table(offered, here, available_memory())
+
+
+def _formats(*names: str) -> list[tuple[str, str]]:
+    return [(FORMATS[name], name) for name in names]
 
 
 def _loading_fields() -> dict[str, Any]:

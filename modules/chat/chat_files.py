@@ -1,17 +1,20 @@
 """Exports chats as JSON and Markdown, and imports our JSON and text-generation-webui's logs."""
 
+import contextlib
 import dataclasses
+import heapq
 import html
 import json
 import re
+from collections import Counter
 from datetime import datetime
 from pathlib import PurePath
 from typing import Any
 
 from halfbyte.modules.chat.tree import ROOT, Attachment, Node, Tree
-from halfbyte.modules.library.cards import character_from
+from halfbyte.modules.library.cards import CARD_VERSION, stored_character
 from halfbyte.modules.library.documents import (
-    VERSION,
+    FIRST_VERSION,
     VERSION_KEY,
     Document,
     boolean_field,
@@ -22,22 +25,26 @@ from halfbyte.modules.library.documents import (
 )
 from halfbyte.modules.library.text import decode
 
+MOST_MESSAGES = 100_000  # of an import; others wait to write while it is stored
+MOST_COPIED = 50_000_000  # characters, since each version of a message is stored with its attachments
+LATEST_SECONDS = 1e11  # a later time is in milliseconds, or finer
 GREETING_MARK = "<|BEGIN-VISIBLE-CHAT|>"
 SPEAKER = re.compile(r"^([^\s:][^:\n]{0,39}):(?:[ \t]|$)", re.MULTILINE)
 # What a reply's details may hold, with a value of each type.
 DETAILS: Document = {
     **dict.fromkeys(("model", "ending", "error"), ""),
-    **dict.fromkeys(("tokens", "context_tokens", "dropped_messages", "seed"), 0),
+    **dict.fromkeys(("tokens", "context_tokens", "dropped_messages", "seed", "continued_from"), 0),
     **dict.fromkeys(("tokens_per_second", "first_token_ms"), 0.0),
 }
 
 
 def to_json(tree: Tree) -> bytes:
     """Every version of every message."""
+    character = dict(tree.character.document()) if tree.character else {}
     document = {
-        VERSION_KEY: VERSION,
+        VERSION_KEY: character.pop(VERSION_KEY, FIRST_VERSION),
         "title": tree.title,
-        "character": tree.character and tree.character.document(),
+        "character": character or None,
         "messages": [dataclasses.asdict(node) for node in tree.nodes.values()],
     }
     return json.dumps(document, ensure_ascii=False, indent=1).encode()
@@ -58,7 +65,7 @@ def read_chat(file_name: str, data: bytes, user_name: str) -> Tree:
     with naming_file(file_name):
         text = decode(data)
         is_json = text.lstrip().startswith(("{", "[")) or file_name.lower().endswith(".json")
-        document = parse(text) if is_json else {}
+        document = parse(text, CARD_VERSION) if is_json else {}
         if VERSION_KEY in document:
             nodes = _our_nodes(_list(document, "messages", dict))
         elif "internal" in document or "data" in document:
@@ -69,10 +76,11 @@ def read_chat(file_name: str, data: bytes, user_name: str) -> Tree:
             nodes = [] if is_json else _spoken_nodes(_speeches(text, user_name), user_name)
         if not nodes:
             raise ValueError("it holds no chat; choose an exported chat or a text-generation-webui log")
+        _require_few(len(nodes))
         opening = next((node.content for node in nodes if node.role == "user"), "")
         title = text_field(document, "title") or opening or PurePath(file_name).stem
         card = _map(document, "character")
-        return Tree("", title, character_from({VERSION_KEY: VERSION, **card}) if card else None, nodes)
+        return Tree("", title, stored_character(card) if card else None, nodes)
 
 
 def _our_nodes(messages: list[Document]) -> list[Node]:
@@ -85,7 +93,7 @@ def _our_nodes(messages: list[Document]) -> list[Node]:
             role=text_field(message, "role"),
             content=text_field(message, "content"),
             chosen=boolean_field(message, "chosen", True),
-            created=number_field(message, "created", 0.0),
+            created=_time(text_field(message, "created")),
             attachments=_attachments(message),
             details={
                 key: text_field(details, key)
@@ -105,14 +113,15 @@ def _our_nodes(messages: list[Document]) -> list[Node]:
 
 def _log_nodes(document: Document) -> list[Node]:
     nodes: list[Node] = []
-    parent, metadata = ROOT, _map(document, "metadata")
+    parent, metadata, copied = ROOT, _map(document, "metadata"), 0
     for index, row in enumerate(_list(document, "internal" if "internal" in document else "data", list)):
         if len(row) < 2:
             raise ValueError(f"row {index + 1} should be a pair: the user's text and the reply")
         for role, cell in zip(("user", "assistant"), row, strict=False):
             content = text_field({f"row {index + 1}": cell}, f"row {index + 1}")
             notes = _map(metadata, f"{role}_{index}")
-            if content == GREETING_MARK or not (content or _attachments(notes)):
+            files = _attachments(notes)
+            if content == GREETING_MARK or not (content or files):
                 continue
             versions = [
                 text_field(version, "content") or html.unescape(text_field(version, "visible_content"))
@@ -120,12 +129,14 @@ def _log_nodes(document: Document) -> list[Node]:
             ]
             if content not in versions:
                 versions.append(content)
-            shared = Node(role=role, content="", parent=parent, created=_time(notes))
+            copied += (len(versions) - 1) * sum(len(repr(file)) for file in files)
+            if copied > MOST_COPIED:
+                raise ValueError(f"row {index + 1} has too many versions for the size of its attachments")
+            created = _time(text_field(notes, "timestamp"))
+            shared = Node(role=role, content="", parent=parent, created=created, attachments=files)
             first, chosen = len(nodes) + 1, versions.index(content)
             nodes += [
-                dataclasses.replace(
-                    shared, id=first + at, content=text, chosen=at == chosen, attachments=_attachments(notes)
-                )
+                dataclasses.replace(shared, id=first + at, content=text, chosen=at == chosen)
                 for at, text in enumerate(versions)
             ]
             parent = first + chosen
@@ -135,12 +146,10 @@ def _log_nodes(document: Document) -> list[Node]:
 def _speeches(text: str, user_name: str) -> list[str]:
     """Cuts a transcript where one of its first two speakers begins a line; "Note:" later on is no speaker."""
     text = text.rpartition("<START>")[2]
-    labels = list(SPEAKER.finditer(text))
-    names = list(dict.fromkeys(label[1] for label in labels))
-    if len(names) > 2:
-        counts = {name: sum(label[1] == name for label in labels) for name in names}
-        names = sorted(names, key=lambda name: (name not in ("You", user_name), -counts[name]))[:2]
-    starts = [label.start() for label in labels if label[1] in names]
+    counts = Counter(label[1] for label in SPEAKER.finditer(text))
+    names = heapq.nsmallest(2, counts, key=lambda name: (name not in ("You", user_name), -counts[name]))
+    _require_few(sum(counts[name] for name in names))
+    starts = [label.start() for label in SPEAKER.finditer(text) if label[1] in names]
     if len(names) < 2:
         return []
     return [text[start:end] for start, end in zip(starts, [*starts[1:], len(text)], strict=True)]
@@ -164,11 +173,22 @@ def _attachments(message: Document) -> tuple[Attachment, ...]:
     return tuple(attachment for attachment in found if attachment.text)
 
 
-def _time(notes: Document) -> float:
-    try:
-        return datetime.strptime(text_field(notes, "timestamp"), "%b %d, %Y %H:%M").timestamp()
-    except ValueError:
-        return 0.0
+def _time(text: str) -> float:
+    """From Unix time in seconds or a finer unit, ISO 8601, or text-generation-webui's spelling; else 0."""
+    with contextlib.suppress(ValueError):
+        seconds = number_field({"time": text}, "time", 0.0)
+        while seconds > LATEST_SECONDS:
+            seconds /= 1000
+        return max(0.0, seconds)
+    for read in (datetime.fromisoformat, lambda text: datetime.strptime(text, "%b %d, %Y %H:%M")):
+        with contextlib.suppress(ValueError, OverflowError):
+            return read(text).timestamp() if text else 0.0
+    return 0.0
+
+
+def _require_few(messages: int) -> None:
+    if messages > MOST_MESSAGES:
+        raise ValueError(f"it has over {MOST_MESSAGES:,} messages; split it")
 
 
 def _list(document: Document, key: str, kind: type) -> list[Any]:
@@ -176,6 +196,7 @@ def _list(document: Document, key: str, kind: type) -> list[Any]:
     if not isinstance(items, list) or not all(isinstance(item, kind) for item in items):
         expected = {"dict": "objects", "list": "[user, reply] pairs", "str": "strings"}[kind.__name__]
         raise ValueError(f"{key} should be a list of {expected}")
+    _require_few(len(items))
     return items
 
 

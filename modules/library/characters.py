@@ -3,10 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
-from halfbyte.modules.library.cards import PNG_SIGNATURE, Character, read_card, thumbnail
+from halfbyte.modules.library.cards import Character, read_card
 from halfbyte.modules.library.document_folder import DocumentFolder, require_name, unique_name
-from halfbyte.modules.library.documents import write_atomically
+from halfbyte.modules.library.documents import naming_file, write_atomically
 from halfbyte.modules.library.errors import ActionError, NotFound
+from halfbyte.modules.library.png import PNG_SIGNATURE, thumbnail
 
 
 class Characters:
@@ -34,9 +35,12 @@ class Characters:
     def save(self, character: Character, replacing: str | None = None) -> None:
         """A new character, or with `replacing` a change to one, which may rename it."""
         require_name(character.name)
-        if character.name != replacing and character.name in self.names():
-            raise ActionError(f"There is already a character called {character.name}; choose another name")
-        self._files.save(replacing or character.name, character.document())
+        with self._files.lock:
+            if character.name != replacing and character.name in self.names():
+                raise ActionError(
+                    f"There is already a character called {character.name}; choose another name"
+                )
+            self._files.save(replacing or character.name, character.document())
 
     def delete(self, name: str) -> None:
         self._files.delete(self._find(name)[0])
@@ -44,7 +48,12 @@ class Characters:
     def add_file(self, file_name: str, data: bytes) -> str:
         """Returns the name that it got, which replaces nothing."""
         character = read_card(file_name, data)
-        picture = thumbnail(file_name, data) if data.startswith(PNG_SIGNATURE) else None
+        with naming_file(file_name):
+            picture = thumbnail(data) if data.startswith(PNG_SIGNATURE) else None
+        with self._files.lock:
+            return self._add(character, picture)
+
+    def _add(self, character: Character, picture: bytes | None) -> str:
         entries = self._files.entries()
         others = [
             name for name, (_, held) in entries.items() if replace(held, name=character.name) != character

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import re
+import threading
 import time
 from collections.abc import Callable, Container, Iterator
 from pathlib import Path
@@ -41,26 +42,24 @@ class DocumentFolder(Generic[Item]):
     """
 
     def __init__(self, folder: Path, read: Callable[[str, bytes], tuple[str, Item]]) -> None:
+        self.lock = threading.RLock()  # hold it from a look at the names until the write that relies on it
         self._folder = folder
         self._read = read  # (file name, contents) -> (the thing's name, the thing)
         self._seen: dict[tuple[Path, int, int], tuple[str, Item] | None] = {}
 
     def entries(self) -> dict[str, tuple[Path, Item]]:
         found: dict[str, tuple[Path, Item]] = {}
-        for path, (name, item) in self._readable():
-            found[unique_name(name, found)] = path, item
+        with self.lock:
+            for path, (name, item) in self._readable():
+                found[unique_name(name, found)] = path, item
         return dict(sorted(found.items(), key=lambda entry: entry[0].casefold()))
 
     def save(self, name: str, document: Document) -> Path:
-        if entry := self.entries().get(name):
-            path = entry[0].with_suffix(".yaml")
-        else:
-            require_name(name)
-            # Some file systems ignore case.
-            taken = {path.stem.casefold() for path in self._files()}
-            stem = safe_stem(name)
-            path = self._folder / f"{stem}{unique_name(stem.casefold(), taken)[len(stem.casefold()) :]}.yaml"
-        write_atomically(path, to_yaml(document))
+        data = to_yaml(document)
+        with self.lock:
+            entry = self.entries().get(name)
+            path = entry[0].with_suffix(".yaml") if entry else self._new_path(name)
+            write_atomically(path, data)
         return path
 
     def delete(self, path: Path) -> None:
@@ -71,6 +70,12 @@ class DocumentFolder(Generic[Item]):
             if file.stem == path.stem:
                 file.rename(destination / file.name)
 
+    def _new_path(self, name: str) -> Path:
+        require_name(name)
+        taken = {path.stem.casefold() for path in self._files()}  # some file systems ignore case
+        stem = safe_stem(name)
+        return self._folder / f"{stem}{unique_name(stem.casefold(), taken)[len(stem.casefold()) :]}.yaml"
+
     def _files(self) -> list[Path]:
         files = sorted(self._folder.iterdir()) if self._folder.is_dir() else []
         return [path for path in files if path.is_file() and not path.name.startswith(".")]
@@ -80,7 +85,10 @@ class DocumentFolder(Generic[Item]):
         preferred = {path.stem: path for suffix in SUFFIXES[::-1] for path in files if path.suffix == suffix}
         earlier, self._seen = self._seen, {}
         for _, path in sorted(preferred.items()):
-            status = path.stat()
+            try:
+                status = path.stat()
+            except FileNotFoundError:  # it has just been deleted
+                continue
             key = path, status.st_mtime_ns, status.st_ino
             named = self._seen[key] = earlier[key] if key in earlier else self._read_or_warn(path)
             if named is not None:

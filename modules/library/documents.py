@@ -15,7 +15,7 @@ from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.library.errors import BadFile
 
 VERSION_KEY = "halfbyte"  # in every document that we write
-VERSION = 1
+FIRST_VERSION = 1  # a document states the oldest version that reads all of it
 
 Document = Mapping[str, Any]
 
@@ -33,16 +33,16 @@ def naming_file(name: object) -> Iterator[None]:
         raise BadFile(f"{name}: it is nested too deeply") from None
 
 
-def parse(text: str) -> Document:
-    """A JSON or YAML map; no text is an empty one. A later version of ours is refused."""
+def parse(text: str, newest: int = FIRST_VERSION) -> Document:
+    """A JSON or YAML map; no text is an empty one. A version of ours after `newest` is refused."""
     document = _load(_strip_paste_artifacts(text))
     if document is None:
         return {}
     if not isinstance(document, dict):
         raise ValueError("it should be a JSON object or YAML lines of `key: value`")
-    version = number_field(document, VERSION_KEY, VERSION)
-    if version > VERSION:
-        raise ValueError(f"a newer halfbyte wrote it (format {version:g}, not {VERSION}); upgrade to read it")
+    version = number_field(document, VERSION_KEY, FIRST_VERSION)
+    if version > newest:
+        raise ValueError(f"a newer halfbyte wrote it (format {version:g}, not {newest}); upgrade to read it")
     return {str(key): value for key, value in document.items() if value is not None}
 
 
@@ -55,6 +55,13 @@ def text_field(document: Document, *keys: str) -> str:
         if value is not None and value != "":
             return replace_lone_surrogates(str(value)).replace("\r\n", "\n")
     return ""
+
+
+def text_list(document: Document, key: str) -> tuple[str, ...]:
+    """The texts in a list, without the blank ones. A single text is a list of one."""
+    value = document.get(key)
+    texts = (text_field({key: each}, key).strip() for each in (value if isinstance(value, list) else [value]))
+    return tuple(filter(None, texts))
 
 
 def replace_lone_surrogates(text: str) -> str:
@@ -89,7 +96,7 @@ def boolean_field(document: Document, key: str, default: bool) -> bool:
 
 
 def to_yaml(document: Document) -> bytes:
-    fields = {VERSION_KEY: VERSION, **document}
+    fields = {VERSION_KEY: FIRST_VERSION, **document}
     text = yaml.safe_dump(fields, allow_unicode=True, sort_keys=False)
     # PyYAML reads an unescaped U+0085 back as a space.
     return (yaml.safe_dump(fields, sort_keys=False) if "\x85" in text else text).encode()

@@ -77,10 +77,11 @@ class Presets:
     def add_file(self, file_name: str, data: bytes) -> tuple[str, list[str]]:
         """Returns the name that it got, which replaces nothing, and the keys that were left out."""
         name, values, unused = read_preset(file_name, data)
-        presets = self._all()
-        name = unique_name(name, [other for other, held in presets.items() if held != values])
-        if name not in presets:
-            self.save(name, values)
+        with self._files.lock:
+            presets = self._all()
+            name = unique_name(name, [other for other, held in presets.items() if held != values])
+            if name not in presets:
+                self.save(name, values)
         return name, unused
 
     def _all(self) -> dict[str, Values]:

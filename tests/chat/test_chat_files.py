@@ -1,10 +1,12 @@
 import contextlib
 import json
+import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from halfbyte.modules.chat import chat_files
 from halfbyte.modules.chat.attachments import read_attachment
 from halfbyte.modules.chat.chat_files import read_chat, to_json, to_markdown
 from halfbyte.modules.chat.tree import Attachment, Node
@@ -74,7 +76,7 @@ def test_an_export_comes_back_whole(account):
         ('{"name": "Zoë"}', "holds no chat"),
         ('{"internal": [["a", "b"],\n', "line 2 is not valid JSON"),
         ('{"internal": [["a"]]}', "row 1 should be a pair"),
-        ('{"halfbyte": 2, "messages": []}', "newer halfbyte"),
+        ('{"halfbyte": 3, "messages": []}', "newer halfbyte"),
         (
             '{"halfbyte": 1, "messages": [{"id": 1, "parent": 1, "role": "user"}]}',
             "a parent that comes before",
@@ -124,3 +126,40 @@ def test_a_pdf_attachment_and_those_that_cannot_be_read():
     ]:
         with pytest.raises(BadFile, match=f"^{name}: .*{complaint}"):
             read_attachment(name, data)
+
+
+@pytest.mark.parametrize("time", [1717516576, 1717516576000, "1717516576000000", "2024-06-04T15:56:16.000Z"])
+def test_times_in_any_unit(time):
+    ours = {"halfbyte": 1, "messages": [{"id": 1, "role": "user", "content": "q", "created": time}]}
+    theirs = {"internal": [["q", "a"]], "metadata": {"user_0": {"timestamp": time}}}
+    for log in (ours, theirs):
+        assert read_chat("log.json", json.dumps(log).encode(), "Ann").path()[0].created == 1717516576
+
+
+def test_a_transcript_is_read_in_steps_that_grow_with_its_length():
+    def steps(turns):
+        text = "".join(f"You: q\nZoë: a\nNote {turn}: b\n" for turn in range(turns)).encode()
+        calls, before = [], sys.getprofile()
+        sys.setprofile(lambda *event: calls.append(None))
+        try:
+            tree = read_chat("t.txt", text, "Ann")
+        finally:
+            sys.setprofile(before)
+        assert len(tree.nodes) == 2 * turns
+        return len(calls)
+
+    assert steps(400) < 5 * steps(100)
+
+
+def test_a_small_log_that_would_fill_the_disk_is_refused():
+    notes = {"versions": [{"content": "q"}] * 1000, "attachments": [{"name": "a", "content": "x" * 10**5}]}
+    log = json.dumps({"internal": [["q", "a"]], "metadata": {"user_0": notes}})
+    with pytest.raises(BadFile, match="row 1 has too many versions"):
+        read_chat("log.json", log.encode(), "Ann")
+
+
+def test_a_chat_with_too_many_messages_is_refused(monkeypatch):
+    monkeypatch.setattr(chat_files, "MOST_MESSAGES", 2)
+    for name, text in LOGS.items():
+        with pytest.raises(BadFile, match="over 2 messages"):
+            read_chat(name, text.encode(), "Ann")

@@ -29,12 +29,41 @@ SAVINGS = {
 however_saved = pytest.mark.parametrize("save", SAVINGS.values(), ids=SAVINGS)
 
 
-def card_png(**cards):
+BOOK = {
+    "scan_depth": 2,
+    "token_budget": None,
+    "entries": [
+        {
+            "keys": ["Lamp", "light"],
+            "content": "{{char}} lit the lamp.",
+            "insertion_order": 2,
+            "extensions": {},
+        },
+        {"keys": [], "content": "It is 1890.", "constant": True, "position": "before_char"},
+        {"keys": ["lamp"], "secondary_keys": ["oil"], "selective": True, "content": "Oil is low."},
+        {"keys": ["lamp"], "content": "Never.", "enabled": False},
+    ],
+}
+FULL_CARD = {
+    "spec": "chara_card_v2",
+    "data": TAVERN | {"alternate_greetings": ["Go away, {{user}}.", "Who is it?"], "character_book": BOOK},
+}
+# What follows the keyword in each kind of text chunk.
+TEXT_CHUNKS = {
+    "tEXt": lambda text: text,
+    "zTXt": lambda text: b"\0" + zlib.compress(text),
+    "iTXt": lambda text: b"\0\0en\0chara\0" + text,
+    "iTXt, compressed": lambda text: b"\1\0\0\0" + zlib.compress(text),
+}
+
+
+def card_png(kind="tEXt", **cards):
     """Each card goes in a chunk after the pixels, as SillyTavern writes it."""
     Image.new("RGB", (400, 600), "teal").save(picture := io.BytesIO(), "PNG")
     chunks = b""
     for keyword, card in cards.items():
-        body = b"tEXt" + keyword.encode() + b"\0" + base64.b64encode(json.dumps(card).encode())
+        text = TEXT_CHUNKS[kind](base64.b64encode(json.dumps(card).encode()))
+        body = f"{kind[:4]}{keyword}\0".encode() + text
         chunks += (len(body) - 4).to_bytes(4) + body + zlib.crc32(body).to_bytes(4)
     return picture.getvalue()[:-12] + chunks + picture.getvalue()[-12:]
 

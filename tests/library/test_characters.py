@@ -91,11 +91,11 @@ def test_nothing_is_overwritten_by_an_import_a_rename_or_a_new_character(tmp_pat
     with pytest.raises(ActionError, match="already a character"):
         characters.save(Character("Zoë"), replacing="Zoë (2)")
 
-    newer.write_text("halfbyte: 2\nname: Ada")
+    newer.write_text("halfbyte: 3\nname: Ada")
     characters.save(Character("Ada", "new"))
     characters.save(Character("Bea", "renamed"), replacing="Zoë (2)")
     assert characters.names() == ["Ada", "Bea", "Zoë"]
-    assert newer.read_text() == "halfbyte: 2\nname: Ada"
+    assert newer.read_text() == "halfbyte: 3\nname: Ada"
 
     characters.delete("Bea")
     assert characters.names() == ["Ada", "Zoë"]

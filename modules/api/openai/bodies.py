@@ -168,11 +168,11 @@ class ChatBody(Body):
 
     def chat(self, card: Character | None) -> Chat:
         card = card or Character("Assistant")
-        given = Character(
-            self.name2 or card.name, self.context or card.context, self.greeting or card.greeting
-        )
-        speaker = given.filled(self.name1 or card.user_name or "User")
+        texts = self.name2 or card.name, self.context or card.context, self.greeting or card.greeting
         messages = [message.to_message() for message in self.messages]
+        speaker = Character(*texts, lorebook=card.lorebook).filled(
+            self.name1 or card.user_name or "User", [message.content for message in messages]
+        )
         system = [messages.pop(0).content] if messages and messages[0].role == "system" else []
         if speaker.greeting and messages and messages[0].role == "user":
             messages.insert(0, Message("assistant", speaker.greeting))

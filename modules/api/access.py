@@ -8,6 +8,7 @@ import ipaddress
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from secrets import token_hex
 from urllib.parse import urlsplit
 
 # What a credential proves. An account's subject is ACCOUNT followed by the user's name.
@@ -79,21 +80,21 @@ class Credentials:
     def session(self, subject: str) -> str:
         """A signed session token.
 
-        It needs no storage, so it outlives a restart. Changing the key or password ends it.
+        It needs no storage, so it outlives a restart. Changing the key or password ends it. No two are
+        alike, so that signing out of one leaves the others.
         """
-        claim = f"{subject.encode().hex()}.{int(time.time()) + SESSION_SECONDS}"
+        claim = f"{subject.encode().hex()}.{int(time.time()) + SESSION_SECONDS}.{token_hex(8)}"
         return f"{claim}.{self._signature(subject, claim)}"
 
     def of_session(self, token: str) -> set[str]:
+        claim, _, signature = token.rpartition(".")
         try:
-            name, expiry, signature = token.split(".")
+            name, expiry, *_random = claim.split(".")  # older tokens have no random part
             subject, alive = bytes.fromhex(name).decode(), int(expiry) > time.time()
         except ValueError:
             return set()
         known = alive and subject in self._secrets
-        return (
-            {subject} if known and _same(signature, self._signature(subject, f"{name}.{expiry}")) else set()
-        )
+        return {subject} if known and _same(signature, self._signature(subject, claim)) else set()
 
     def _matches(self, subject: str, given: str) -> bool:
         return _same(given, self._secrets.get(subject, "")) and subject in self._secrets

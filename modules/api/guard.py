@@ -11,10 +11,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.modules.api.access import ACCOUNT, ADMIN, Access, Credentials
+from halfbyte.modules.api.access import ACCOUNT, ADMIN, Access
 from halfbyte.modules.api.errors import HttpError, error_response
 from halfbyte.modules.api.limits import MAX_PAGE_BODY_BYTES, capped, checked_json
 from halfbyte.modules.api.login import Login
+from halfbyte.modules.api.sign_outs import SignOuts
+from halfbyte.modules.api.throttle import Throttle, Throttled
 
 USER, IS_ADMIN, SIGNED_IN = "halfbyte.user", "halfbyte.admin", "halfbyte.signed_in"
 ADMITTED = "halfbyte.admitted"  # false only on the paths that need no key
@@ -26,12 +28,18 @@ OPEN_PATHS = frozenset({"/health", "/v1/internal/health"})
 class Guard:
     """Middleware that checks a request's host, origin, credentials and size."""
 
-    def __init__(self, app: ASGIApp, access: Access, home: str = "/") -> None:
-        """`home` is where a browser goes once it has signed in."""
+    def __init__(
+        self,
+        app: ASGIApp,
+        access: Access,
+        home: str = "/",
+        sign_outs: SignOuts | None = None,
+        throttle: Throttle | None = None,
+    ) -> None:
+        """`home` is where a browser goes once it has signed in. A server's ports share the last two."""
         self._app = app
         self._access = access
-        self._credentials = Credentials(access)
-        self._login = Login(access, self._credentials, home)
+        self._login = Login(access, home, sign_outs or SignOuts(), throttle or Throttle())
         self._after_site_check: ASGIApp = self._admit
         if access.origins:  # without credentials: another site's page needs a key of its own
             origins = sorted(access.origins)
@@ -69,7 +77,10 @@ class Guard:
         origin = connection.headers.get("origin")
         is_own = origin is None or access.is_own_origin(origin, connection.headers.get("host", ""))
         sessions = self._login.sessions(connection) if is_own else set()
-        subjects = sessions | self._credentials.of_authorization(connection.headers.get("authorization", ""))
+        try:
+            subjects, throttled = sessions | self._login.authorization(connection), None
+        except Throttled as error:  # what needs no key still gets in
+            subjects, throttled = sessions, error
         user = min((each[len(ACCOUNT) :] for each in subjects if each.startswith(ACCOUNT)), default=None)
         # Chats belong to accounts, so where there are accounts a key does not open the page.
         admitted = access.is_open or bool(user if access.accounts and not _is_api(scope) else subjects)
@@ -82,7 +93,7 @@ class Guard:
                 app = await self._login.respond(Request(scope, receive), admitted)
             elif not admitted and scope["path"] not in OPEN_PATHS:
                 if not _is_page_load(connection):
-                    raise HttpError(401, self._unauthorized_message(), "invalid_api_key")
+                    raise throttled or HttpError(401, self._unauthorized_message(), "invalid_api_key")
                 app = RedirectResponse("/login", 303)
             elif scope["type"] == "http" and _is_api(scope):
                 scope, receive = await checked_json(scope, receive)

@@ -1,5 +1,6 @@
 """The sign-in and sign-out pages, where a browser trades a key or a password for a cookie."""
 
+import asyncio
 from urllib.parse import parse_qsl
 
 from starlette.requests import HTTPConnection, Request
@@ -7,6 +8,8 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from halfbyte.modules.api.access import ADMIN, SESSION_SECONDS, Access, Credentials
 from halfbyte.modules.api.limits import read_body
+from halfbyte.modules.api.sign_outs import SignOuts
+from halfbyte.modules.api.throttle import Throttle, Throttled
 
 MAX_FORM_BYTES = 8192
 HEADERS = {
@@ -39,23 +42,35 @@ ACCOUNT_FIELDS = (
 
 
 class Login:
+    """Finds what a request's cookies and Authorization header prove, and serves the two pages."""
+
     PATHS = ("/login", "/logout")
 
-    def __init__(self, access: Access, credentials: Credentials, home: str) -> None:
+    def __init__(self, access: Access, home: str, sign_outs: SignOuts, throttle: Throttle) -> None:
         self._access = access
-        self._credentials = credentials
+        self._credentials = Credentials(access)
         self._home = home
+        self._sign_outs = sign_outs
+        self._throttle = throttle
 
     def sessions(self, connection: HTTPConnection) -> set[str]:
         tokens = (connection.cookies.get(_cookie(connection, admin), "") for admin in (False, True))
-        return {subject for token in tokens for subject in self._credentials.of_session(token)}
+        return {subject for token in tokens for subject in self._session(token)}
+
+    def authorization(self, connection: HTTPConnection) -> set[str]:
+        """Raises Throttled."""
+        if not (header := connection.headers.get("authorization")):
+            return set()
+        kind = "key" if header.lower().startswith("bearer") else "password"
+        return self._throttle.check(
+            connection, kind, header, lambda: self._credentials.of_authorization(header)
+        )
 
     async def respond(self, request: Request, admitted: bool) -> Response:
         response: Response = RedirectResponse(self._home, 303)
         if request.scope["path"] == "/logout":
             if request.headers.get("sec-fetch-site", "none") in ("none", "same-origin"):
-                for admin in (False, True):
-                    response.delete_cookie(_cookie(request, admin))
+                await self._sign_out(request, response)
             return response
 
         for_admin = admitted and "admin" in request.query_params and self._access.admin_key is not None
@@ -66,16 +81,37 @@ class Login:
 
         body = await read_body(request.scope, request.receive, MAX_FORM_BYTES)
         form = dict(parse_qsl(body.decode(errors="replace")))
-        if for_account:
-            subjects = self._credentials.of_password(form.get("username", ""), form.get("password", ""))
-        else:
-            subjects = self._credentials.of_key(form.get("key", "").strip())
+        try:
+            subjects = self._of_form(request, form, for_account)
+        except Throttled as error:
+            return _page(fields, f"{error}.", error.status)
         if not subjects or (for_admin and ADMIN not in subjects):
-            return _page(fields, "Wrong user name or password." if for_account else "Wrong key.")
+            return _page(fields, "Wrong user name or password." if for_account else "Wrong key.", 401)
+        if for_account:  # the last person's admin key is not this one's
+            await self._sign_out(request, response)
         for subject in subjects:
             name, token = _cookie(request, subject == ADMIN), self._credentials.session(subject)
             response.set_cookie(name, token, SESSION_SECONDS, secure=request.url.is_secure, httponly=True)
         return response
+
+    def _session(self, token: str) -> set[str]:
+        return set() if token in self._sign_outs else self._credentials.of_session(token)
+
+    def _of_form(self, request: Request, form: dict[str, str], for_account: bool) -> set[str]:
+        if for_account:
+            pair = form.get("username", ""), form.get("password", "")
+            return self._throttle.check(
+                request, "password", pair, lambda: self._credentials.of_password(*pair)
+            )
+        key = form.get("key", "").strip()
+        return self._throttle.check(request, "key", key, lambda: self._credentials.of_key(key))
+
+    async def _sign_out(self, request: Request, response: Response) -> None:
+        for name in (_cookie(request, admin) for admin in (False, True)):
+            if token := request.cookies.get(name):
+                response.delete_cookie(name)
+                if self._session(token):
+                    await asyncio.to_thread(self._sign_outs.add, token)
 
 
 def _cookie(connection: HTTPConnection, admin: bool) -> str:
@@ -83,6 +119,6 @@ def _cookie(connection: HTTPConnection, admin: bool) -> str:
     return f"halfbyte_{'admin' if admin else 'session'}_{connection.scope['server'][1]}"
 
 
-def _page(fields: str, complaint: str = "") -> Response:
+def _page(fields: str, complaint: str = "", status: int = 200) -> Response:
     html = PAGE.format(fields=fields, complaint=complaint and f'<p role="alert">{complaint}</p>')
-    return HTMLResponse(html, 401 if complaint else 200, HEADERS)
+    return HTMLResponse(html, status, HEADERS)

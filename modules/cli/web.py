@@ -15,6 +15,8 @@ from halfbyte.modules.api.guard import Guard
 from halfbyte.modules.api.limits import MAX_BODY_BYTES
 from halfbyte.modules.api.metrics import Metrics
 from halfbyte.modules.api.service import Service
+from halfbyte.modules.api.sign_outs import SignOuts
+from halfbyte.modules.api.throttle import Throttle
 from halfbyte.modules.cli.flags.settings import Settings
 from halfbyte.modules.cli.listener import local_url
 from halfbyte.modules.serving.models import ModelManager
@@ -34,10 +36,11 @@ async def serve_web(
     pages = None
     if settings.web_ui:
         pages = mount(app, models, settings.ui, local_url(listeners[0]))
-    everything = Guard(app, settings.access, "/" if pages else "/docs")
+    shared = SignOuts(settings.ui.user_data), Throttle()
+    everything = Guard(app, settings.access, "/" if pages else "/docs", *shared)
     keys_alone = dataclasses.replace(settings.access, accounts={})
     api_alone = {
-        listener.getsockname()[1]: Guard(create_app(service, metrics), keys_alone, "/docs")
+        listener.getsockname()[1]: Guard(create_app(service, metrics), keys_alone, "/docs", *shared)
         for listener in listeners[1:]
     }
 

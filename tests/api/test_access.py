@@ -1,19 +1,25 @@
 """The guard, around the real routes and a stand-in for the page. Nothing here opens a socket."""
 
 import time
+from types import SimpleNamespace
 
 import pytest
 from fastapi.testclient import TestClient
 from starlette.responses import JSONResponse
 from starlette.websockets import WebSocketDisconnect
 
+from halfbyte.modules.api import throttle
 from halfbyte.modules.api.access import SESSION_SECONDS, Access
 from halfbyte.modules.api.guard import IS_ADMIN, OPEN_PATHS, SIGNED_IN, USER, Guard
+from halfbyte.modules.api.sign_outs import SignOuts
 from halfbyte.modules.engine.process.client import EngineClient
 from tests.api.conftest import app_of, bearer
 
 KEYS = {"api_key": "kéy", "admin_key": "boss"}
 ACCOUNTS = {"accounts": {"ann": "pass:1", "bo": "pass 2"}}
+RELEASED_SESSION = (  # bo's, with no random part
+    "757365723a626f.1800001000.d6c1cc78fb016f31992f405d0ac45d2b7aa2203d711c5192f7073b35a64a14ff"
+)
 OTHER_SITE = "http://other.example"
 
 
@@ -29,7 +35,9 @@ def app(tmp_path_factory):
 
 @pytest.fixture
 def browser(app):
-    return lambda **access: TestClient(Guard(app, Access(**access)), "http://localhost:7860")
+    return lambda *shared, **access: TestClient(
+        Guard(app, Access(**access), "/", *shared), "http://localhost:7860"
+    )
 
 
 @pytest.mark.parametrize("access", [KEYS, ACCOUNTS])
@@ -122,6 +130,69 @@ def test_a_session_outlives_a_restart_but_not_an_edit_a_new_password_or_its_time
     later = time.time() + SESSION_SECONDS + 1
     monkeypatch.setattr(time, "time", lambda: later)
     assert status(cookie, **ACCOUNTS) == 401
+
+
+def test_signing_out_ends_copies_of_the_cookies_for_good_and_no_other_session(browser, tmp_path):
+    first, second = (browser(SignOuts(tmp_path), **KEYS, **ACCOUNTS) for _ in range(2))
+    for http in (first, second):
+        http.post("/login", data={"username": "bo", "password": "pass 2"})
+    first.post("/login?admin=1", data={"key": "boss"})
+    copies = [f"{name}={token}" for name, token in first.cookies.items()]
+    other = "=".join(*second.cookies.items())
+    first.get("/logout")
+    for http in (first, browser(SignOuts(tmp_path), **KEYS, **ACCOUNTS)):  # the second has restarted
+        statuses = [http.get("/metrics", headers={"Cookie": each}).status_code for each in (*copies, other)]
+        assert statuses == [401, 401, 200]
+    assert not any(copy.partition("=")[2] in (tmp_path / "signed_out.json").read_text() for copy in copies)
+
+
+def test_a_released_cookie_still_signs_in_and_out(browser, monkeypatch):
+    monkeypatch.setattr(time, "time", lambda: 1_800_000_000)
+    http, cookie = browser(**ACCOUNTS), {"Cookie": f"halfbyte_session_7860={RELEASED_SESSION}"}
+    assert http.get("/", headers=cookie).json() == ["bo", True, True]
+    http.get("/logout", headers=cookie)
+    assert http.get("/", headers=cookie).status_code == 401
+
+
+def test_the_next_account_does_not_inherit_the_admin_key(browser):
+    http = browser(**KEYS, **ACCOUNTS)
+    http.post("/login", data={"username": "bo", "password": "pass 2"})
+    http.post("/login?admin=1", data={"key": "boss"})
+    assert http.post("/login", data={"username": "ann", "password": "pass:1"}).json() == ["ann", False, True]
+
+
+@pytest.mark.parametrize(
+    ("access", "right", "attempt"),
+    [
+        (
+            ACCOUNTS,
+            "pass 2",
+            lambda http, word: http.post("/login", data={"username": "bo", "password": word}),
+        ),
+        (ACCOUNTS, "pass 2", lambda http, word: http.get("/metrics", auth=("bo", word))),
+        (KEYS, "boss", lambda http, word: http.post("/login", data={"key": word})),
+        (KEYS, "boss", lambda http, word: http.get("/metrics", headers=bearer(word))),
+    ],
+    ids=["password form", "basic", "key form", "bearer"],
+)
+def test_guessing_is_throttled_for_a_minute_at_that_address(app, monkeypatch, access, right, attempt):
+    now = [0]
+    monkeypatch.setattr(throttle, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    guard = Guard(app, Access(**access))
+
+    def status(word, address="2001:db8::1"):
+        return attempt(TestClient(guard, "http://localhost:7860", client=(address, 1)), word).status_code
+
+    assert {status("one old key") for _ in range(12)} == {401}
+    assert [status(f"guess {number}") for number in range(11)] == [401] * 9 + [429] * 2
+    assert [status(right), status(right, "2001:db8::2"), status(right, "192.0.2.1")] == [429, 429, 200]
+    now[0] += 61
+    assert status(right) == 200
+
+
+def test_an_open_server_refuses_nobody_for_the_keys_that_they_send(browser):
+    http = browser(admin_key="boss")
+    assert {http.get("/", headers=bearer(f"any {number}")).status_code for number in range(12)} == {200}
 
 
 @pytest.mark.parametrize(

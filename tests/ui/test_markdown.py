@@ -91,3 +91,20 @@ def test_code_with_no_fence_keeps_its_indentation():
 def test_a_plots_axis_covers_its_values_with_a_few_ticks(highest):
     ticks = axis(highest)
     assert ticks[0] == 0 and ticks[-1] >= highest and 2 <= len(ticks) <= 6
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "".join(f"{'  ' * depth}- w{depth}\n" for depth in range(60)) + "\nw60 <i>",
+        "".join(f"{'>' * (depth + 1)} w{depth} <i>\n" for depth in range(120)),
+        "- " * 200 + "w0 <i>\n\nw1",
+        "![" * 300 + "w0 <i>" + "](a)" * 300,
+        "**w0** <i>\n" * 50_000,
+    ],
+    ids=["list", "quotation", "one line", "images", "length"],
+)
+def test_past_a_limit_every_word_still_shows(text):
+    for html in (MARKDOWN.render(text), "".join(GrowingMarkdown(MARKDOWN).update(text)[1])):
+        assert re.findall(r"w\d+", html) == re.findall(r"w\d+", text)
+        assert "<i>" not in html

@@ -1,5 +1,6 @@
 """A reply's Markdown as HTML. Raw HTML stays text, and an image becomes a link, so nothing is fetched."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from html import escape
 from typing import Any
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock
 from markdown_it.rules_core import StateCore
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
@@ -16,6 +18,8 @@ from pygments.formatters.html import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 from pygments.util import ClassNotFound
 
+DEEPEST_LEVEL = 32  # a quotation takes one level, and a list two. At 100 the parser would drop the rest
+LONGEST_MARKDOWN = 500_000  # characters
 LONGEST_HIGHLIGHTED = 30_000  # characters of one code block
 INDENTED_LINE = re.compile(r"\n([ \t]{2,}|\t)")
 INDENTED_FENCE = re.compile(r"^( +)(```\w+\n)((?:(?! *```).*(?:\n|\Z))*)( *```)?", re.MULTILINE)
@@ -32,6 +36,8 @@ class Markdown:
         dollarmath_plugin(parser, allow_labels=False, allow_blank_lines=False)
         parser.inline.ruler.at("math_inline", _inline_math)  # the plugin's takes prices for formulas
         parser.core.ruler.before("block", "mend_fences", _mend_fences)
+        parser.block.ruler.before(parser.block.ruler.get_all_rules()[0], "plain_text", _past_limits)
+        parser.add_render_rule("plain_text", lambda _, tokens, at, *rest: _plain(tokens[at].content))
         parser.inline.ruler.before("newline", "indentation", _indentation)
         for name in ("math_inline", "math_inline_double", "math_block"):
             parser.add_render_rule(name, _math)
@@ -41,12 +47,14 @@ class Markdown:
             parser.add_render_rule(name, lambda _, tokens, at, options, env: self._code(tokens[at], env))
         formatter = HtmlFormatter(nowrap=True)
         self._highlighted = functools.lru_cache(32)(functools.partial(_highlighted, formatter))
-        self.render = functools.lru_cache(256)(parser.render)
+        self.render = functools.lru_cache(256)(self._render)
+        # The parser compiles its rules at their first use, which is not safe among threads.
+        self.render("*a*")
 
     def blocks(self, text: str) -> list[tuple[int, str]]:
         """The first line and the HTML of each top-level block, of a text that is still growing."""
         env: dict[str, Any] = {}
-        tokens = self._parser.parse(text, env)
+        tokens = self._parse(text, env)
         env["growing"] = tokens[-1] if tokens else None
         starts = [at for at, token in enumerate(tokens) if token.level == 0 and token.nesting >= 0]
         return [
@@ -56,6 +64,16 @@ class Markdown:
             )
             for start, end in zip(starts, [*starts[1:], len(tokens)], strict=False)
         ]
+
+    def _render(self, text: str) -> str:
+        env: dict[str, Any] = {}
+        return self._parser.renderer.render(self._parse(text, env), self._parser.options, env)
+
+    def _parse(self, text: str, env: dict[str, Any]) -> list[Token]:
+        if len(text) <= LONGEST_MARKDOWN:
+            with contextlib.suppress(RecursionError):  # images within images
+                return self._parser.parse(text, env)
+        return [Token("plain_text", "", 0, content=text)]
 
     def _code(self, token: Token, env: dict[str, Any]) -> str:
         language = next(iter(token.info.split()), "")
@@ -118,6 +136,21 @@ def _mend_fences(state: StateCore) -> None:
         return opening + code + closing.lstrip()
 
     state.src = INDENTED_FENCE.sub(mended, state.src)
+
+
+def _past_limits(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """Takes the rest of a list item or a quotation that lies too deep, as it was written."""
+    if state.level < DEEPEST_LEVEL:
+        return False
+    state.line = start + 1
+    while state.line < end and (state.isEmpty(state.line) or state.sCount[state.line] >= state.blkIndent):
+        state.line += 1
+    state.push("plain_text", "", 0).content = state.getLines(start, state.line, state.blkIndent, False)
+    return True
+
+
+def _plain(text: str) -> str:
+    return f'<p class="verbatim">{escape(text.rstrip())}</p>'
 
 
 def _indentation(state: StateInline, silent: bool) -> bool:

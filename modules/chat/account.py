@@ -27,7 +27,7 @@ class Speed:
 
 
 class Account:
-    """One user's history and settings, and the requests that those settings make."""
+    """One user's history and settings, and the requests that those settings make. Use it in a thread."""
 
     def __init__(
         self, history: History, defaults: Preferences, presets: Presets, model_sampling: Mapping[str, float]
@@ -57,16 +57,18 @@ class Account:
             changes = parse_preferences(document)
         except ValueError as error:
             raise ActionError(str(error)) from None
-        current = self.preferences
-        if "sampling" in changes and "preset" not in changes:
-            changes["sampling"] = current.sampling | changes["sampling"]
-        changes = {key: value for key, value in changes.items() if value != getattr(current, key)}
-        self.apply(changes)
+        with self.history.lock:
+            current = self.preferences
+            if "sampling" in changes and "preset" not in changes:
+                changes["sampling"] = current.sampling | changes["sampling"]
+            changes = {key: value for key, value in changes.items() if value != getattr(current, key)}
+            self.apply(changes)
         return bool(changes)
 
     def apply(self, changes: dict[str, Any]) -> None:
         pairs = {key: (getattr(self._defaults, key), value) for key, value in changes.items()}
-        self.history.set_value("preferences", self.history.get_value("preferences", {}) | pairs)
+        with self.history.lock:
+            self.history.set_value("preferences", self.history.get_value("preferences", {}) | pairs)
 
     @property
     def preset(self) -> tuple[str, Values]:
@@ -123,4 +125,6 @@ class Account:
                 generation.started.prompt_tokens + timings.predicted_n // 2,
                 timings.predicted_per_second,
             )
-            self.history.set_value("speeds", [*self.history.get_value("speeds", []), speed][-RECENT_SPEEDS:])
+            with self.history.lock:
+                speeds = [*self.history.get_value("speeds", []), speed]
+                self.history.set_value("speeds", speeds[-RECENT_SPEEDS:])

@@ -81,7 +81,7 @@ class Comparison:
         generation = side.generation = Generation(engine, self._request)
         await generation.wait()
         side.error = generation.error
-        self._account.record_speed(generation, model_label(info))
+        await asyncio.to_thread(self._account.record_speed, generation, model_label(info))
         if engine.worker_pid:
             side.process_bytes = psutil.Process(engine.worker_pid).memory_info().rss
 

@@ -1,13 +1,20 @@
 """Opens the SQLite file, and brings its schema up to date."""
 
+import contextlib
+import json
 import sqlite3
+import threading
 import time
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from halfbyte.modules.library.errors import BadFile
 
 FILE_NAME = "chats.sqlite"
 UNDO_SECONDS = 7 * 24 * 3600  # what was deleted stays in the file this long
+WAIT_SECONDS = 5.0  # for another program's lock
 
 # Entry N takes the schema from version N to N + 1. Append to it; never change an entry.
 MIGRATIONS = (
@@ -26,10 +33,80 @@ MIGRATIONS = (
     CREATE TABLE prompts (chat TEXT PRIMARY KEY REFERENCES chats ON DELETE CASCADE, text TEXT NOT NULL);
     CREATE TABLE kept (owner TEXT, name TEXT, value TEXT NOT NULL, PRIMARY KEY (owner, name));
     """,
+    # A prompt for each reply, where the chat's one becomes that of its newest; and the drafts.
+    """
+    ALTER TABLE prompts RENAME TO latest_prompts;
+    CREATE TABLE prompts (
+        id INTEGER PRIMARY KEY, message INTEGER NOT NULL UNIQUE REFERENCES messages ON DELETE CASCADE,
+        text TEXT NOT NULL
+    );
+    INSERT INTO prompts (message, text) SELECT max(id), text FROM latest_prompts JOIN messages USING (chat)
+        WHERE role = 'assistant' GROUP BY chat;
+    DROP TABLE latest_prompts;
+    CREATE TABLE drafts (owner TEXT, name TEXT, value TEXT NOT NULL, PRIMARY KEY (owner, name));
+    CREATE TRIGGER drafts_go_with_their_chat AFTER DELETE ON chats BEGIN
+        DELETE FROM drafts WHERE owner = old.owner AND name GLOB 'chat/' || old.id || '/*';
+    END
+    """,
 )
 
+DAMAGED = "it is damaged, so move it away to start a new one"
+IN_USE = "another program is using it, so close that and start again"
+NOT_ALLOWED = "check its permissions and its folder's, or choose another --user-data-dir"
+# By SQLite's primary result code.
+ADVICE = {
+    sqlite3.SQLITE_CORRUPT: DAMAGED,
+    sqlite3.SQLITE_NOTADB: DAMAGED,
+    sqlite3.SQLITE_BUSY: IN_USE,
+    sqlite3.SQLITE_LOCKED: IN_USE,
+    sqlite3.SQLITE_CANTOPEN: NOT_ALLOWED,
+    sqlite3.SQLITE_PERM: NOT_ALLOWED,
+    sqlite3.SQLITE_READONLY: NOT_ALLOWED,
+    sqlite3.SQLITE_FULL: "free some space on its disk, and start again",
+    sqlite3.SQLITE_IOERR: "check that its disk is there and has room, and start again",
+}
 
-def open_database(path: Path | None) -> sqlite3.Connection:
+
+class Database(sqlite3.Connection):
+    """A connection that threads share. They write in turn, and read beside each other and the writer."""
+
+    def __init__(self, path: Path | None) -> None:
+        super().__init__(path or ":memory:", WAIT_SECONDS, check_same_thread=False)
+        self.lock = threading.RLock()  # hold it from a read until the write that relies on it
+        self._path = path
+        self._idle_readers: deque[Database] = deque()
+        # SQLite's own case folding knows ASCII alone.
+        self.create_function("casefold", 1, str.casefold, deterministic=True)
+        self.create_function("attached_text", 1, _attached_text, deterministic=True)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """One transaction."""
+        with self.lock, self:
+            yield
+
+    def read(self, query: str, values: Sequence[object] | Mapping[str, object] = ()) -> list[Any]:
+        """The rows, as of the last transaction that has ended."""
+        if self._path is None:  # no other connection can reach its memory
+            with self.lock:
+                return self.execute(query, values).fetchall()
+        try:
+            reader = self._idle_readers.pop()
+        except IndexError:
+            reader = Database(self._path)
+        try:
+            return reader.execute(query, values).fetchall()
+        finally:
+            self._idle_readers.append(reader)
+
+    def close(self) -> None:
+        while self._idle_readers:
+            self._idle_readers.pop().close()
+        with self.lock:
+            super().close()
+
+
+def open_database(path: Path | None) -> Database:
     """Opens the database and brings it up to date.
 
     A path of None keeps it in memory. A file of a later version is refused before anything is written.
@@ -39,18 +116,19 @@ def open_database(path: Path | None) -> sqlite3.Connection:
         if not path.exists():
             path.touch(0o600)
     try:
-        database = sqlite3.connect(path or ":memory:")
+        with contextlib.ExitStack() as on_failure:
+            database = on_failure.enter_context(contextlib.closing(Database(path)))
+            _prepare(database)
+            on_failure.pop_all()
     except sqlite3.Error as error:
-        raise BadFile(f"{path}: {error}; check its permissions, or choose another --user-data-dir") from None
-    try:
-        _prepare(database)
-    except (sqlite3.Error, ValueError) as error:
-        database.close()
-        raise BadFile(f"{path}: {error}; move it away, or choose another --user-data-dir") from None
+        advice = ADVICE.get(error.sqlite_errorcode & 0xFF, "start again, or choose another --user-data-dir")
+        raise BadFile(f"{path}: {error}; {advice}") from None
+    except ValueError as error:
+        raise BadFile(f"{path}: {error}, or choose another --user-data-dir") from None
     return database
 
 
-def _prepare(database: sqlite3.Connection) -> None:
+def _prepare(database: Database) -> None:
     (version,) = database.execute("PRAGMA user_version").fetchone()
     if version > len(MIGRATIONS):
         raise ValueError(f"a newer halfbyte wrote it (schema {version}, not {len(MIGRATIONS)}), so upgrade")
@@ -63,5 +141,7 @@ def _prepare(database: sqlite3.Connection) -> None:
     with database:
         for table in ("chats", "messages"):
             database.execute(f"DELETE FROM {table} WHERE deleted < ?", (time.time() - UNDO_SECONDS,))
-    # SQLite's own case folding knows ASCII alone.
-    database.create_function("casefold", 1, str.casefold, deterministic=True)
+
+
+def _attached_text(attachments: str) -> str:
+    return "\n".join(text for attachment in json.loads(attachments) for text in attachment.values())

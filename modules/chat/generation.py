@@ -48,9 +48,9 @@ class Generation:
         """Yields at the first text and then until the end, less often the more the caller does each time."""
         await asyncio.wait([self._task, self._first_text], return_when=asyncio.FIRST_COMPLETED)
         while not self.done:
-            before = time.thread_time()
+            before = time.process_time()  # the caller may work in a thread
             yield
-            pause = PAUSE_PER_WORK * (time.thread_time() - before)
+            pause = PAUSE_PER_WORK * (time.process_time() - before)
             await self.wait(min(max(pause, QUICKEST_UPDATE_SECONDS), SLOWEST_UPDATE_SECONDS))
 
     def details(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Free-form completion of one text for each user."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncGenerator
 
@@ -19,9 +20,9 @@ class Notebooks:
         self, account: Account, text: str, max_tokens: int, *, stream: bool
     ) -> AsyncGenerator[tuple[list[TokenChoice], Generation], None]:
         """Yields the new tokens in batches, the last once the generation is done. Closing it stops that."""
+        options = {"max_tokens": max_tokens, "logprobs": ALTERNATIVES, "truncate": True}
+        request = await asyncio.to_thread(account.request, text, **options)
         self.stop(account)
-        request = account.request(text, max_tokens=max_tokens, logprobs=ALTERNATIVES, truncate=True)
-        account.history.set_value("notebook", text)
         owner = account.history.owner
         generation = self._generations[owner] = Generation(self._engine, request)
         sent = 0
@@ -34,7 +35,7 @@ class Notebooks:
                         yield fresh, generation
             await generation.wait()
             if self._engine.info:
-                account.record_speed(generation, model_label(self._engine.info))
+                await asyncio.to_thread(account.record_speed, generation, model_label(self._engine.info))
             yield token_choices(generation, sent), generation
         finally:
             generation.stop()

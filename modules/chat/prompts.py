@@ -1,5 +1,6 @@
 """Builds the engine's prompt from the messages of a chat."""
 
+import itertools
 from collections.abc import Sequence
 
 from halfbyte.modules.chat.tree import Node
@@ -12,9 +13,9 @@ from halfbyte.modules.serving.reasoning import split_reasoning
 MOST_CHARACTERS_PER_TOKEN = 16
 
 
-def speakers(character: Character | None, preferences: Preferences) -> Character:
-    """The character, or the plain assistant, with the user's name and no placeholders."""
-    return (character or Character(preferences.name2)).filled(preferences.name1)
+def speakers(character: Character | None, preferences: Preferences, said: Sequence[str] = ()) -> Character:
+    """The character, or the plain assistant, with the user's name and the lore of what was `said`."""
+    return (character or Character(preferences.name2)).filled(preferences.name1, said)
 
 
 def chat_prompt(
@@ -26,12 +27,12 @@ def chat_prompt(
     continue_last: bool = False,
 ) -> tuple[Chat, int]:
     """The prompt for a chat, and how many old messages it leaves out. The engine may drop more."""
-    speaker = speakers(character, preferences)
+    messages = _alternating(path, continue_last)
+    speaker = speakers(character, preferences, [message.content for message in messages])
     instructions = (
         Character(speaker.name, preferences.custom_system_message).filled(speaker.user_name).context
     )
     system = "\n\n".join(part for part in (instructions, speaker.context) if part.strip())
-    messages = _alternating(path, continue_last)
     start = _first_that_may_fit(messages, context_size * MOST_CHARACTERS_PER_TOKEN) if context_size else 0
     chat = Chat(
         (*([Message("system", system)] if system else []), *messages[start:]),
@@ -44,24 +45,26 @@ def chat_prompt(
     return chat, start
 
 
+def failed_at_once(reply: Node) -> bool:
+    """Then the message that it answers is left out of later prompts, since it may be too long."""
+    return reply.details.get("ending") == "failed" and not reply.content
+
+
 def _alternating(path: Sequence[Node], continue_last: bool) -> list[Message]:
     """Many templates demand that the roles take turns, so neighbours with one role are joined."""
-    messages: list[Message] = []
-    for node, following in zip(path, [*path[1:], None], strict=True):
+    spoken: list[tuple[str, str]] = []  # role and text
+    for node, following in itertools.zip_longest(path, path[1:]):
         if node.role == "user":
-            # It may be the cause of the failure, by being too long.
-            if following and following.details.get("ending") == "failed" and not following.content:
+            if following and failed_at_once(following):
                 continue
             files = [f'Attached file {each.name}:\n"""\n{each.text}\n"""' for each in node.attachments]
             text = "\n\n".join([*files, node.content]).rstrip()
         else:
             text = node.content if continue_last and not following else split_reasoning(node.content).answer
-        if not text.strip():
-            continue
-        if messages and messages[-1].role == node.role:
-            text = f"{messages.pop().content}\n\n{text}"
-        messages.append(Message(node.role, text))
-    return messages
+        if text.strip():
+            spoken.append((node.role, text))
+    runs = itertools.groupby(spoken, key=lambda each: each[0])
+    return [Message(role, "\n\n".join(text for _, text in run)) for role, run in runs]
 
 
 def _first_that_may_fit(messages: Sequence[Message], characters: int) -> int:

@@ -77,7 +77,7 @@ class Gateway:
                 self._add_headers(scope, MutableHeaders(scope=message))
             await send(message)
 
-        if scope["type"] == "http" and (scope["path"] in PATHS or scope["path"].startswith(PREFIXES)):
+        if _is_served(scope):
             await self._settled.wait()
             if self._apps is not None:
                 gradio, ours = self._apps
@@ -93,6 +93,12 @@ class Gateway:
             headers["Cache-Control"] = "no-cache" if scope["path"].startswith("/ui/static/") else "no-store"
         if self._site.settings.multi_user and scope["path"] == "/" and not guest_id(HTTPConnection(scope)):
             headers.append("Set-Cookie", f"{GUEST_COOKIE}={secrets.token_hex(16)}; HttpOnly; SameSite=Lax")
+
+
+def _is_served(scope: Scope) -> bool:
+    if scope["type"] == "websocket":
+        return scope["path"].startswith("/ui/chats/")
+    return scope["type"] == "http" and (scope["path"] in PATHS or scope["path"].startswith(PREFIXES))
 
 
 def _launch(url: str) -> None:

@@ -13,6 +13,7 @@ from halfbyte.modules.ui.tabs.models import ModelsTab
 from halfbyte.modules.ui.tabs.settings import SettingsTab
 from halfbyte.modules.ui.visitor import Site
 
+SCRIPTS = {"Chat": "chat/chat", "Notebook": "notebook"}
 FORMS = {"Compare": CompareTab, "Characters": CharactersTab, "Models": ModelsTab, "Settings": SettingsTab}
 
 
@@ -25,7 +26,7 @@ def create_page(site: Site) -> FastAPI:
             for name in ("Notebook", "Chat") if site.settings.notebook_first else ("Chat", "Notebook"):
                 with gr.Tab(name, id=name, elem_classes="filled"):
                     layout = (STATIC / f"{name.lower()}.html").read_text(encoding="utf-8")
-                    widget(name.lower(), html_template=layout)
+                    widget(SCRIPTS[name], html_template=layout)
             for name, form in FORMS.items():
                 with gr.Tab(name, id=name, elem_classes="sheet") as tab:
                     form(callbacks, tab)

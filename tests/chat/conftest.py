@@ -29,7 +29,8 @@ class NumberingEngine:
         yield Finished("cancelled" if stop.is_set() else "stop", Timings(**timings))
 
     async def render(self, request):
-        return SimpleNamespace(text="|".join(each.content for each in request.prompt.messages))
+        text = "|".join(each.content for each in request.prompt.messages)
+        return SimpleNamespace(text=text, tokens=text.encode())
 
     @property
     def asked(self):

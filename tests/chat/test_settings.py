@@ -1,5 +1,7 @@
 """A user's settings: the defaults, the settings file and their own changes."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from halfbyte.kernels.errors import HalfbyteError
@@ -84,3 +86,26 @@ def test_settings_may_name_a_character_by_its_file(open_workspace, tmp_path, cap
     workspace = open_workspace()
     assert workspace.conversations.draft(workspace.account("")).character.name == "AI"
     assert caplog.messages == []
+
+
+def test_nobody_saves_over_a_built_in_preset_or_another_accounts(workspace):
+    ann, bob = workspace.account("user:ann"), workspace.account("user:bob")
+    for name in ("Balanced", "precise"):
+        with pytest.raises(HalfbyteError, match="built in"):
+            workspace.save_preset(ann, name)
+    workspace.save_preset(ann, "Hers")
+    for account, top_k in ((ann, 1), (bob, 2)):
+        account.change({"preset": "Hers", "top_k": top_k})
+    workspace.save_preset(ann, "Hers")
+    with pytest.raises(HalfbyteError, match="did not make it"):
+        workspace.save_preset(bob, "Hers")
+    assert [workspace.presets.get(name)["top_k"] for name in ("Balanced", "Hers")] == [40, 1]
+
+
+def test_changes_from_several_threads_are_all_kept(account):
+    changes = [{"name1": "Ann"}, {"seed": 3}, {"top_k": 3}, {"min_p": 0.5}, {"theme": "dark"}]
+    with ThreadPoolExecutor(len(changes)) as threads:
+        list(threads.map(account.change, changes))
+    assert account.preferences == Preferences(
+        name1="Ann", seed=3, theme="dark", sampling={"top_k": 3, "min_p": 0.5}
+    )

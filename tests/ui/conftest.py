@@ -59,6 +59,8 @@ def page(shared_context, server):
     server.http.post(
         "/ui/import/settings?name=s", content=f"{defaults}max_new_tokens: 0\ntruncation_length: 0"
     )
+    for name in server.http.get("/ui/drafts").json():
+        server.http.post("/ui/drafts", json={"name": name})
     with shared_context.new_page() as page:
         page.asked, faults = [], []
         page.on("request", lambda request: page.asked.append(request.url))
@@ -67,5 +69,7 @@ def page(shared_context, server):
         page.goto(server.url)
         expect(page.locator(".welcome")).to_be_visible()
         yield page
+        # Or they could reach the server after the next test has cleared them.
+        page.evaluate("import('./ui/static/js/drafts.js').then(drafts => drafts.saveDrafts())")
     assert faults == []
     assert [url for url in page.asked if not url.startswith((server.url, "data:", "blob:"))] == []

@@ -8,6 +8,13 @@ CONTEXT = 32768  # "forever" takes long enough to fill it that it can be stopped
 ROOMY = ("--ctx-size", CONTEXT, "--threads", 1)
 GENERATED = re.compile(r"Output generated in \S+ seconds \((\S+) tokens/s, (\d+) tokens, context (\d+)")
 MARKUP = "<img/src=/dog.png><i>*mine*</i>{{7}}${7}"
+# Playwright's own routing would turn the browser's cache off, which costs each load seconds.
+REFUSING_FETCH = """window.realFetch ??= fetch;
+window.fetch = async (url, options) =>
+    options?.method === "POST" && new URL(url, location).pathname.endsWith(sessionStorage.refused)
+        ? Response.json({ error: "Disk full" }, { status: 507 })
+        : realFetch.call(window, url, options);
+undefined"""
 
 
 def button(within, name):
@@ -27,6 +34,22 @@ def say(page, text):
     expect(page.locator(".last .note")).to_be_attached()
 
 
+def edit(turn, text, finish):
+    button(turn, "Edit").click()
+    turn.get_by_label("Edited text").fill(text)
+    button(turn, finish).click()
+
+
+def new_chat(page):
+    button(page, "New chat").click()
+    expect(page.locator(".welcome")).to_be_visible()
+
+
+def open_chat(page, title):
+    button(page, title).click()
+    expect(page.locator(".conversation > header h2")).to_have_text(title)
+
+
 def open_tab(page, name):
     page.get_by_role("tab", name=name).click()
 
@@ -40,6 +63,17 @@ def upload(page, control, name, data):
     with page.expect_file_chooser() as chooser:
         button(page, control).click()
     chooser.value.set_files({"name": name, "mimeType": "application/octet-stream", "buffer": data})
+
+
+def refuse_saves(page, path):
+    """Every POST to this path fails, through reloads, until `allow_saves`."""
+    page.add_init_script(REFUSING_FETCH)
+    page.evaluate(REFUSING_FETCH)
+    page.evaluate("path => sessionStorage.setItem('refused', path)", path)
+
+
+def allow_saves(page):
+    page.evaluate("sessionStorage.removeItem('refused')")
 
 
 def downloaded(page, control):

@@ -11,6 +11,7 @@ from tests.ui.driving import (
     MARKUP,
     button,
     downloaded,
+    edit,
     last_generation,
     last_prompt,
     open_tab,
@@ -24,18 +25,12 @@ pytestmark = pytest.mark.slow
 GOOD_DAY = "Good day to you."
 
 
-def edit(turn, text, finish):
-    button(turn, "Edit").click()
-    turn.get_by_label("Edited text").fill(text)
-    button(turn, finish).click()
-
-
 def test_replies_show_their_speed_and_markup_shows_as_text(server, page):
     expect(page.locator("#model")).to_contain_text("scripted")
     say(page, "hello")
     expect(page.locator(".reply strong")).to_have_text("day")
     expect(page.locator(".note")).to_contain_text("tokens/s · 5 tokens · first in")
-    expect(page.locator(".meter")).to_have_text("6 / 32,768 tokens")
+    expect(page.locator(".meter")).to_have_text("5 / 32,768 tokens")
     expect(page.get_by_label("Message")).to_have_value("")
     shown_speed = float(page.locator(".note").inner_text().split()[0])
     assert shown_speed == pytest.approx(last_generation(server)[0], abs=0.06)
@@ -68,7 +63,7 @@ def test_regenerate_step_edit_continue_branch_and_remove(page):
     expect(replies).to_have_text(["My words", "you."])
     button(last, "Remove the last turn").click()
     expect(page.get_by_label("Message")).to_have_value("day to")
-    expect(said).to_have_text(["hello"])
+    expect(said).to_have_text(["hello", "again hello"])
     button(page, "Undo").click()
     expect(said).to_have_text(["hello", "day to"])
 
@@ -82,8 +77,8 @@ def test_a_reply_streams_through_a_reload_and_in_a_second_tab_until_it_is_stoppe
     expect(page.locator(".reply")).to_contain_text("forever forever")
     with page.context.new_page() as other:
         other.goto(server.url)  # it opens the newest chat
+        expect(button(other, "Stop")).to_be_visible()  # or a slow reload would leave the reply unwatched
         page.reload()
-        expect(button(other, "Stop")).to_be_visible()
         button(page, "Stop").click()
         for tab in (page, other):
             expect(tab.locator(".note")).to_contain_text("Stopped")
@@ -175,6 +170,11 @@ def test_at_phone_width_every_tab_fits_and_the_input_is_in_view(page):
     page.set_viewport_size({"width": 375, "height": 667})
     say(page, f"{'w' * 200} hello")
     expect(page.get_by_label("Message")).to_be_in_viewport(ratio=1)
+    edit(page.locator(".last"), "".join(f"{'  ' * depth}- w{depth}\n" for depth in range(60)), "Save")
+    deepest = page.locator(".reply .verbatim")
+    expect(deepest).to_contain_text("w59")
+    box = deepest.bounding_box()
+    assert box["x"] + 50 < box["x"] + box["width"] <= 375
     button(page, "Show or hide the chats").click()
     button(page, "New chat").click()
     expect(page.get_by_role("navigation")).to_be_hidden()

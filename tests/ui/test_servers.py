@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from halfbyte.modules.serving.model_jobs import RECOMMENDED
 from tests.loaders.mock_hub import Handler, MockHub
 from tests.server_process import ServerProcess
-from tests.ui.driving import ROOMY, button, open_tab, say, start_saying
+from tests.ui.driving import ROOMY, button, new_chat, open_tab, say, start_saying
 
 pytestmark = pytest.mark.slow
 
@@ -108,12 +108,32 @@ def test_accounts_see_their_own_chats_and_the_admin_gets_a_first_model_in_one_cl
         say(page, "private hello")
         expect(page.locator(".reply")).to_have_text("Good day to you.")
         chat = page.evaluate("sessionStorage.chat")
+        new_chat(page)
+        page.get_by_label("Message").fill("her draft")
+        open_tab(page, "Notebook")
+        page.get_by_label("Notebook text").fill("her notes")
 
         page.get_by_role("link", name="Sign out").click()
         sign_in(page, User="bob", Password="b")
-        expect(page.locator(".welcome")).to_be_visible()
+        expect(page.get_by_label("Message")).to_be_editable()
+        expect(page.get_by_label("Message")).to_have_value("")
         expect(page.locator(".chats")).to_have_text("Your chats will be here.")
         assert page.request.get(f"{server.url}/ui/chats/{chat}/export.json").status == 404
+
+        # Ann signs in again in another tab, while this one still shows Bob's page.
+        open_tab(page, "Notebook")
+        expect(page.get_by_label("Notebook text")).to_be_editable()
+        expect(page.get_by_label("Notebook text")).to_have_value("")
+        page.route(
+            "**/ui/notebook", lambda route: route.abort() if route.request.post_data else route.fallback()
+        )
+        page.get_by_label("Notebook text").fill("his notes")
+        with page.expect_event("load"):
+            page.request.post(f"{server.url}/login", form={"username": "ann", "password": "a"})
+            page.unroute_all(behavior="ignoreErrors")
+        expect(page.get_by_label("Message")).to_have_value("her draft")
+        open_tab(page, "Notebook")
+        expect(page.get_by_label("Notebook text")).to_have_value("her notes")
 
 
 def test_multi_user_notebook_and_auto_launch(page, tmp_path):

@@ -3,15 +3,16 @@
 import asyncio
 import contextlib
 import dataclasses
+import json
 import sqlite3
 from collections.abc import AsyncGenerator
+from importlib import resources
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-import gradio
 from fastapi import APIRouter, Body, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.staticfiles import StaticFiles
 
 from halfbyte.kernels.errors import HalfbyteError
@@ -29,7 +30,7 @@ STATIC = Path(__file__).parents[1] / "static"
 def create_routes(site: Site) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.state.site = site
-    for routes in (chat_routes, file_routes, _status_routes, _notebook_routes):
+    for routes in (chat_routes, file_routes, _status_routes, _draft_routes, _notebook_routes):
         app.include_router(routes(site), prefix="/ui")
     app.mount("/ui/static", StaticFiles(directory=STATIC))
     for kind in (HalfbyteError, OSError, sqlite3.Error, RequestValidationError):
@@ -53,7 +54,8 @@ def _status_routes(site: Site) -> APIRouter:
 
     @router.get("/status")
     async def status(visitor: CurrentVisitor) -> Json:
-        info, preferences = engine.info, visitor.account.preferences
+        preferences = await asyncio.to_thread(lambda: visitor.account.preferences)
+        info = engine.info
         limit = info and min(info.context_size, preferences.truncation_length or info.context_size)
         return {
             "state": engine.state,
@@ -88,8 +90,24 @@ def _status_routes(site: Site) -> APIRouter:
     @router.get("/katex")
     async def katex() -> dict[str, str]:
         """Gradio ships KaTeX, under names that change with its version."""
-        assets = Path(gradio.__file__).parent / "templates/frontend/assets"
+        assets = Path(str(resources.files("gradio"))) / "templates/frontend/assets"
         return {path.suffix[1:]: f"assets/{path.name}" for path in assets.glob("katex-*")}
+
+    return router
+
+
+def _draft_routes(site: Site) -> APIRouter:
+    router = APIRouter(prefix="/drafts")
+
+    @router.get("")
+    def read(visitor: CurrentVisitor) -> Response:
+        return Response(json.dumps(visitor.account.history.drafts()), media_type="application/json")
+
+    @router.post("")
+    def save(
+        visitor: CurrentVisitor, name: Annotated[Text, Body()], value: Annotated[Any, Body()] = None
+    ) -> None:
+        visitor.account.history.set_draft(name, value)
 
     return router
 
@@ -98,11 +116,11 @@ def _notebook_routes(site: Site) -> APIRouter:
     router, notebooks = APIRouter(prefix="/notebook"), site.workspace.notebooks
 
     @router.get("")
-    async def read(visitor: CurrentVisitor) -> str:
+    def read(visitor: CurrentVisitor) -> str:
         return visitor.account.history.get_value("notebook", "")
 
     @router.post("")
-    async def save(visitor: CurrentVisitor, text: Annotated[Text, Body(embed=True)]) -> None:
+    def save(visitor: CurrentVisitor, text: Annotated[Text, Body(embed=True)]) -> None:
         visitor.account.history.set_value("notebook", text)
 
     @router.post("/count")

@@ -1,16 +1,22 @@
-"""The Chat tab's routes. They bypass Gradio's queue, which polls, and costs the kernels too much."""
+"""The Chat tab's routes. They bypass Gradio's queue, which polls, and costs the kernels too much.
 
+FastAPI runs a route that is not `async` in a thread, which is where the database is used.
+"""
+
+import asyncio
 import dataclasses
+import sqlite3
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Body, Query
+from fastapi import APIRouter, Body, Query, WebSocket
 from pydantic import BaseModel
 from starlette.responses import Response
 
+from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.chat.chat_files import to_json, to_markdown
-from halfbyte.modules.chat.tree import Attachment
+from halfbyte.modules.chat.tree import Attachment, Tree
 from halfbyte.modules.ui.routes.chat_view import ChatView, Json
-from halfbyte.modules.ui.routes.http_types import Count, CurrentVisitor, JsonLines, Text, download
+from halfbyte.modules.ui.routes.http_types import Count, CurrentVisitor, JsonLines, Text, download, send_each
 from halfbyte.modules.ui.visitor import Site
 
 
@@ -19,7 +25,12 @@ class File(BaseModel):
     text: Text
 
 
-class Sending(BaseModel):
+class NewChat(BaseModel):
+    character: Text | None = None  # None is the one in the settings
+    greeting: Count = 1
+
+
+class Sending(NewChat):
     chat: Text | None = None
     text: Text
     files: list[File] = []
@@ -34,81 +45,101 @@ class Action(BaseModel):
 def chat_routes(site: Site) -> APIRouter:
     router, view, conversations = APIRouter(), ChatView(site), site.workspace.conversations
 
-    def shown(visitor: CurrentVisitor, chat: str) -> Json:
-        return view.chat(visitor.account, visitor.account.history.get(chat))
-
     @router.get("/chats")
-    async def chats(
-        visitor: CurrentVisitor, search: str = "", limit: Annotated[Count, Query()] = 100
+    def chats(
+        visitor: CurrentVisitor,
+        search: str = "",
+        limit: Annotated[Count, Query()] = 100,
+        deleted: bool = False,
     ) -> list[Json]:
-        return [dataclasses.asdict(summary) for summary in visitor.account.history.summaries(search, limit)]
+        return list(
+            map(dataclasses.asdict, visitor.account.history.summaries(search, limit, deleted=deleted))
+        )
 
     @router.post("/draft")
-    async def draft(
-        visitor: CurrentVisitor, character: Annotated[Text | None, Body(embed=True)] = None
-    ) -> Json:
-        if character is not None:
-            visitor.account.change({"character": character})
-        names = site.workspace.characters.names()
-        return view.chat(visitor.account, conversations.draft(visitor.account)) | {"characters": names}
+    def draft(visitor: CurrentVisitor, body: NewChat) -> Json:
+        if body.character is not None:
+            visitor.account.change({"character": body.character})
+        tree = conversations.draft(visitor.account, greeting=body.greeting)
+        return view.render(visitor.account, tree) | {"characters": site.workspace.characters.names()}
 
     @router.post("/send")
     async def send(visitor: CurrentVisitor, body: Sending) -> Json:
-        files = [Attachment(file.name, file.text) for file in body.files]
-        return shown(visitor, conversations.send(visitor.account, body.chat, body.text, files))
+        account, files = visitor.account, [Attachment(file.name, file.text) for file in body.files]
+        chat: str | Tree | None = body.chat
+        if not chat:
+            chat = await asyncio.to_thread(conversations.draft, account, body.character, body.greeting)
+        return await view.chat(account, await conversations.send(account, chat, body.text, files))
 
     @router.get("/chats/{chat}")
     async def messages(visitor: CurrentVisitor, chat: str, before: int | None = None) -> Json:
-        return view.chat(visitor.account, visitor.account.history.get(chat), before)
+        return await view.chat(visitor.account, chat, before)
 
     @router.post("/chats/{chat}")
     async def act(visitor: CurrentVisitor, chat: str, body: Action) -> Json:
         target = visitor.account, chat, body.message
         match body.action:
             case "regenerate":
-                conversations.regenerate(*target)
+                await conversations.regenerate(*target)
             case "continue":
-                conversations.continue_reply(*target)
+                await conversations.continue_reply(*target)
             case "save" | "resend":
-                conversations.edit(*target, body.text, resend=body.action == "resend")
+                await conversations.edit(*target, body.text, resend=body.action == "resend")
             case "choose":
-                conversations.choose(*target)
+                await conversations.choose(*target)
             case "branch":
-                chat = conversations.branch(*target)
+                chat = await conversations.branch(*target)
             case "remove":
-                removed = conversations.remove_last_turn(*target)
-                return shown(visitor, chat) | {"removed": dataclasses.asdict(removed)}
-        return shown(visitor, chat)
+                removed = await conversations.remove_last_turn(*target)
+                return await view.chat(visitor.account, chat) | {"removed": dataclasses.asdict(removed)}
+        return await view.chat(visitor.account, chat)
 
     @router.get("/chats/{chat}/reply")
     async def follow(visitor: CurrentVisitor, chat: str) -> JsonLines:
-        return JsonLines(
-            view.follow(visitor.account, chat, conversations.reply(visitor.account.history.get(chat)))
-        )
+        _, reply = await conversations.read(visitor.account, chat)
+        return JsonLines(view.follow(visitor.account, chat, reply))
+
+    @router.websocket("/chats/{chat}/reply")
+    async def follow_by_socket(socket: WebSocket, chat: str) -> None:
+        """The same. A browser allows a host six connections among all its tabs, but sockets do not count."""
+        try:
+            account = site.visitor(socket).account
+            _, reply = await conversations.read(account, chat)
+        except (HalfbyteError, sqlite3.Error):
+            return await socket.close()  # the page then asks the route above, which says why
+        await send_each(socket, view.follow(account, chat, reply))
 
     @router.post("/chats/{chat}/stop")
     async def stop(visitor: CurrentVisitor, chat: str) -> None:
-        conversations.stop(visitor.account, chat)
+        await conversations.stop(visitor.account, chat)
 
     @router.post("/chats/{chat}/title")
-    async def rename(visitor: CurrentVisitor, chat: str, title: Annotated[Text, Body(embed=True)]) -> None:
+    def rename(visitor: CurrentVisitor, chat: str, title: Annotated[Text, Body(embed=True)]) -> None:
         visitor.account.history.rename(chat, title)
 
     @router.post("/chats/{chat}/deleted")
     async def delete(visitor: CurrentVisitor, chat: str, deleted: Annotated[bool, Body(embed=True)]) -> None:
-        conversations.stop(visitor.account, chat)
-        visitor.account.history.set_deleted(chat, deleted)
+        await conversations.stop(visitor.account, chat)
+        await asyncio.to_thread(visitor.account.history.set_deleted, chat, deleted)
 
     @router.get("/chats/{chat}/context")
     async def context(visitor: CurrentVisitor, chat: str) -> int | None:
-        return await conversations.context_tokens(visitor.account, visitor.account.history.get(chat))
+        return await conversations.context_tokens(visitor.account, chat)
 
     @router.get("/chats/{chat}/prompt")
-    async def prompt(visitor: CurrentVisitor, chat: str) -> str | None:
-        return visitor.account.history.last_prompt(chat)
+    def prompt(
+        visitor: CurrentVisitor, chat: str, message: Annotated[Count | None, Query()] = None
+    ) -> str | None:
+        """Of a reply, which is the last one shown unless it is named."""
+        history = visitor.account.history
+        if message is None:
+            message = next(
+                (node.id for node in history.get(chat).path()[::-1] if node.role == "assistant"), 0
+            )
+        return history.prompt(chat, message)
 
     @router.get("/chats/{chat}/export.{format}")
-    async def export(visitor: CurrentVisitor, chat: str, format: Literal["json", "md"]) -> Response:
+    def export(visitor: CurrentVisitor, chat: str, format: Literal["json", "md"]) -> Response:
         tree = visitor.account.history.get(chat)
         speaker = conversations.speakers(visitor.account, tree)
         data = to_json(tree) if format == "json" else to_markdown(tree, speaker.user_name, speaker.name)

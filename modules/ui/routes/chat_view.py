@@ -5,6 +5,8 @@ import contextlib
 from collections.abc import AsyncGenerator
 from typing import Any
 
+from starlette.concurrency import run_in_threadpool
+
 from halfbyte.modules.chat.account import Account
 from halfbyte.modules.chat.replies import Reply
 from halfbyte.modules.chat.tree import Node, Tree
@@ -25,11 +27,16 @@ class ChatView:
         self._stream = site.settings.stream
         self._markdown = Markdown()
 
-    def chat(self, account: Account, tree: Tree, before: int | None = None) -> Json:
+    async def chat(self, account: Account, chat: str, before: int | None = None) -> Json:
         """The last messages, or those before one."""
+        tree, reply = await self._workspace.conversations.read(account, chat)
+        return await run_in_threadpool(self.render, account, tree, reply.message if reply else None, before)
+
+    def render(
+        self, account: Account, tree: Tree, writing: int | None = None, before: int | None = None
+    ) -> Json:
+        """Call it in a thread. `writing` is the message that the model is at."""
         path = tree.path() if before is None else tree.up_to(before)[:-1]
-        reply = self._workspace.conversations.reply(tree)
-        writing = reply and reply.message
         character = tree.character and self._workspace.conversations.speakers(account, tree).name
         return {
             "id": tree.id or None,
@@ -53,7 +60,7 @@ class ChatView:
             if reply.failure:
                 yield {"unsaved": reply.failure}
                 return
-        yield {"chat": self.chat(account, account.history.get(chat))}
+        yield {"chat": await self.chat(account, chat)}
 
     async def _changes(self, reply: Reply) -> AsyncGenerator[Json, None]:
         growing, shown, reasoning = GrowingMarkdown(self._markdown), "", ""
@@ -61,7 +68,7 @@ class ChatView:
             async for _ in updates:
                 if reply.text != shown:
                     parts = split_reasoning(shown := reply.text)
-                    keep, blocks = growing.update(parts.answer)
+                    keep, blocks = await run_in_threadpool(growing.update, parts.answer)
                     change = {"keep": keep, "blocks": blocks, "thinking": parts.thinking}
                     yield change if parts.reasoning == reasoning else change | {"reasoning": parts.reasoning}
                     reasoning = parts.reasoning

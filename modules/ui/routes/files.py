@@ -2,9 +2,12 @@
 
 import asyncio
 import dataclasses
-from typing import Literal
+from collections.abc import Callable
+from functools import partial
+from typing import Literal, TypeVar
 
 from fastapi import APIRouter, Request
+from starlette.concurrency import run_in_threadpool
 from starlette.responses import FileResponse, Response
 
 from halfbyte.modules.chat.attachments import read_attachment
@@ -14,15 +17,26 @@ from halfbyte.modules.library.errors import NotFound
 from halfbyte.modules.library.preferences import read_settings
 from halfbyte.modules.ui.routes.chat_view import Json
 from halfbyte.modules.ui.routes.http_types import CurrentVisitor, download
-from halfbyte.modules.ui.visitor import Site
+from halfbyte.modules.ui.visitor import Site, Visitor
+
+FILES_AT_ONCE = 2  # parsing holds the GIL, and the event loop waits its turn behind each thread
+
+Parsed = TypeVar("Parsed")
 
 
 def file_routes(site: Site) -> APIRouter:
     router, characters, presets = APIRouter(), site.workspace.characters, site.workspace.presets
+    parsing = asyncio.Semaphore(FILES_AT_ONCE)
+
+    async def parse_body(request: Request, parse: Callable[[bytes], Parsed]) -> Parsed:
+        """Not in asyncio's own threads, which are few, and which the API's requests need."""
+        data = await request.body()
+        async with parsing:
+            return await run_in_threadpool(parse, data)
 
     @router.post("/attach")
     async def attach(name: str, request: Request) -> Json:
-        return dataclasses.asdict(await asyncio.to_thread(read_attachment, name, await request.body()))
+        return dataclasses.asdict(await parse_body(request, partial(read_attachment, name)))
 
     @router.post("/import/{kind}")
     async def import_file(
@@ -32,7 +46,10 @@ def file_routes(site: Site) -> APIRouter:
         request: Request,
     ) -> Json:
         """`key` is what the thing is now known by, and `unused` the file's keys that mean nothing here."""
-        data, account = await request.body(), visitor.account
+        return await parse_body(request, partial(store, visitor, kind, name))
+
+    def store(visitor: Visitor, kind: str, name: str, data: bytes) -> Json:
+        account = visitor.account
         if kind == "chat":
             tree = read_chat(name, data, account.preferences.name1)
             return {"key": account.history.create(tree.title, tree.character, tree.nodes.values())}
@@ -47,7 +64,7 @@ def file_routes(site: Site) -> APIRouter:
         return {"key": key, "unused": unused}
 
     @router.get("/export/{kind}")
-    async def export(
+    def export(
         visitor: CurrentVisitor, kind: Literal["character", "preset", "settings"], name: str = ""
     ) -> Response:
         if kind == "character":
@@ -59,7 +76,7 @@ def file_routes(site: Site) -> APIRouter:
         return download(name, ".yaml", to_yaml(document))
 
     @router.get("/picture")
-    async def picture(name: str) -> FileResponse:
+    def picture(name: str) -> FileResponse:
         if path := characters.picture(name):
             return FileResponse(path)
         raise NotFound(f"{name} has no picture")

@@ -1,6 +1,8 @@
 """Connects Gradio's events to plain methods, and holds the pieces that the tabs share."""
 
+import asyncio
 import contextlib
+import functools
 import inspect
 import json
 import sqlite3
@@ -82,8 +84,8 @@ class Interaction:
 class Callbacks:
     """Registers handlers for Gradio's events.
 
-    A handler takes an Interaction and the inputs' values, and returns or yields Updates. All run on the
-    engine's loop. They keep nothing in Gradio's sessions, so a tab outlives a restart.
+    A handler takes an Interaction and the inputs' values, and returns or yields Updates. They keep nothing
+    in Gradio's sessions, so a tab outlives a restart.
     """
 
     def __init__(self, site: Site) -> None:
@@ -98,6 +100,8 @@ class Callbacks:
         outputs: Sequence[Any] = (),
         **options: Any,
     ) -> Any:
+        """The handler runs on the engine's loop."""
+
         async def steps(interaction: Interaction, values: Sequence[Any]) -> AsyncGenerator[Updates, None]:
             result = handler(interaction, *values)
             if isinstance(result, AsyncGenerator):
@@ -125,8 +129,14 @@ class Callbacks:
         options = {"preprocess": False, "show_progress": "hidden", "api_visibility": "private", **options}
         return gr.on(triggers, respond, list(inputs), [*outputs, self._notice], **options)
 
-    def in_browser(self, trigger: Any, function: str, inputs: Sequence[Any] = ()) -> None:
-        trigger(None, list(inputs), js=function, api_visibility="private")
+    def in_thread(self, triggers: Any, handler: Callable[..., Any], *values: Any, **options: Any) -> Any:
+        """Like `on`, for a handler that uses the database or the documents."""
+        return self.on(triggers, functools.partial(asyncio.to_thread, handler), *values, **options)
+
+    def in_browser(
+        self, trigger: Any, function: str, inputs: Sequence[Any] = (), outputs: Sequence[Any] = ()
+    ) -> None:
+        trigger(None, list(inputs), list(outputs), js=function, api_visibility="private")
 
     def _with_notice(self, interaction: Interaction, updates: Updates) -> Updates:
         return updates | {self._notice: json.dumps(interaction.notice) if interaction.notice else gr.skip()}

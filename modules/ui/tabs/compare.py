@@ -1,5 +1,6 @@
 """The Compare tab: two models on one prompt, and the speed of recent generations."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from html import escape
 from typing import Any
@@ -19,11 +20,15 @@ from halfbyte.modules.ui.tabs.callbacks import (
     dropdown,
     heading,
     markup,
+    script,
 )
 from halfbyte.modules.ui.tabs.models import PRECISIONS
 from halfbyte.modules.ui.tabs.plot import speed_plot
 
 UPDATE_SECONDS = 0.4  # each update goes through Gradio, and takes time from the model that is measured
+AS_SAVED = "saved"  # the precision that the model gets when it is loaded by name
+SIDE_PRECISIONS = [("As saved", AS_SAVED), *PRECISIONS]
+EXAMPLE = "Explain why the sky is blue."
 KINDS = [("A chat turn", "chat"), ("Text to continue", "text")]
 LENGTHS = [(f"{count} tokens", count) for count in (32, 128, 512)]
 
@@ -37,25 +42,31 @@ class CompareTab:
         self.models, self.precisions = [], []
         with gr.Column(elem_classes="card"):
             with gr.Row():
-                for letter, bits in (("A", ""), ("B", 4)):
+                for letter, bits in (("A", AS_SAVED), ("B", 4)):
                     with gr.Column(min_width=280), gr.Row():
                         self.models.append(dropdown(f"Model {letter}", scale=2, min_width=150))
                         self.precisions.append(
-                            dropdown(f"Precision {letter}", PRECISIONS, value=bits, min_width=110)
+                            dropdown(f"Precision {letter}", SIDE_PRECISIONS, value=bits, min_width=110)
                         )
-            prompt = gr.Textbox("Explain why the sky is blue.", label="Prompt", lines=2, max_lines=8)
+            prompt = gr.Textbox(EXAMPLE, label="Prompt", lines=2, max_lines=8, elem_id="compare-prompt")
             with gr.Row(elem_classes="ending"):
                 kind = dropdown("Send it as", KINDS, min_width=140)
                 length = dropdown("Longest reply", LENGTHS, value=128, min_width=120)
-                start, stop = button("Compare", variant="primary"), button("Stop")
+                start, stop = button("Compare", variant="primary"), button("Stop", elem_classes="stops")
         self.result = markup(elem_id="comparison")
         with gr.Column(elem_classes="card"):
             heading("Speed against context length", "Decoding speed of your recent replies, one dot each.")
             self.plot = markup()
 
         on = callbacks.on
-        on(tab.select, self._refresh, self.models, [*self.models, *self.precisions, self.plot])
-        on([picker.select for picker in self.models], self._fit_precisions, self.models, self.precisions)
+        callbacks.in_thread(
+            tab.select, self._refresh, self.models, [*self.models, *self.precisions, self.plot]
+        )
+        callbacks.in_thread(
+            [picker.select for picker in self.models], self._fit_precisions, self.models, self.precisions
+        )
+        with_draft = f"text => {script('compare_prompt', 'withDraft(text)')}"
+        callbacks.in_browser(tab.select, with_draft, [prompt], [prompt])
         inputs = [prompt, kind, length, *self.models, *self.precisions]
         on(start.click, self._compare, inputs, [self.result, self.plot])
         on(stop.click, self._stop)
@@ -86,7 +97,7 @@ class CompareTab:
             raise ActionError("Type a prompt first")
         models = self._workspace.models
         sides = [
-            Side(name, await models.options(name, {"bits": None if bits == "" else bits, "group_size": None}))
+            Side(name, await models.options(name, _choices(bits)))
             for name, bits in zip(picked[:2], picked[2:], strict=True)
         ]
         prompt = Chat((Message("user", text),)) if kind == "chat" else text
@@ -101,11 +112,21 @@ class CompareTab:
                 yield {} if shown == before else {self.result: shown}
         finally:
             comparison.stop()
-        yield {self.result: _result(comparison, show_partial=True), self.plot: speed_plot(account.speeds())}
+        plot = speed_plot(await asyncio.to_thread(account.speeds))
+        yield {self.result: _result(comparison, show_partial=True), self.plot: plot}
 
     def _stop(self, interaction: Interaction) -> None:
         if comparison := self._running.pop(interaction.visitor.account.history.owner, None):
             comparison.stop()
+
+
+def _choices(precision: int | str) -> dict[str, Any]:
+    """What a side's precision overrides of the model's saved options."""
+    if precision == AS_SAVED:
+        return {}
+    if not precision:  # as stored, or unquantized: no group size applies
+        return {"bits": None if precision == "" else precision, "group_size": None}
+    return {"bits": precision}
 
 
 def _result(comparison: Comparison, *, show_partial: bool) -> str:

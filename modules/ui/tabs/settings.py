@@ -2,12 +2,15 @@
 
 import functools
 import json
+import time
 from typing import Any
 
 import gradio as gr
 
+from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.library.documents import one_line
 from halfbyte.modules.library.errors import ActionError
+from halfbyte.modules.library.presets import BUILT_IN
 from halfbyte.modules.ui.tabs.callbacks import (
     Callbacks,
     Interaction,
@@ -17,7 +20,9 @@ from halfbyte.modules.ui.tabs.callbacks import (
     dropdown,
     exporting,
     importing,
+    script,
     title_row,
+    widget,
 )
 
 # Sampling's field -> label, what it does, and the slider's minimum, maximum and step.
@@ -41,40 +46,54 @@ RARE = {
     "xtc_probability": ("XTC probability", "How often the top choices are dropped", 0, 1, 0.01),
     "xtc_threshold": ("XTC threshold", "What counts as a top choice", 0, 0.5, 0.01),
 }
+SYSTEM_PROMPT = "custom_system_message"
+TOKEN_COUNTS = ("max_new_tokens", "truncation_length")
 MODES = [("The model's chat template", "instruct"), ("Named speakers", "chat")]
 THEMES = [("As the system", "system"), ("Light", "light"), ("Dark", "dark")]
 
 
 class SettingsTab:
     def __init__(self, callbacks: Callbacks, tab: gr.Tab) -> None:
+        self._workspace = callbacks.site.workspace
         self._presets = callbacks.site.workspace.presets
         hint = "Changes are saved as you make them, and apply to the next reply."
         load_settings, export_settings = title_row("Settings", hint, "Import settings", "Export settings")
         with gr.Row(elem_classes="split"):
             with gr.Column(min_width=300, elem_classes="card"):
                 self.fields = _chat_fields()
+                self.saved_prompt = widget("system_prompt", "{}", html_template="", elem_id="saved-prompt")
             with gr.Column(min_width=300, elem_classes="card"):
                 self.preset = dropdown("Sampling preset")
                 self.sliders = _sliders(COMMON)
                 with gr.Accordion("More samplers", open=False):
                     self.sliders |= _sliders(RARE)
                     self.temperature_last = gr.Checkbox(label="Apply the temperature last")
-                self.preset_name = gr.Textbox(label="Save these values as", max_lines=1)
+                self.preset_name = gr.Textbox(label="Save these values as", placeholder="A name", max_lines=1)
                 with gr.Row(elem_classes="buttons"):
                     save, load, export, delete = map(button, ("Save preset", "Import", "Export", "Delete"))
 
         on, shown = (
-            callbacks.on,
+            callbacks.in_thread,
             [self.preset, self.preset_name, self.temperature_last, *self.sliders.values()],
         )
         everything = [*shown, *self.fields.values()]
-        on(tab.select, self._show, [], everything)
+        opened, prompt = on(tab.select, self._show, [], everything), [self.fields[SYSTEM_PROMPT]]
+        callbacks.in_browser(
+            opened.then, f"text => {script('system_prompt', 'withDraft(text)')}", prompt, prompt
+        )
         for key, control in (
             self.fields | self.sliders | {"temperature_last": self.temperature_last}
         ).items():
             # A text box's `input` misses pasting and deleting. Its `change` also follows our own updates.
             trigger = control.change if isinstance(control, gr.Textbox) else control.input
-            on(trigger, functools.partial(self._change, key), [control], trigger_mode="always_last")
+            change = functools.partial(self._change, key)
+            on(
+                trigger,
+                change,
+                [control],
+                [self.saved_prompt] * (key == SYSTEM_PROMPT),
+                trigger_mode="always_last",
+            )
         on(self.preset.select, self._choose, [self.preset], shown)
         on(save.click, self._save, [self.preset_name], shown)
         on(delete.click, self._delete, [self.preset], shown, js=confirming_deletion("preset"))
@@ -102,7 +121,7 @@ class SettingsTab:
         name, values = account.preset[0], account.sampler_values
         updates: Updates = {
             self.preset: gr.update(choices=self._presets.names(), value=name),
-            self.preset_name: name,
+            self.preset_name: "" if name in BUILT_IN else name,
             self.temperature_last: values["temperature_last"],
         }
         for key, slider in self.sliders.items():
@@ -110,11 +129,22 @@ class SettingsTab:
             updates[slider] = gr.update(value=values[key], minimum=low, maximum=high)
         return updates
 
-    def _change(self, key: str, interaction: Interaction, value: object) -> None:
-        if value is not None and interaction.visitor.account.change(
-            {key: value}
-        ):  # None is a half-typed number
+    def _change(self, key: str, interaction: Interaction, value: object) -> Updates:
+        account, info = interaction.visitor.account, self._workspace.engine.info
+        try:
+            changed = value is not None and account.change({key: value})  # None is a half-typed number
+        except HalfbyteError as error:
+            kept = {**account.preferences.document(), **account.sampler_values}[key]
+            raise ActionError(f"{error}. It is still {json.dumps(kept, ensure_ascii=False)}") from None
+        if changed and info and key in TOKEN_COUNTS and getattr(account.preferences, key) > info.context_size:
+            interaction.notify(f"Saved, but the loaded model's context ends at {info.context_size:,} tokens")
+        elif changed:
             interaction.notify("Saved")
+        return (
+            {self.saved_prompt: json.dumps({"text": value, "time": time.time()})}
+            if key == SYSTEM_PROMPT
+            else {}
+        )
 
     def _choose(self, interaction: Interaction, name: str | None) -> Updates:
         if name:
@@ -125,9 +155,7 @@ class SettingsTab:
     def _save(self, interaction: Interaction, typed: str | None) -> Updates:
         interaction.visitor.require_editor()
         name = one_line(typed or "")
-        if self._presets.is_saved(name) and name != interaction.visitor.account.preset[0]:
-            raise ActionError(f"Another preset is called {name}; type a new name, or delete that one first")
-        self._presets.save(name, interaction.visitor.account.sampler_values)
+        self._workspace.save_preset(interaction.visitor.account, name)
         interaction.notify(f"Saved the preset {name}")
         return self._choose(interaction, name)
 
@@ -144,7 +172,9 @@ def _chat_fields() -> dict[str, Any]:
     """By the keys of a settings file."""
     fields: dict[str, Any] = {}
     hint = "Comes first in every chat, and is never dropped to fit the context."
-    fields["custom_system_message"] = gr.Textbox(label="System prompt", info=hint, lines=4, max_lines=12)
+    fields[SYSTEM_PROMPT] = gr.Textbox(
+        label="System prompt", info=hint, lines=4, max_lines=12, elem_id="system-prompt"
+    )
     with gr.Row():
         fields["name1"] = gr.Textbox(label="Your name", max_lines=1, min_width=120)
         fields["name2"] = gr.Textbox(label="Assistant's name", max_lines=1, min_width=120)

@@ -33,6 +33,7 @@ const ICONS = {
     plus: "M12 5v14M5 12h14",
     regenerate: "M19.5 14a7.7 7.7 0 1 1-1.5-7l2 2M20 4v5h-5",
     remove: "M4 7h16M10 4h4M6 7l1 13h10l1-13",
+    restore: "M4.5 14a7.7 7.7 0 1 0 1.5-7l-2 2M4 4v5h5",
     right: "M10 6l6 6-6 6",
     send: "M12 19V5M6 11l6-6 6 6",
     stop: "M8 8h8v8H8z",
@@ -62,7 +63,8 @@ export function speedText(details) {
     const wait = details.first_token_ms < 1000
         ? `${Math.round(details.first_token_ms)} ms`
         : `${(details.first_token_ms / 1000).toFixed(1)} s`;
-    return `${details.tokens_per_second?.toFixed(1)} tokens/s · ${counted(details.tokens, "token")} · first in ${wait}`;
+    const tokens = counted(details.tokens, "token") + (details.continued_from ? " added" : "");
+    return `${details.tokens_per_second?.toFixed(1)} tokens/s · ${tokens} · first in ${wait}`;
 }
 
 export function growWithText(textarea) {

@@ -1,7 +1,7 @@
 // What the tabs share: the server's status, the notice at the foot of the page, and moving between tabs.
 
 import { make } from "./dom.js";
-import { get, post } from "./server.js";
+import { get, keepToAccount, post } from "./server.js";
 
 const listeners = [];
 let status = null;
@@ -19,6 +19,7 @@ export function watchStatus(listener) {
 export async function refreshStatus() {
     const offline = { ...status, state: "offline", status: "The server cannot be reached", jobs: [] };
     const fresh = await get("status").catch(() => offline);
+    if ("user" in fresh) keepToAccount(fresh.user);
     if (JSON.stringify(fresh) !== JSON.stringify(status)) {
         const previous = status;
         status = fresh;
@@ -30,6 +31,7 @@ export async function refreshStatus() {
 }
 
 document.addEventListener("visibilitychange", () => document.hidden || refreshStatus());
+addEventListener("focus", refreshStatus);
 
 export function tell(text, { failed = false, undo = null } = {}) {
     notice?.remove();

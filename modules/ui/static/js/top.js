@@ -1,14 +1,21 @@
 // The top bar: the model and its state, and who is signed in. It also applies the theme.
 
+import { mendControls } from "./controls.js";
 import { make } from "./dom.js";
+import { saveDrafts } from "./drafts.js";
 import { openTab, watchStatus } from "./page.js";
 import { address } from "./server.js";
 
 const WORDS = { empty: "No model", loading: "Loading…", idle: "Idle", failed: "Failed", offline: "Offline" };
 
 export function mount(element) {
+    mendControls();
     const pill = make("button.pill", { id: "model", onclick: () => openTab("Models") });
     const leave = make("a.quiet", { href: "logout", hidden: true }, "Sign out");
+    leave.onclick = event => {
+        event.preventDefault();
+        saveDrafts().then(() => location.assign(leave.href));
+    };
     const brand = make("h1", {}, make("img", { src: address("static/logo.svg"), alt: "" }), "halfbyte");
     element.append(make("header", {}, brand, make("div", { role: "status" }, pill), leave));
 

@@ -1,9 +1,9 @@
-// The list of chats: search, rename, export, delete with undo, import.
+// The list of chats: search, rename, export, delete, the trash, import.
 
-import { iconButton, make } from "./dom.js";
-import { download, importFiles } from "./files.js";
-import { reporting, tell } from "./page.js";
-import { get, post } from "./server.js";
+import { iconButton, make } from "../dom.js";
+import { download, importFiles } from "../files.js";
+import { reporting, tell } from "../page.js";
+import { get, post } from "../server.js";
 
 const PAGE = 100;
 const DAY = 86400e3;
@@ -11,7 +11,7 @@ const DAY = 86400e3;
 export class Sidebar {
     // `open(id)` shows a chat, or a new one for null.
     constructor(ui, open) {
-        Object.assign(this, { ui, open, current: null, limit: PAGE, asked: 0, shown: "" });
+        Object.assign(this, { ui, open, current: null, limit: PAGE, asked: 0, shown: "", inTrash: false });
         let timer;
         ui.search.oninput = () => {
             clearTimeout(timer);
@@ -22,14 +22,16 @@ export class Sidebar {
             if (id) open(id);
         };
         addEventListener("click", event => event.target.closest(".menu, .more") || this.closeMenu());
-        addEventListener("keydown", event => event.key === "Escape" && this.closeMenu());
+        addEventListener("keydown", event => this.menu && this.menuKey(event));
+        ui.trash.onclick = reporting(() => this.showTrash(true));
+        ui.leaveTrash.onclick = reporting(() => this.showTrash(false));
     }
 
     async refresh(current = this.current) {
         this.current = current;
-        const asked = ++this.asked, search = this.ui.search.value;
-        const chats = await get("chats", { search, limit: this.limit });
-        const shown = JSON.stringify([chats, current, search]);
+        const asked = ++this.asked, search = this.ui.search.value, { inTrash } = this;
+        const chats = await get("chats", { search, limit: this.limit, deleted: inTrash });
+        const shown = JSON.stringify([chats, current, search, inTrash]);
         if (asked !== this.asked || shown === this.shown || this.renaming) return;
         this.shown = shown;
         const rows = chats.flatMap((chat, index) => {
@@ -40,14 +42,29 @@ export class Sidebar {
             const onclick = reporting(() => ((this.limit += 3 * PAGE), this.refresh()));
             rows.push(make("button.plain", { onclick }, "Show older chats"));
         }
-        if (!rows.length) rows.push(make("p.quiet", {}, search ? "No chat matches." : "Your chats will be here."));
+        const none = inTrash ? "The trash is empty." : "Your chats will be here.";
+        if (!rows.length) rows.push(make("p.quiet", {}, search ? "No chat matches." : none));
+        const open = this.menu?.parentNode.chat;
+        this.closeMenu();
         this.ui.chats.replaceChildren(...rows);
+        const row = open && !inTrash && rows.find(each => each.chat?.id === open.id);
+        if (row) this.openMenu(row.chat, row);
+    }
+
+    showTrash(inTrash) {
+        const { trash, leaveTrash } = this.ui;
+        this.inTrash = trash.hidden = inTrash;
+        leaveTrash.hidden = !inTrash;
+        (inTrash ? leaveTrash : trash).focus();
+        return this.refresh();
     }
 
     row(chat) {
-        const more = iconButton("more", "Chat options", () => this.openMenu(chat, row));
-        more.classList.add("more");
-        const row = make("div.entry", { "aria-current": chat.id === this.current },
+        const more = chat.deleted
+            ? iconButton("restore", `Restore ${chat.title}`, reporting(() => this.restore(chat)))
+            : iconButton("more", "Chat options", () => this.openMenu(chat, row));
+        more.classList.toggle("more", !chat.deleted);
+        const row = make("div.entry", { chat, "aria-current": chat.id === this.current },
             make("button.title", { title: chat.title, onclick: () => this.open(chat.id) }, chat.title), more);
         return row;
     }
@@ -67,6 +84,17 @@ export class Sidebar {
         this.menu.firstChild.focus();
     }
 
+    menuKey(event) {
+        const items = [...this.menu.children], step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+        if (event.key === "Escape") {
+            this.menu.previousSibling.focus();
+            this.closeMenu();
+        } else if (step) {
+            event.preventDefault();
+            items.at((items.indexOf(document.activeElement) + step) % items.length).focus();
+        }
+    }
+
     closeMenu() {
         this.menu?.remove();
         this.menu = null;
@@ -79,8 +107,9 @@ export class Sidebar {
             if (["Enter", "Escape"].includes(event.key) && !event.isComposing) input.blur();
         };
         input.onblur = reporting(async () => {
+            // If this fails, the box stays with what was typed.
+            if (![chat.title, ""].includes(input.value.trim())) await post(`chats/${chat.id}/title`, { title: input.value });
             Object.assign(this, { renaming: false, shown: "" });
-            if (input.value.trim()) await post(`chats/${chat.id}/title`, { title: input.value });
             await (chat.id === this.current ? this.open(chat.id, { stay: true }) : this.refresh());
         });
         this.renaming = true;
@@ -90,14 +119,20 @@ export class Sidebar {
     }
 
     async delete(chat) {
-        const mark = deleted => post(`chats/${chat.id}/deleted`, { deleted });
-        await mark(true);
-        tell(`Deleted “${chat.title}”`, { undo: () => mark(false).then(() => this.open(chat.id)) });
+        await post(`chats/${chat.id}/deleted`, { deleted: true });
+        tell(`Deleted “${chat.title}”`, { undo: () => this.restore(chat) });
         await (chat.id === this.current ? this.open(null, { stay: true }) : this.refresh());
+    }
+
+    async restore(chat) {
+        await post(`chats/${chat.id}/deleted`, { deleted: false });
+        await this.showTrash(false);
+        await this.open(chat.id);
     }
 }
 
 function period(chat) {
+    if (chat.deleted) return "Trash: each stays for seven days";
     const age = new Date().setHours(0, 0, 0, 0) - 1000 * chat.updated;
     if (age <= 0) return "Today";
     if (age <= DAY) return "Yesterday";

@@ -1,15 +1,17 @@
 // The Chat tab. The server holds every chat; this shows one, and follows the replies that are being written.
 
 import { Composer } from "./composer.js";
-import { bar, counted, make, parts } from "./dom.js";
-import { grow, messageElement } from "./message.js";
-import { reporting, tell, watchStatus, whenShown } from "./page.js";
-import { get, lines, post } from "./server.js";
+import { bar, counted, make, parts } from "../dom.js";
+import { draftsReady } from "../drafts.js";
+import { grow, keepingFocus, messageElement } from "./message.js";
+import { reporting, tell, watchStatus, whenShown } from "../page.js";
+import { get, post, socketLines } from "../server.js";
 import { Sidebar } from "./sidebar.js";
 import { mountWelcome } from "./welcome.js";
 
 export function mount(element) {
-    reporting(() => new Chat(parts(element)).start())();
+    const ui = parts(element);
+    reporting(() => draftsReady.then(() => new Chat(ui).start()))();
 }
 
 class Chat {
@@ -19,9 +21,13 @@ class Chat {
         this.elements = new Map(); // by what each shows, so that an unchanged message is left alone
         this.replies = new Map(); // by chat: the reply so far, of each that is being followed
         this.queue = Promise.resolve();
+        this.opening = 0; // chats that have been clicked and are not shown yet
+        this.acting = new Set(); // the changes that are under way
+        this.meters = 0; // how often it has been asked for
+        this.newChat = {}; // its character and greeting, as they were last shown
         this.pinned = true; // to the end, until the reader scrolls up
         this.sidebar = new Sidebar(ui, reporting((id, options) => this.open(id, options)));
-        this.composer = new Composer(ui, (text, files) => this.send(text, files));
+        this.composer = new Composer(ui, (...message) => this.send(...message));
         this.act = reporting((...values) => this.change(...values));
     }
 
@@ -67,7 +73,8 @@ class Chat {
         } catch (error) {
             if (error.status !== 404) throw error;
         }
-        return post("draft");
+        if (id) this.composer.move(id, null); // the chat has gone, but not what was typed for it
+        return post("draft", { greeting: this.chat.id ? 1 : this.newChat.greeting });
     }
 
     // Quiet if it fails, since the top bar says when the server is away.
@@ -77,7 +84,7 @@ class Chat {
 
     // A refusal often means that another tab has changed the chat, so it is shown afresh.
     submit(request) {
-        return this.ask(request).catch(error => {
+        return this.inTurn(request).catch(error => {
             this.refresh();
             throw error;
         });
@@ -85,25 +92,41 @@ class Chat {
 
     async open(id, { stay = false } = {}) {
         if (!stay && matchMedia("(max-width: 800px)").matches) this.ui.root.classList.remove("toggled");
-        await this.ask(() => this.fetch(id));
+        // What is typed from this moment belongs to that chat.
+        this.opening++;
+        this.composer.show(id);
+        if (id !== this.chat.id) this.composer.setWriting(false);
         if (!stay) this.composer.focus();
+        await this.ask(() => this.fetch(id)).finally(() => --this.opening || this.showComposer());
     }
 
-    send(text, files) {
-        this.pinned = true;
-        return this.submit(() => post("send", { chat: this.chat.id, text, files }));
+    // Another chat may be on show by the time that the message's files have been read.
+    send(id, text, files) {
+        return this.submit(async () => {
+            const chat = await post("send", { ...(id ? { chat: id } : this.newChat), text, files });
+            this.composer.take(id, text, files);
+            if (this.chat.id === id) {
+                if (!id && !this.opening) this.composer.move(null, chat.id);
+                this.pinned = true;
+                this.show(chat);
+            } else {
+                if (chat.writing) this.follow(chat.id, chat.writing);
+                this.sidebar.refresh().catch(() => {});
+            }
+        });
     }
 
     async change(action, message, text = "", id = this.chat.id) {
-        const chat = await this.submit(() => post(`chats/${id}`, { action, message, text }));
-        if (chat.removed) {
-            const { content, attachments } = chat.removed;
-            this.composer.putBack(content, attachments);
-            const undo = async () => {
-                await this.change("choose", chat.removed.id, "", id);
-                if (this.ui.input.value === content) this.composer.fill("", []);
-            };
-            tell("Removed the last turn", { undo });
+        const key = [id, action, message].join();
+        if (this.acting.has(key)) return false;
+        this.acting.add(key);
+        const request = () => id ? post(`chats/${id}`, { action, message, text }) : post("draft", { greeting: message });
+        const { removed } = await this.submit(async () => this.show(await request())).finally(() => this.acting.delete(key));
+        if (removed) {
+            const typed = removed.role === "user" ? [removed.content, removed.attachments] : ["", []];
+            this.composer.put(id, ...typed);
+            const undo = async () => (await this.change("choose", removed.id, "", id)) && this.composer.take(id, ...typed);
+            tell(removed.role === "user" ? "Removed the last turn" : "Removed this version of the reply", { undo });
         }
         return true;
     }
@@ -117,8 +140,10 @@ class Chat {
             chat.earlier -= kept;
         } else {
             this.pinned = true;
+            ui.meter.replaceChildren();
         }
         this.chat = chat;
+        if (!chat.id) this.newChat = { character: chat.character ?? "", greeting: chat.messages[0]?.id };
         sessionStorage.setItem("chat", chat.id ?? "");
         ui.title.textContent = chat.title;
         ui.showPrompt.hidden = !chat.id;
@@ -126,11 +151,16 @@ class Chat {
         ui.character.replaceChildren(...["", ...(chat.characters ?? [])].map(name =>
             make("option", { value: name, selected: name === (chat.character ?? "") }, name || "No character")));
         this.showMessages();
-        this.composer.setWriting(Boolean(chat.writing));
+        if (!this.opening) this.showComposer();
         if (chat.writing) this.follow(chat.id, chat.writing);
-        else this.showMeter();
+        this.showMeter();
         this.sidebar.refresh(chat.id).catch(() => {});
         return chat;
+    }
+
+    showComposer() {
+        this.composer.show(this.chat.id);
+        this.composer.setWriting(Boolean(this.chat.writing));
     }
 
     showMessages() {
@@ -142,9 +172,11 @@ class Chat {
             return [key, before.get(key) ?? messageElement(message, chat, isLast, this.act)];
         }));
         const elements = [...this.elements.values()];
-        for (const [key, element] of before) if (!this.elements.has(key)) element.remove();
-        elements.forEach((element, index) => {
-            if (ui.log.children[index] !== element) ui.log.insertBefore(element, ui.log.children[index] ?? null);
+        keepingFocus(ui.log, () => this.composer.focus(), () => {
+            for (const [key, element] of before) if (!this.elements.has(key)) element.remove();
+            elements.forEach((element, index) => {
+                if (ui.log.children[index] !== element) ui.log.insertBefore(element, ui.log.children[index] ?? null);
+            });
         });
         if (wasOpen) elements.at(-1)?.querySelector(".reasoning")?.setAttribute("open", "");
         this.growing = elements[chat.messages.findIndex(message => message.writing)];
@@ -174,7 +206,7 @@ class Chat {
         const reply = { message, blocks: [] };
         this.replies.set(id, reply);
         try {
-            for await (const change of lines(`chats/${id}/reply`)) {
+            for await (const change of socketLines(`chats/${id}/reply`)) {
                 if (change.unsaved) {
                     tell(change.unsaved, { failed: true }); // the text stays on show, to be copied
                     break;
@@ -196,16 +228,17 @@ class Chat {
     }
 
     async showMeter() {
-        const { id } = this.chat, size = this.contextSize;
+        const { id } = this.chat, size = this.contextSize, asked = ++this.meters;
         const used = id && size ? await get(`chats/${id}/context`).catch(() => null) : null;
-        if (id !== this.chat.id) return;
+        if (asked !== this.meters) return;
         const words = used && `${used.toLocaleString("en")} / ${counted(size, "token")}`;
         this.ui.meter.replaceChildren(...(used ? [bar(used / size), words] : []));
     }
 
     async showPrompt() {
-        const prompt = await get(`chats/${this.chat.id}/prompt`);
-        if (!prompt) return tell("This chat has no prompt on record yet");
+        const reply = this.chat.messages.findLast(message => message.role === "assistant");
+        const prompt = reply && await get(`chats/${this.chat.id}/prompt`, { message: reply.id });
+        if (!prompt) return tell("This reply has no prompt on record");
         this.ui.prompt.textContent = prompt;
         this.ui.dialog.showModal();
     }

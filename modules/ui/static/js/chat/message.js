@@ -1,8 +1,9 @@
 // One message of a chat, with its tools.
 
-import { copy, counted, growWithText, icon, iconButton, make, speedText } from "./dom.js";
-import { reporting } from "./page.js";
-import { address, get } from "./server.js";
+import { copy, counted, growWithText, icon, iconButton, make, speedText } from "../dom.js";
+import { chatDraft, draft, setDraft } from "../drafts.js";
+import { reporting, tell } from "../page.js";
+import { address, get } from "../server.js";
 
 const ENDINGS = { cancelled: "Stopped", length: "Reached the length limit", edited: "Edited" };
 
@@ -15,7 +16,13 @@ export function messageElement(message, chat, isLast, act) {
     } else {
         element.append(...replyParts(message, chat));
     }
-    if (!message.writing && chat.id) element.append(footer(message, isLast, act, element));
+    if (!chat.id) {
+        element.append(make("footer", {}, stepper(message, act))); // between a character's greetings
+    } else if (!message.writing) {
+        const name = chatDraft(chat.id, `edit/${message.id}`);
+        element.append(footer(message, isLast, act, () => focusEditor(element.appendChild(editor(message, name, act)))));
+        if (draft(name) !== null) element.append(editor(message, name, act));
+    }
     return element;
 }
 
@@ -51,14 +58,14 @@ export function grow(element, change) {
     reasoning.firstChild.textContent = change.thinking ? "Thinking…" : "Reasoning";
 }
 
-function footer(message, isLast, act, element) {
+function footer(message, isLast, act, edit) {
     const isReply = message.role === "assistant", answers = isReply && !message.greeting;
     const tool = (name, label, action = name) => iconButton(name, label, () => act(action, message.id));
     return make("footer", {},
         make("div.tools", {},
             stepper(message, act),
             message.text && iconButton("copy", "Copy", event => copyFrom(event.currentTarget, message.text)),
-            iconButton("edit", "Edit", () => edit(message, element, act)),
+            iconButton("edit", "Edit", edit),
             (answers || (isLast && !isReply)) && tool("regenerate", "Regenerate"),
             isReply && isLast && message.text && tool("continue", "Continue"),
             tool("branch", "Branch from here"),
@@ -84,23 +91,63 @@ function stepper({ id, versions }, act) {
         step("left", "Previous version", at - 1), `${at + 1} / ${versions.length}`, step("right", "Next version", at + 1));
 }
 
-function edit(message, element, act) {
-    const input = make("textarea", { value: message.text, "aria-label": "Edited text", rows: 2 });
-    const close = () => editor.remove();
-    const finish = action => async () => (await act(action, message.id, input.value)) && close();
+// A changed text is kept as the draft `name`, so the editor is open again whenever its message is shown.
+function editor(message, name, act) {
+    const input = make("textarea", { value: draft(name) ?? message.text, "aria-label": "Edited text", rows: 2 });
     const isOwn = message.role === "user";
-    const editor = make("div.editor", {}, input, make("div", {},
-        make("button.button", { onclick: close }, "Cancel"),
+
+    function close() {
+        if (draft(name) !== null) setDraft(name, null);
+        for (const open of document.querySelectorAll(`.editor[data-draft="${name}"]`)) { // it may be a new one by now
+            const turn = open.parentNode;
+            open.remove();
+            turn.querySelector("[aria-label=Edit]").focus({ preventScroll: true });
+        }
+    }
+
+    function cancel() {
+        const turn = element.parentNode, typed = draft(name);
+        close();
+        const undo = () => {
+            setDraft(name, typed);
+            if (!turn.querySelector(".editor")) focusEditor(turn.appendChild(editor(message, name, act)));
+        };
+        if (typed !== null) tell("Discarded the edit", { undo });
+    }
+
+    const finish = action => async () => (await act(action, message.id, input.value)) && close();
+    const element = make("div.editor", { "data-draft": name }, input, make("div", {},
+        make("button.button.closes", { onclick: cancel }, "Cancel"),
         make(`button.button${isOwn ? "" : ".primary"}`, { onclick: finish("save") }, "Save"),
         isOwn && make("button.button.primary", { onclick: finish("resend") }, "Save and resend")));
-    input.oninput = () => growWithText(input);
-    input.onkeydown = event => {
-        if (event.key === "Escape") close();
-        if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) editor.lastChild.lastChild.click();
+    input.oninput = () => {
+        setDraft(name, input.value === message.text ? null : input.value);
+        growWithText(input);
     };
-    element.append(editor);
-    growWithText(input);
-    input.focus();
+    element.onkeydown = event => {
+        if (event.key === "Escape" && !event.isComposing) cancel();
+        if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) element.lastChild.lastChild.click();
+    };
+    requestAnimationFrame(() => growWithText(input));
+    return element;
+}
+
+// Calls `change`, which replaces messages in `log`. If the control with the focus goes, the one in its place gets it.
+export function keepingFocus(log, otherwise, change) {
+    const focused = document.activeElement, at = [...log.children].indexOf(focused.closest(".turn"));
+    change();
+    if (at < 0 || focused.isConnected) return;
+    const turn = log.children[at], editor = turn?.querySelector(".editor");
+    if (editor && focused.closest(".editor")) return focusEditor(editor);
+    const arrows = [...(focused.closest(".stepper") && turn?.querySelectorAll(".stepper button:enabled") || [])];
+    const arrow = arrows.find(each => each.title === focused.title) ?? arrows[0];
+    if (arrow) arrow.focus({ preventScroll: true });
+    else otherwise();
+}
+
+function focusEditor(element) {
+    growWithText(element.firstChild);
+    element.firstChild.focus();
 }
 
 function copyCode({ target }) {
@@ -128,6 +175,11 @@ async function typeset(root) {
     const { render } = (await katex).default;
     for (const formula of formulas) {
         const displayMode = formula.matches(".display");
-        render(formula.textContent, formula, { displayMode, throwOnError: false, strict: false, maxSize: 20 });
+        const text = formula.textContent;
+        try {
+            render(text, formula, { displayMode, throwOnError: false, strict: false, maxSize: 20 });
+        } catch {
+            formula.textContent = text; // it is nested too deeply
+        }
     }
 }

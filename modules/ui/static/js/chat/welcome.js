@@ -1,9 +1,9 @@
 // What an empty chat shows: a greeting, or the way to a first model.
 
-import { make } from "./dom.js";
-import { showJobs } from "./jobs.js";
-import { openTab, refreshStatus, reporting, watchStatus } from "./page.js";
-import { post } from "./server.js";
+import { make } from "../dom.js";
+import { showJobs } from "../jobs.js";
+import { openTab, refreshStatus, reporting, watchStatus } from "../page.js";
+import { post } from "../server.js";
 
 const MOST_OFFERED = 4;
 

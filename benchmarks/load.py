@@ -1,6 +1,7 @@
-"""Shows that a real server holds up: under many clients, a killed worker and reloading. Exits 1 if not.
+"""Shows that a real server holds up: under many clients, huge requests, a killed worker and reloading.
 
-python -m benchmarks.load MODEL [--only clients|kill|cycles|follow-up] [server flags]
+python -m benchmarks.load MODEL [--only clients|stalls|kill|cycles|follow-up] [server flags]
+It exits with 1 if a check fails.
 """
 
 import argparse
@@ -18,10 +19,11 @@ from statistics import median
 import httpx
 import psutil
 
+from benchmarks.stalls import WORDS, beside_streams, cases
 from tests.server_process import PATIENCE_SECONDS, ServerProcess
 
 PROMPT_TOKENS, REPLY_TOKENS = 28, 6  # together just over a page, so that each request leaves one cached
-WORDS = ["river", "stone", "window", "garden", "letter", "winter", "market", "bridge", "forest", "engine"]
+HEALTH_SECONDS, PAUSE_SECONDS, TOKENIZE_SECONDS = 0.1, 1, 1
 
 
 def check(holds: bool, finding: str) -> bool:
@@ -60,7 +62,7 @@ async def complete(http: httpx.AsyncClient, body: dict, abandon: bool) -> tuple[
 
 def many_clients(server: ServerProcess, args: argparse.Namespace) -> list[bool]:
     """Each case is sent four times, far apart: there are more of them than the prefix cache holds."""
-    cases, warm_up = args.requests // 4, args.requests // 4
+    distinct = warm_up = args.requests // 4
     statuses: Counter[int] = Counter()
     whole: defaultdict[int, set[str]] = defaultdict(set)
     partial: list[tuple[int, str]] = []
@@ -71,13 +73,13 @@ def many_clients(server: ServerProcess, args: argparse.Namespace) -> list[bool]:
     async def client() -> None:
         async with httpx.AsyncClient(base_url=server.url, timeout=PATIENCE_SECONDS, trust_env=False) as http:
             for number in numbers:
-                body = case(number % cases) | {"stream": number % 3 > 0}
+                body = case(number % distinct) | {"stream": number % 3 > 0}
                 status, text = await complete(http, body, number in abandoned)
                 statuses[status] += 1
                 if number in abandoned:
-                    partial.append((number % cases, text))
+                    partial.append((number % distinct, text))
                 else:
-                    whole[number % cases].add(text)
+                    whole[number % distinct].add(text)
                 if statuses.total() >= warm_up and statuses.total() % 25 == 0:
                     memory.append(memory_mib(server))
 
@@ -89,7 +91,7 @@ def many_clients(server: ServerProcess, args: argparse.Namespace) -> list[bool]:
     seconds = time.perf_counter() - started
     time.sleep(1)
     pages, cancelled = server.metric("kv_pages_used"), server.metric('requests_total{reason="cancelled"}')
-    for number in range(min(cases, 32)):
+    for number in range(min(distinct, 32)):
         whole[number].add(server.http.post("/v1/completions", json=case(number)).json()["choices"][0]["text"])
     mixed = sum(len(texts) > 1 for texts in whole.values()) + sum(
         not (text.startswith(start) or start.startswith(text.rstrip("\ufffd")))
@@ -107,6 +109,18 @@ def many_clients(server: ServerProcess, args: argparse.Namespace) -> list[bool]:
             f"after {warm_up} requests, {min(memory):.0f} to {max(memory):.0f} MiB ({spread:.1%})",
         ),
     ]
+
+
+def stalls(server: ServerProcess, args: argparse.Namespace) -> list[bool]:
+    results = []
+    for name, heavy in cases():
+        if args.case in name:
+            status, seconds, waits = asyncio.run(beside_streams(server.url, heavy))
+            quick = waits.health < HEALTH_SECONDS and waits.tokenize < TOKENIZE_SECONDS
+            holds = quick and waits.pause <= PAUSE_SECONDS and waits.statuses == {200} and status < 500
+            met = f"health {waits.health:.3f} s, pause {waits.pause:.2f} s, tokenize {waits.tokenize:.2f} s"
+            results.append(check(holds, f"{name}: {status} in {seconds:.1f} s; {met}"))
+    return results
 
 
 def killed_worker(server: ServerProcess, args: argparse.Namespace) -> list[bool]:
@@ -179,16 +193,24 @@ def follow_up(server: ServerProcess, args: argparse.Namespace) -> list[bool]:
 
 
 def main() -> None:
-    parts = {"clients": many_clients, "kill": killed_worker, "cycles": load_cycles, "follow-up": follow_up}
+    parts = {
+        "clients": many_clients,
+        "kill": killed_worker,
+        "cycles": load_cycles,
+        "follow-up": follow_up,
+        "stalls": stalls,
+    }
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("model", type=Path, help="a model's folder")
     parser.add_argument("--only", action="append", choices=parts)
+    parser.add_argument("--case", default="", help="only the stalls with this in their name")
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--cycles", type=int, default=20)
     args, flags = parser.parse_known_args()
     where = ("--model", args.model.name, "--model-dir", args.model.absolute().parent)
-    server = ServerProcess(*where, "--nowebui", *flags).__enter__()
+    page = () if "stalls" in (args.only or parts) else ("--nowebui",)
+    server = ServerProcess(*where, *page, *flags).__enter__()
     try:
         results = [result for name in args.only or parts for result in parts[name](server, args)]
         results.append(check("Traceback" not in server.log, "no traceback in the log"))

@@ -17,6 +17,7 @@ from halfbyte.modules.api.service import Service
 from halfbyte.modules.api.textgen.internal import internal_routes
 from halfbyte.modules.api.textgen.legacy import legacy_routes
 from halfbyte.modules.engine.errors import EngineUnavailable
+from halfbyte.modules.engine.process.lanes import Lanes
 
 KEY = {"securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
 DOCS_POLICY = "default-src 'self' 'unsafe-inline' data:"  # the browser asks no other host for anything
@@ -26,6 +27,7 @@ def create_app(service: Service, metrics: Metrics) -> FastAPI:
     """The caller loads and closes the engine, on the event loop that serves the app, and may mount a UI."""
     # FastAPI's own documentation pages load their scripts from another host.
     app = FastAPI(title="halfbyte", version="1", openapi_url=None, responses=ERRORS)
+    app.state.lanes = Lanes()
     add_error_handlers(app)
     for routes in (openai_routes, internal_routes, legacy_routes):
         app.include_router(routes(service))

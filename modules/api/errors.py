@@ -96,8 +96,6 @@ def malformed(faults: Sequence[Mapping[str, Any]]) -> RequestError:
     # Each alternative of a union reports its own fault. The deepest is the one that came closest.
     fault = max(faults, key=lambda each: len(each["loc"]))
     path = fault["loc"]
-    if fault["type"] == "json_invalid":
-        return RequestError(f"The body is not valid JSON: {fault['ctx']['error']} at character {path[0]}")
     # The path also names the union's alternative, such as "str", "list[int]" or a class.
     fields = [step for step in map(str, path) if step not in ("str", "int", "bool") and "[" not in step]
     fields = [step for step in fields if not step[:1].isupper()]

@@ -6,18 +6,18 @@ import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import ConfigDict, Field, create_model, model_validator
 
 from halfbyte.modules.api.errors import Json
+from halfbyte.modules.api.off_loop import PAUSES, ListOf
 from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.engine.request import LARGE, SAMPLING_RANGES, Chat, Grammar, Request, Sampling
 
 logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
-ListOf = Annotated[list[Item], Field(fail_fast=True)]  # a million bad items make one error
 
 NEUTRAL = Sampling()
 # Each is read where the name before it is absent.
@@ -215,7 +215,7 @@ def _json_list(value: str | list[Item], kind: type[Item], param: str) -> list[It
         return value
     text = value.strip().strip(",")
     try:
-        items = json.loads(text if text.startswith("[") else f"[{text}]", strict=False)
+        items = json.loads(text if text.startswith("[") else f"[{text}]", strict=False, **PAUSES)
     except (ValueError, RecursionError):
         items = [None]
     if not all(type(item) is kind for item in items):

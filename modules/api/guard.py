@@ -13,7 +13,7 @@ from starlette.websockets import WebSocketClose
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.api.access import ACCOUNT, ADMIN, Access
 from halfbyte.modules.api.errors import HttpError, error_response
-from halfbyte.modules.api.limits import MAX_PAGE_BODY_BYTES, capped, checked_json
+from halfbyte.modules.api.limits import checked_json, checked_page_body
 from halfbyte.modules.api.login import Login
 from halfbyte.modules.api.sign_outs import SignOuts
 from halfbyte.modules.api.throttle import Throttle, Throttled
@@ -98,7 +98,7 @@ class Guard:
             elif scope["type"] == "http" and _is_api(scope):
                 scope, receive = await checked_json(scope, receive)
             elif scope["type"] == "http":
-                receive = capped(scope, receive, MAX_PAGE_BODY_BYTES)
+                receive = await checked_page_body(scope, receive)
         except HalfbyteError as error:
             return await _refuse(error, scope, receive, send)
         except ClientDisconnect:

@@ -1,5 +1,6 @@
-"""Limits on a request body's size and nesting, which apply before anything parses it."""
+"""Limits on a request body's size and structure, which apply before anything parses it."""
 
+import asyncio
 from itertools import accumulate
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -12,7 +13,12 @@ from halfbyte.modules.engine.errors import RequestError
 
 MAX_BODY_BYTES = 4 * 2**20
 MAX_PAGE_BODY_BYTES = 64 * 2**20  # the page takes files
+MAX_PAGE_JSON_BYTES = 16 * 2**20  # texts, which the event loop parses
+MAX_PAGE_SYNTAX_BYTES = 2**19  # outside that JSON's strings, where a byte costs far more
 MAX_NESTING = 64
+MAX_CONTAINERS = 100_000
+SLICE_BYTES = 2**15
+NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
 def capped(scope: Scope, receive: Receive, limit: int) -> Receive:
@@ -44,21 +50,48 @@ async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
 async def checked_json(scope: Scope, receive: Receive) -> tuple[Scope, Receive]:
     """The same request, within the limits and labelled as JSON, which old clients do not say."""
     body = await read_body(scope, receive, MAX_BODY_BYTES)
-    check_nesting(body)
+    await check_structure(body)
     scope = dict(scope)
-    MutableHeaders(scope=scope)["content-type"] = "application/json"
+    MutableHeaders(scope=scope).update({"content-type": "application/json", "content-length": str(len(body))})
+    return scope, _replaying(body, receive)
+
+
+async def checked_page_body(scope: Scope, receive: Receive) -> Receive:
+    """The same body, within the limits for a file or for JSON."""
+    if "json" not in Headers(scope=scope).get("content-type", "").lower():
+        return capped(scope, receive, MAX_PAGE_BODY_BYTES)
+    body = await read_body(scope, receive, MAX_PAGE_JSON_BYTES)
+    await check_structure(body, MAX_PAGE_SYNTAX_BYTES)
+    return _replaying(body, receive)
+
+
+def _replaying(body: bytes, receive: Receive) -> Receive:
     unread: list[Message] = [{"type": "http.request", "body": body}]
 
     async def replay() -> Message:
         return unread.pop() if unread else await receive()
 
-    return scope, replay
+    return replay
 
 
-def check_nesting(text: bytes) -> None:
+async def check_structure(text: bytes, max_syntax_bytes: int = MAX_BODY_BYTES) -> None:
+    """Refuses JSON that nests too deeply or has too many parts. Other tasks run between its slices."""
     if b"\0" in text:
         raise RequestError("The body is not JSON in UTF-8; send it as that")
-    outside_strings = b"".join(text.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
-    brackets = outside_strings.translate(None, bytes(set(range(256)) - set(b"[]{}")))
-    if MAX_NESTING + 1 in accumulate(1 if bracket in b"[{" else -1 for bracket in brackets):
-        raise RequestError(f"The body nests deeper than {MAX_NESTING} levels; flatten it")
+    text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    in_string = depth = containers = syntax_bytes = 0
+    for start in range(0, len(text), SLICE_BYTES):
+        if start:
+            await asyncio.sleep(0)
+        parts = text[start : start + SLICE_BYTES].split(b'"')
+        syntax = b"".join(parts[in_string::2])
+        brackets = syntax.translate(None, NOT_BRACKETS)
+        depths = list(accumulate((1 if bracket in b"[{" else -1 for bracket in brackets), initial=depth))
+        in_string, depth = (in_string + len(parts) - 1) % 2, depths[-1]
+        containers += brackets.count(b"[") + brackets.count(b"{")
+        if max(depths) > MAX_NESTING:
+            raise RequestError(f"The body nests deeper than {MAX_NESTING} levels; flatten it")
+        if containers > MAX_CONTAINERS:
+            raise RequestError(f"The body has over {MAX_CONTAINERS} objects and lists; send fewer")
+        if (syntax_bytes := syntax_bytes + len(syntax)) > max_syntax_bytes:
+            raise RequestError(f"The body has over {max_syntax_bytes} bytes outside its strings; send less")

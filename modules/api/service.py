@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -79,20 +79,20 @@ class Service:
             raise RequestError(str(error), "character") from error
 
     async def generate(
-        self, connection: HTTPConnection, requests: Sequence[Request], model: LoadOptions | None = None
+        self, connection: HTTPConnection, request: Request, model: LoadOptions | None = None
     ) -> Events:
-        _require_admin_for_templates(connection, requests)
+        _require_admin_for_templates(connection, request)
         stop = asyncio.Event()
         self._stops[stop] = _address(connection)
         try:
-            async with contextlib.aclosing(self.engine.generate_many(requests, stop, model)) as events:
+            async with contextlib.aclosing(self.engine.generate_many(request, stop, model)) as events:
                 async for event in events:
                     yield event
         finally:
             del self._stops[stop]
 
     async def render(self, connection: HTTPConnection, request: Request) -> Prompt:
-        _require_admin_for_templates(connection, [request])
+        _require_admin_for_templates(connection, request)
         return await self.engine.render(request)
 
     def stop(self, connection: HTTPConnection) -> None:
@@ -102,9 +102,9 @@ class Service:
                 stop.set()
 
 
-def _require_admin_for_templates(connection: HTTPConnection, requests: Sequence[Request]) -> None:
+def _require_admin_for_templates(connection: HTTPConnection, request: Request) -> None:
     """The sandbox does not bound the memory that a template takes."""
-    if any(isinstance(request.prompt, Chat) and request.prompt.template for request in requests):
+    if isinstance(request.prompt, Chat) and request.prompt.template:
         require_admin(connection, "instruction_template_str")
 
 

@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import logging
 import socket
+import sys
 from collections.abc import AsyncIterator, Iterator, Sequence
 
 import uvicorn
@@ -19,6 +21,7 @@ from halfbyte.modules.api.sign_outs import SignOuts
 from halfbyte.modules.api.throttle import Throttle
 from halfbyte.modules.cli.flags.settings import Settings
 from halfbyte.modules.cli.listener import local_url
+from halfbyte.modules.engine.process.lanes import SWITCH_SECONDS
 from halfbyte.modules.serving.models import ModelManager
 from halfbyte.modules.ui.gateway import mount
 
@@ -30,6 +33,7 @@ async def serve_web(
     models: ModelManager, settings: Settings, listeners: Sequence[socket.socket]
 ) -> AsyncIterator[None]:
     """The API answers at once; the block is entered when the page is up too. Leaving closes the engine."""
+    sys.setswitchinterval(SWITCH_SECONDS)
     engine = models.engine
     service, metrics = Service(models, settings.ui.user_data), Metrics(engine)
     app = create_app(service, metrics)
@@ -62,6 +66,7 @@ async def serve_web(
         try:
             if pages:
                 await stack.enter_async_context(pages)
+            gc.freeze()  # a full collection would otherwise walk all of Gradio in mid-request
             yield
         finally:
             # With the engine gone first, each open stream ends with an error that its client can read.

@@ -7,20 +7,25 @@ while engine.busy:
 """
 
 import logging
+from array import array
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import count
 from typing import TYPE_CHECKING
 
 from halfbyte.kernels.batch import PAGE_TOKENS, Span
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.engine.cache.sequence import Sequence
+from halfbyte.modules.engine.choices import Choices
 from halfbyte.modules.engine.draft import Drafter, DraftModel
+from halfbyte.modules.engine.echo import Echo
 from halfbyte.modules.engine.errors import GenerationError, RequestError
 from halfbyte.modules.engine.events import Activity, Delta, Finished, Started, Timings
 from halfbyte.modules.engine.generation import Generation, Row
 from halfbyte.modules.engine.prompt.breaks import chat_breaks
 from halfbyte.modules.engine.prompt.prepare import Prompt, prepare, render
 from halfbyte.modules.engine.request import Chat, Request, require_token_ids
+from halfbyte.modules.engine.rules import Rules
 from halfbyte.modules.engine.sampling.constraints import Grammars
 from halfbyte.modules.engine.scheduler import Scheduler
 from halfbyte.modules.engine.speculation import Guesser, PromptLookup, guess_cost
@@ -74,6 +79,7 @@ class Engine:
         self._sampling_defaults = sampling_defaults or {}
         self._chat_defaults = chat_defaults or ChatDefaults()
         self._generations: dict[int, Generation] = {}
+        self._choices: list[Choices] = []  # of the requests that still hold some back
         self._speculate = speculate
         self._draft = None if draft is None else DraftModel(draft, runner)
         self._guessers: dict[int, Guesser] = {}
@@ -89,37 +95,48 @@ class Engine:
         return sum(sequence.cached_tokens >= sequence.prompt_tokens for sequence in self._scheduler.running)
 
     def submit(self, request_id: int, request: Request) -> Started:
-        """Queues a request under an id that no open one has, or raises RequestError."""
-        return self.admit(self.prepare(request_id, request))
+        """Queues a request's choices under unused ids from this on, or raises RequestError."""
+        return self.admit(self.prepare(request_id, request))[0]
 
-    def prepare(self, request_id: int, request: Request) -> Generation:
-        """The slow half of `submit`: the template, the tokenizer and the grammar."""
+    def prepare(self, first_id: int, request: Request) -> list[Generation]:
+        """The slow half of `submit`: the template, the tokenizer and the grammar, once for all choices."""
         request = request.with_defaults(self._sampling_defaults).with_chat_defaults(self._chat_defaults)
         context_size = self._context_for(request)
-        prompt = prepare(request, self._tokenizer, self._vocab_size, context_size)
-        logger.debug("Prompt: %r", prompt.tokens if prompt.text is None else prompt.text)
-        if self.state.takes_snapshots and isinstance(request.prompt, Chat) and self._tokenizer:
-            prompt = replace(prompt, breaks=chat_breaks(request.prompt, prompt, self._tokenizer))
-        return Generation(
-            request_id, request, prompt, self._tokenizer, context_size, self._vocab_size, self._grammars
-        )
+        prompts = [self._prompt(replace(request, prompt=each, more_prompts=())) for each in request.prompts]
+        rules, ids = Rules(request, self._tokenizer, self._vocab_size, self._grammars), count(first_id)
+        echoes = [Echo(prompt, rules) if request.echo else None for prompt in prompts]
+        return [
+            Generation(next(ids), rules, prompt, echo, choice, context_size)
+            for prompt, echo in zip(prompts, echoes, strict=True)
+            for choice in range(request.n)
+        ]
 
-    def admit(self, generation: Generation) -> Started:
-        sequence, prompt = generation.sequence, generation.prompt
-        assert sequence.request_id not in self._generations
-        self._generations[sequence.request_id] = generation
-        self._scheduler.add(sequence)
-        return Started(
-            self._name, len(prompt.tokens), generation.seed, prompt.dropped_messages, prompt.dropped_tokens
-        )
+    def admit(self, generations: list[Generation]) -> list[Started]:
+        for generation in generations:
+            assert generation.sequence.request_id not in self._generations
+            self._generations[generation.sequence.request_id] = generation
+        self._choices.append(Choices(generations))
+        self._release_choices()
+        return [
+            Started(
+                self._name,
+                len(own.prompt.tokens),
+                own.seed,
+                own.prompt.dropped_messages,
+                own.prompt.dropped_tokens,
+            )
+            for own in generations
+        ]
 
     def render(self, request: Request) -> Prompt:
         request = request.with_chat_defaults(self._chat_defaults)
-        return render(request, self._tokenizer, self._context_for(request))
+        prompt = render(request, self._tokenizer, self._context_for(request))
+        return replace(prompt, tokens=array("q", prompt.tokens))
 
-    def tokenize(self, text: str, add_bos: bool) -> list[int]:
+    def tokenize(self, text: str, add_bos: bool) -> "array[int]":
+        """An array, which unlike a list crosses to the front process as one copy."""
         assert self._tokenizer is not None
-        return self._tokenizer.encode(text, add_bos)
+        return array("i", self._tokenizer.encode(text, add_bos))
 
     def detokenize(self, tokens: list[int], skip_special: bool) -> str:
         assert self._tokenizer is not None
@@ -143,6 +160,7 @@ class Engine:
 
     def step(self) -> list[Outcome]:
         """Runs the model once. Finished or an error is a request's last event."""
+        self._release_choices()
         step, self._queued = self._queued, None
         would_guess = False
         if step is not None and any(map(step.is_valid, range(len(step.work)))):
@@ -173,6 +191,20 @@ class Engine:
             for index, (generation, _) in enumerate(queued.work):
                 generation.mispredictions += not queued.is_valid(index)
         return events
+
+    def _prompt(self, request: Request) -> Prompt:
+        prompt = prepare(request, self._tokenizer, self._vocab_size, self._context_for(request))
+        logger.debug("Prompt: %r", prompt.tokens if prompt.text is None else prompt.text)
+        if self.state.takes_snapshots and isinstance(request.prompt, Chat) and self._tokenizer:
+            return replace(prompt, breaks=chat_breaks(request.prompt, prompt, self._tokenizer))
+        return prompt
+
+    def _release_choices(self) -> None:
+        for choices in self._choices:
+            for generation in choices.release(self._runner.limits.max_rows):
+                generation.scheduled = True
+                self._scheduler.add(generation.sequence)
+        self._choices = [choices for choices in self._choices if choices.held]
 
     def _work_ahead(self, work: Work) -> Work | None:
         """The next step, if it will be one more token of the same sequences. It takes the room for that."""
@@ -261,7 +293,8 @@ class Engine:
         generation.ended = True
         del self._generations[generation.sequence.request_id]
         self._guessers.pop(generation.sequence.request_id, None)
-        self._scheduler.remove(generation.sequence)
+        if generation.scheduled:
+            self._scheduler.remove(generation.sequence)
         logger.info(
             "Output generated in %.2f seconds (%.2f tokens/s, %d tokens, context %d, seed %d)",
             timings.total_ms / 1000,

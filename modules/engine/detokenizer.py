@@ -1,6 +1,7 @@
 """Turns tokens into text that is safe to send at once."""
 
 import codecs
+from bisect import bisect_left
 from collections.abc import Iterable
 
 
@@ -22,7 +23,7 @@ class StopFilter:
     """Passes text on up to the first stop string, and holds back what may turn out to start one."""
 
     def __init__(self, stops: Iterable[str]) -> None:
-        self.stops = tuple(stop for stop in stops if stop)
+        self.stops = sorted(stop for stop in stops if stop)
         self.stopped = False
         self._held = ""
 
@@ -35,13 +36,17 @@ class StopFilter:
         if starts := [start for stop in self.stops if (start := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""
             return text[: min(starts)]
-        safe = min(start_of_unfinished(stop, text) for stop in self.stops)
+        safe = next((start for start in range(len(text)) if self._begins_a_stop(text[start:])), len(text))
         self._held = text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held
+
+    def _begins_a_stop(self, text: str) -> bool:
+        index = bisect_left(self.stops, text)
+        return index < len(self.stops) and self.stops[index].startswith(text)
 
 
 def start_of_unfinished(stop: str, text: str) -> int:

@@ -4,22 +4,19 @@ import math
 import secrets
 import time
 from array import array
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
 
 import numpy as np
 
 from halfbyte.modules.engine.cache.sequence import Sequence
 from halfbyte.modules.engine.detokenizer import Detokenizer, StopFilter
+from halfbyte.modules.engine.echo import Echo
 from halfbyte.modules.engine.events import Delta, Finished, FinishReason, ScoredToken, Timings
 from halfbyte.modules.engine.prompt.prepare import Prompt
-from halfbyte.modules.engine.prompt.tools import CALL_CLOSES, CALL_OPENS
-from halfbyte.modules.engine.request import Chat, Request
-from halfbyte.modules.engine.sampling.constraints import Constraints, Grammars
+from halfbyte.modules.engine.request import Chat
+from halfbyte.modules.engine.rules import Rules
 from halfbyte.modules.engine.sampling.penalties import Floats, has_penalties, penalize
 from halfbyte.modules.engine.sampling.sampler import (
-    SamplerContext,
     log_softmax,
     sample,
     sampled_logprobs,
@@ -34,9 +31,6 @@ from halfbyte.modules.engine.sampling.shortlist import (
     shortlist_size,
 )
 
-if TYPE_CHECKING:
-    from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
-
 Row = Floats | Shortlist  # of logits
 
 # A wrong prediction of a token costs a step. So many are borne, and one more for each so many tokens.
@@ -45,34 +39,26 @@ FREE_MISPREDICTIONS, TOKENS_A_MISPREDICTION = 2, 50
 
 class Generation:
     def __init__(
-        self,
-        request_id: int,
-        request: Request,
-        prompt: Prompt,
-        tokenizer: "Tokenizer | None",
-        context_size: int,
-        vocab_size: int,
-        grammars: Grammars,
+        self, request_id: int, rules: Rules, prompt: Prompt, echo: Echo | None, choice: int, context_size: int
     ) -> None:
+        """`choice` counts among those of its prompt."""
+        request = rules.request
         is_scored = request.echo and request.logprobs is not None
         self.sequence = Sequence(request_id, prompt.tokens, is_scored, prompt.breaks)
-        self.seed = secrets.randbits(31) if request.sampling.seed is None else request.sampling.seed
+        self.seed = secrets.randbits(31) if request.sampling.seed is None else request.sampling.seed + choice
         self._request = request
         self.prompt = prompt
         self.ended = False  # the engine has let go of it
+        self.scheduled = False
         self.mispredictions = 0
-        self._tokenizer = tokenizer
-        self._vocab_size = vocab_size
+        self._rules, self._piece, self._echo = rules, rules.piece, echo
         self._needs_whole_rows = (
             request.logprobs is not None or request.grammar is not None or needs_whole_row(request.sampling)
         )
         room = context_size - len(prompt.tokens)
         self._max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
-        eos_ids = frozenset() if tokenizer is None else tokenizer.eos_ids
-        self._end_ids = frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else eos_ids)
-        self._constraints = Constraints(request, eos_ids | self._end_ids, vocab_size, grammars)
-        self._context = _context(request, tokenizer, len(prompt.tokens))
-        self._hidden_ids = _hidden_ids(request, tokenizer)
+        self._constraints = rules.constraints.copy()
+        self._context = rules.sampler_context(len(prompt.tokens))
         self._detokenizer = Detokenizer(b"".join(map(self._piece, prompt.tokens[-3:])))
         self._stop_filter = StopFilter(request.stop + prompt.stop)
         # In "Assistant: Hello" the space belongs to the chat's layout, not to the reply.
@@ -80,8 +66,7 @@ class Generation:
         opens_turn = isinstance(chat, Chat) and not (chat.continue_last and chat.messages[-1].content)
         self._space_is_layout = opens_turn and not (prompt.text or "")[-1:].isspace()
         self._has_text = False
-        self._characters = 0  # decoded so far, held text and an echo included
-        self._prompt_scores: list[ScoredToken] = []
+        self._characters = len(echo.text) if echo else 0  # decoded so far, held text included
         self._reused_tokens = 0
         self._submitted = time.perf_counter()
         self._first_step: float | None = None
@@ -90,6 +75,10 @@ class Generation:
     @property
     def reply_tokens(self) -> int:
         return len(self.sequence.tokens) - self.sequence.prompt_tokens
+
+    @property
+    def has_grammar(self) -> bool:
+        return self._request.grammar is not None
 
     @property
     def tokens_left(self) -> int:
@@ -121,21 +110,21 @@ class Generation:
         if self._first_step is None:
             self._first_step, self._reused_tokens = now, self.sequence.reused_tokens
 
-    def take(self, rows: Iterable[Row], first_position: int) -> Iterator[Delta | Finished]:
+    def take(self, rows: list[Row], first_position: int) -> Iterator[Delta | Finished]:
         """Turns logits into events.
 
         `rows` are the logits at consecutive positions; each predicts the token after its position.
         """
-        tokens = self.sequence.tokens
-        for position, logits in enumerate(rows, first_position + 1):
-            if position < len(tokens):
-                assert not isinstance(logits, Shortlist)
-                self._prompt_scores.append(self._score(tokens[position], log_softmax(logits)))
-                continue
+        known = len(self.sequence.tokens) - first_position - 1  # rows whose token is the prompt's
+        if scored := rows[:known]:
+            yield self._scored_echo(scored, first_position + 1)
+        for logits in rows[known:]:
             if self._prompt_done is None:
                 self._prompt_done = time.perf_counter()
-                if self._request.echo:
-                    yield self._echo()
+                if self._echo and self._request.logprobs is None:
+                    yield Delta(self._echo.text)
+                elif self._echo and self.sequence.prompt_tokens == 1:
+                    yield self._scored_echo([], 1)
             if self._max_tokens == 0:
                 yield Finished("length", self.timings())
                 return
@@ -185,7 +174,7 @@ class Generation:
         """The shortlist's logits after bans and penalties, if any apply."""
         if not self._is_adjusted:
             return None
-        logits, context = np.full(self._vocab_size, -np.inf, np.float32), self._context
+        logits, context = np.full(self._rules.vocab_size, -np.inf, np.float32), self._context
         logits[shortlist.ids] = shortlist.logits
         self._constraints.apply(logits, self.reply_tokens)
         penalize(
@@ -204,9 +193,9 @@ class Generation:
         elif self.reply_tokens == self._max_tokens:
             reason = "length"
         text = ""
-        if token in self._end_ids:
+        if token in self._rules.end_ids:
             reason = "stop"
-        elif token not in self._hidden_ids:
+        elif token not in self._rules.hidden_ids:
             text = self._detokenizer.add(self._piece(token))
         elif self._piece(token).decode(errors="replace") in self._stop_filter.stops:
             reason = "stop"
@@ -214,7 +203,7 @@ class Generation:
             text += self._detokenizer.flush()
         if text and not self._has_text:
             self._has_text = True
-            if self._space_is_layout or (self.prompt.text == "" and self._opens_without_space(token)):
+            if self._space_is_layout or (self.prompt.text == "" and self._rules.opens_without_space(token)):
                 text = text.removeprefix(" ")
         self._characters += len(text)
 
@@ -225,27 +214,15 @@ class Generation:
             text += self._stop_filter.flush()
         return Delta(text, scores), reason
 
-    def _echo(self) -> Delta:
+    def _scored_echo(self, rows: list[Row], start: int) -> Delta:
+        """The prompt's tokens from `start` on, as each step scores them. The very first has no score."""
         tokens = self.prompt.tokens
-        detokenizer = Detokenizer()
-        texts = [detokenizer.add(self._piece(token)) for token in tokens]
-        if self._opens_without_space(tokens[0]):
-            texts[0] = texts[0].removeprefix(" ")
-        if self._max_tokens == 0:  # otherwise the reply finishes a character that the prompt began
-            texts[-1] += detokenizer.flush()
-        text = "".join(texts) if self.prompt.text is None else self.prompt.text
-        self._characters = len(text)
-        if self._request.logprobs is None:
-            return Delta(text)
-
-        # Offsets count back from the end, because a BOS or a space that tokenizing added is not in the text.
-        offset = len(text) - sum(map(len, texts))
-        first = ScoredToken(tokens[0], self._piece(tokens[0]), None)
-        scores = []
-        for score, token_text in zip([first, *self._prompt_scores], texts, strict=True):
-            scores.append(replace(score, offset=max(0, offset)))
-            offset += len(token_text)
-        return Delta(text, tuple(scores))
+        scores = [ScoredToken(tokens[0], self._piece(tokens[0]), None)] if start == 1 else []
+        for position, logits in enumerate(rows, start):
+            assert not isinstance(logits, Shortlist)
+            scores.append(self._score(tokens[position], log_softmax(logits)))
+        assert self._echo is not None
+        return self._echo.part(0 if start == 1 else start, scores)
 
     def _score(self, token: int, logprobs: Floats, offset: int = 0) -> ScoredToken:
         count = min(self._request.logprobs or 0, len(logprobs))
@@ -257,32 +234,3 @@ class Generation:
         )
         alternatives = tuple(ScoredToken(id_, self._piece(id_), float(logprobs[id_])) for id_ in best[:count])
         return ScoredToken(token, self._piece(token), float(logprobs[token]), alternatives, offset)
-
-    def _opens_without_space(self, token: int) -> bool:
-        """SentencePiece puts a space before a text's first word, and takes it off again when decoding."""
-        return self._tokenizer is not None and not self._tokenizer.decode([token]).startswith(" ")
-
-    def _piece(self, token: int) -> bytes:
-        return b"" if self._tokenizer is None else self._tokenizer.token_bytes(token)
-
-
-def _context(request: Request, tokenizer: "Tokenizer | None", prompt_tokens: int) -> SamplerContext:
-    def last_token(text: str) -> list[int]:
-        """The last token's text, decoded after a letter so that it is spelled as in the middle of a text."""
-        return tokenizer.encode(f"a{text}", add_bos=False)[-1:] if tokenizer and text else []
-
-    sampling = request.sampling
-    breakers = sampling.dry_sequence_breakers if sampling.dry_multiplier else ()
-    spared = (*last_token("\n"), *tokenizer.eos_ids) if tokenizer and sampling.xtc_probability else ()
-    return SamplerContext(
-        prompt_tokens, tuple(token for text in breakers for token in last_token(text)), spared
-    )
-
-
-def _hidden_ids(request: Request, tokenizer: "Tokenizer | None") -> frozenset[int]:
-    if tokenizer is None or not request.skip_special_tokens:
-        return frozenset()
-    if isinstance(request.prompt, Chat) and request.prompt.tools:
-        tags = (CALL_OPENS.encode(), CALL_CLOSES.encode())
-        return frozenset(token for token in tokenizer.special_ids if tokenizer.token_bytes(token) not in tags)
-    return tokenizer.special_ids

@@ -113,6 +113,7 @@ class Chat:
     template: str | None = None  # Jinja, in place of the model's
     tools: tuple[Mapping[str, Any], ...] = ()  # as OpenAI writes them
     enable_thinking: bool | None = None  # for the templates that ask
+    size: int = field(init=False, compare=False)  # about how many bytes it holds
 
     def __post_init__(self) -> None:
         if not self.messages:
@@ -120,12 +121,19 @@ class Chat:
         if self.continue_last and self.messages[-1].role != "assistant":
             raise RequestError("Only an assistant's message can be continued; end with one", "messages")
         require_unicode(self.user_name + self.assistant_name + (self.template or ""), "messages")
-        require_unicode(json.dumps(self.tools, ensure_ascii=False), "tools")
+        require_unicode(tools := json.dumps(self.tools, ensure_ascii=False), "tools")
+        parts = (len(each.content) + 32 * (1 + len(each.tool_calls)) for each in self.messages)
+        object.__setattr__(self, "size", len(tools) + sum(parts))
+
+
+AnyPrompt = str | tuple[int, ...] | Chat  # token ids are used verbatim
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    prompt: str | tuple[int, ...] | Chat  # token ids are used verbatim
+    """One or more prompts, with `n` choices of each. Choice i has seed + i."""
+
+    prompt: AnyPrompt
     max_tokens: int | None = None  # cut to what the context has left; None takes all of that
     sampling: Sampling = field(default_factory=Sampling)
     stop: tuple[str, ...] = ()
@@ -141,16 +149,36 @@ class Request:
     context_limit: int | None = None  # a context shorter than the model's
     score_after_sampling: bool = False  # the reply's logprobs are those that it was drawn with
     unset_samplers: frozenset[str] = frozenset()  # the fields of `sampling` that are left to the model
+    more_prompts: tuple[str | tuple[int, ...], ...] = ()
+    n: int = 1
 
     def __post_init__(self) -> None:
-        if isinstance(self.prompt, str):
-            require_unicode(self.prompt, "prompt")
+        for prompt in self.prompts:
+            if isinstance(prompt, str):
+                require_unicode(prompt, "prompt")
+        require_between("seed", (self.sampling.seed or 0) + self.n - 1, -(2**63), 2**64 - 1)
         require_between("max_tokens", self.max_tokens or 0, 0, 2**63)
         require_between("min_tokens", self.min_tokens, 0, LARGE)
         require_between("logprobs", self.logprobs or 0, 0, MAX_ALTERNATIVES)
         if self.context_limit is not None:
             require_between("truncation_length", self.context_limit, 1, LARGE)
         _require_short_strings(self.stop, "stop")
+
+    @property
+    def prompts(self) -> tuple[AnyPrompt, ...]:
+        return self.prompt, *self.more_prompts
+
+    @property
+    def choices(self) -> int:
+        """In all: those of the first prompt, then those of the next."""
+        return self.n * len(self.prompts)
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it holds."""
+        texts = sum(each.size if isinstance(each, Chat) else len(each) for each in self.prompts)
+        lists = self.sampling.logit_bias, self.sampling.banned_tokens, self.stop_token_ids
+        return texts + 8 * sum(map(len, lists)) + (len(self.grammar.text) if self.grammar else 0)
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Request":
         """With a model's sampler values for those left to it. Only the engine knows which model runs it."""

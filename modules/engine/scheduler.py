@@ -1,6 +1,7 @@
 """Decides which tokens each step computes: continuous batching, chunked prefill, and preemption."""
 
 from collections import deque
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from halfbyte.kernels.batch import PAGE_TOKENS, Span, pages_for
@@ -13,18 +14,19 @@ if TYPE_CHECKING:
     from halfbyte.modules.model.runner import Runner
 
 MAX_RUNNING = 64
+LOOK_AHEAD = 16  # waiting sequences, among which a short prompt is sought to run beside a long one
 SCORED_ROWS = 64  # each takes a whole row of logits, so a step scores only so many prompt tokens
 # Finished requests' pages are recycled before they outgrow both this and one context.
 IDLE_KV_BYTES = 256 * 2**20
 
 
 class Scheduler:
-    """Plans steps, first come, first served. The oldest sequence never loses its pages, so every one ends."""
+    """Plans steps, first come, first served. The first to start never loses its pages, so all end."""
 
     def __init__(self, runner: "Runner", reuse_prefixes: bool) -> None:
         limits = runner.limits
-        self.running: list[Sequence] = []  # oldest first
-        self.waiting: deque[Sequence] = deque()  # oldest first, all younger than the running; no pages
+        self.running: list[Sequence] = []  # in the order in which they started
+        self.waiting: deque[Sequence] = deque()  # oldest first; they have no pages
         self.preemptions = 0
         self.pool = PagePool(limits.pages, _idle_pages_kept(runner))
         self.state = StateCache(runner.spec.cache, limits, self.pool, reuse_prefixes)
@@ -92,15 +94,32 @@ class Scheduler:
         if decode_rows:
             rows_left = min(rows_left, self._prefill_rows_beside_decode)
         scored_rows_left, work = SCORED_ROWS, []
-        prefilling = (sequence for sequence in list(self.running) if sequence.pending_tokens > 1)
-        while rows_left and scored_rows_left and (sequence := next(prefilling, None) or self._admit()):
-            start = sequence.cached_tokens
-            end = min(len(sequence.tokens), start + rows_left, sequence.next_output + scored_rows_left)
-            end = self.state.cover(sequence, end)
+        prefilling = deque(sequence for sequence in self.running if sequence.pending_tokens > 1)
+        shorter = self._shorter_than_first(prefilling) if rows_left > 1 else None
+        if shorter:
+            prefilling = deque([shorter, *(each for each in prefilling if each is not shorter)])
+        while rows_left and scored_rows_left:
+            if not (sequence := prefilling.popleft() if prefilling else self._admit()):
+                break
+            start, share = sequence.cached_tokens, 2 if sequence is shorter else 1
+            end = min(start + rows_left // share, sequence.next_output + scored_rows_left // share)
+            end = self.state.cover(sequence, min(len(sequence.tokens), end))
             work.append((sequence, end - start))
             rows_left -= end - start
             scored_rows_left -= max(0, end - sequence.next_output)
         return work
+
+    def _shorter_than_first(self, prefilling: deque[Sequence]) -> Sequence | None:
+        """A prompt that gets half of each step beside a long one, as it has at most half as much left."""
+        if not prefilling or prefilling[0].pending_tokens <= self._max_rows:
+            return None
+        most = prefilling[0].pending_tokens // 2
+        if running := next((each for each in prefilling if each.pending_tokens <= most), None):
+            return running
+        for index, sequence in enumerate(islice(self.waiting, LOOK_AHEAD)):
+            if len(sequence.tokens) - self._match(sequence) * PAGE_TOKENS <= most:
+                return self._admit(index)
+        return None
 
     def _grow(self) -> None:
         """Gives each sequence the pages for its next row, from the youngest if none is free."""
@@ -121,13 +140,17 @@ class Scheduler:
             sequence.pages.append(self.pool.take())
         return min(tokens, len(sequence.pages) * PAGE_TOKENS)
 
-    def _admit(self) -> Sequence | None:
-        """Starts the oldest waiting sequence if there are pages for all of its tokens."""
+    def _match(self, sequence: Sequence) -> int:
+        """How many of a waiting sequence's first pages are in the cache."""
+        reusable_pages = sequence.next_output // PAGE_TOKENS if self._reuse_prefixes else 0
+        return self.pool.match(map(sequence.page_key, range(reusable_pages)))
+
+    def _admit(self, index: int = 0) -> Sequence | None:
+        """Starts a waiting sequence, by default the oldest, if there are pages for all of its tokens."""
         if not self.waiting or len(self.running) == self._max_running:
             return None
-        sequence = self.waiting[0]
-        reusable_pages = sequence.next_output // PAGE_TOKENS if self._reuse_prefixes else 0
-        matched_pages = self.pool.match(map(sequence.page_key, range(reusable_pages)))
+        sequence = self.waiting[index]
+        matched_pages = self._match(sequence)
         reused_pages = self.state.resumable_pages(sequence, matched_pages)
         if not self.state.admits(sequence, reused_pages):
             return None
@@ -140,7 +163,8 @@ class Scheduler:
         sequence.pages = shared + [self.pool.take() for _ in range(missing_pages)]
         sequence.cached_tokens = sequence.reused_tokens = reused_pages * PAGE_TOKENS
         self.state.start(sequence, reused_pages, matched_pages)
-        self.running.append(self.waiting.popleft())
+        del self.waiting[index]
+        self.running.append(sequence)
         return sequence
 
     def _publish(self, sequence: Sequence, first_page: int) -> None:

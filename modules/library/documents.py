@@ -122,7 +122,8 @@ def _strip_paste_artifacts(text: str) -> str:
 def _load(text: str) -> object:
     if text.lstrip().startswith("{"):
         try:
-            return json.loads(text, strict=False)
+            # Each call of a Python hook lets other threads run.
+            return json.loads(text, strict=False, object_hook=lambda each: each)
         except json.JSONDecodeError as error:
             if not re.match(r"\s*\{\s*\w+:", text):  # which is YAML's spelling
                 raise ValueError(f"line {error.lineno} is not valid JSON ({error.msg})") from None

@@ -12,12 +12,14 @@ from tests.engine.fakes import ByteTokenizer, PagedRunner
 class SlowRunner(PagedRunner):
     def forward(self, batch):
         time.sleep(0.001)
+        while batch.tokens.tolist() == list(b"spin"):
+            pass
         return super().forward(batch)
 
 
 class SlowTokenizer(ByteTokenizer):
     def encode(self, text, add_bos=True):
-        time.sleep(1000 if text == "slow" else 0)
+        time.sleep(1000 if text.startswith("slow") else 0)
         return super().encode(text)
 
 

@@ -6,15 +6,17 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import aclosing
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
 
-from halfbyte.modules.engine.errors import EngineUnavailable, LoadFailed
+from halfbyte.modules.engine.errors import EngineUnavailable, GenerationError, LoadFailed
 from halfbyte.modules.engine.events import Delta, Finished
-from halfbyte.modules.engine.process import supervisor
+from halfbyte.modules.engine.process import handle, supervisor, watchdog
 from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.engine.process.handle import Worker
 from halfbyte.modules.engine.request import Request
@@ -80,7 +82,7 @@ async def interrupted(engine, interrupt):
 
 async def answer(engine, model=None):
     """The name of the model that completes a short request."""
-    started, *_, finished = [event async for _, event in engine.generate_many([SHORT], model=model)]
+    started, *_, finished = [event async for _, event in engine.generate_many(SHORT, model=model)]
     assert finished.timings.predicted_n == 50
     return started.model
 
@@ -203,6 +205,66 @@ def test_a_slow_prompt_stalls_no_other_request():
         await answer(engine)
         assert not slow.done()
         slow.cancel()
+
+    with_engine(scenario)
+
+
+def test_large_prompts_keep_no_short_one_waiting():
+    async def scenario(engine):
+        await engine.load(A)
+        large = [asyncio.create_task(engine.tokenize("slow" * 2**17)) for _ in range(8)]
+        choices = asyncio.create_task(anext(engine.generate_many(Request("slow", n=128))))
+        await until(lambda: engine.open_requests == 136)
+        assert list(await engine.tokenize("ab")) == [97, 98] and await answer(engine) == "a"
+        for task in (*large, choices):
+            assert task.cancel()
+
+    with_engine(scenario)
+
+
+def test_a_reader_that_catches_up_lets_other_tasks_run():
+    async def scenario(engine):
+        await engine.load(A)
+        async with aclosing(engine.generate_many(replace(SHORT, n=8, logprobs=1))) as events:
+            await anext(events)
+            await engine._worker.idle.wait()
+            other = asyncio.create_task(asyncio.sleep(0))
+            async for _ in events:
+                time.sleep(0.0001)
+            assert other.done()
+
+    with_engine(scenario)
+
+
+def test_a_reply_that_nobody_reads_is_ended(monkeypatch):
+    monkeypatch.setattr(handle, "MAX_UNREAD", 20)
+
+    async def scenario(engine):
+        await engine.load(A)
+        events = engine.generate(ENDLESS)
+        await anext(events)
+        await engine._worker.idle.wait()
+        with pytest.raises(GenerationError, match="20 of its pieces unread"):
+            [event async for event in events]
+
+    with_engine(scenario)
+
+
+@pytest.mark.parametrize("how", ["stopped", "spinning"])
+def test_a_worker_that_hangs_is_replaced(monkeypatch, how):
+    monkeypatch.setattr(watchdog, "TICK_SECONDS", 0.02)
+
+    async def scenario(engine):
+        await engine.load(A)
+        hung, request = engine.worker_pid, Request("spin")
+        with monkeypatch.context() as impatient:
+            impatient.setattr(watchdog, "SILENT_TICKS", 70 if how == "spinning" else 10**9)
+            if how == "stopped":
+                os.kill(hung, signal.SIGSTOP)
+            with pytest.raises(EngineUnavailable, match="gave no answer"):
+                [event async for event in engine.generate(request)]
+        monkeypatch.setattr(watchdog, "STILL_TICKS", 10**9)
+        assert await answer(engine) == "a" and not psutil.pid_exists(hung)
 
     with_engine(scenario)
 

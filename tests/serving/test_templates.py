@@ -22,7 +22,7 @@ async def test_each_chat_gets_the_template_of_the_load_that_answers_it(scripted_
 
     async def chat(model=None):
         """The model that answers, and its prompt."""
-        started, echo, *_ = [event async for _, event in engine.generate_many([CHAT], model=model)]
+        started, echo, *_ = [event async for _, event in engine.generate_many(CHAT, model=model)]
         return started.model, echo.text
 
     for name in "ab":

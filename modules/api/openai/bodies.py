@@ -7,7 +7,8 @@ from typing import Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
 from halfbyte.modules.api.errors import Json
-from halfbyte.modules.api.fields import GenerationFields, ListOf
+from halfbyte.modules.api.fields import GenerationFields
+from halfbyte.modules.api.off_loop import ListOf
 from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.engine.request import Chat, Grammar, Message, ToolCall, require_between
 from halfbyte.modules.library.cards import Character
@@ -76,7 +77,7 @@ class CompletionBody(Body):
         """The Request's fields that only this route sets."""
         logprobs = None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
         require_between("logprobs", logprobs or 0, 0, MAX_LOGPROBS)
-        return {"logprobs": logprobs, "echo": self.echo}
+        return {"logprobs": logprobs, "echo": self.echo, "n": self.n}
 
 
 class ContentPart(BaseModel):
@@ -205,7 +206,7 @@ class ChatBody(Body):
         """The Request's fields that only this route sets."""
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        options: Json = {"logprobs": self.top_logprobs if self.logprobs else None}
+        options: Json = {"logprobs": self.top_logprobs if self.logprobs else None, "n": self.n}
         if self.max_completion_tokens is not None:
             options["max_tokens"] = self.max_completion_tokens
         if grammar := self.to_tools().grammar():

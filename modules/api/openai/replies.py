@@ -10,7 +10,8 @@ from collections.abc import AsyncIterator, Sequence
 from starlette.responses import Response, StreamingResponse
 
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.modules.api.errors import Json, describe, json_response
+from halfbyte.modules.api.errors import Json, describe
+from halfbyte.modules.api.json_pieces import Items, pieces_response
 from halfbyte.modules.api.logprobs import finite_logprob, logprobs_by_token, token_text
 from halfbyte.modules.api.openai import schemas
 from halfbyte.modules.api.openai.bodies import Body
@@ -28,10 +29,12 @@ class Reply(ABC):
     OBJECT: str
     CHUNK_OBJECT: str
 
-    def __init__(self, body: Body, choices: Sequence[Request], warnings: Sequence[str]) -> None:
+    def __init__(self, body: Body, request: Request, warnings: Sequence[str]) -> None:
+        self.request = request
         self._body = body
-        self._with_logprobs = choices[0].logprobs is not None
-        self._count = len(choices)
+        self._tools = body.to_tools()
+        self._with_logprobs = request.logprobs is not None
+        self._count = request.choices
         self._warnings = list(warnings)
         self._started: dict[int, Started] = {}
         self._timings: dict[int, Timings] = {}
@@ -46,14 +49,20 @@ class Reply(ABC):
         self._warn_of_truncation()
         if self._body.stream:
             return StreamingResponse(self._lines(events), 200, STREAM_HEADERS, "text/event-stream")
-        wholes = [OutputDelta(index) for index in range(self._count)]
+        return pieces_response(await self._whole(events))
+
+    async def _whole(self, events: Events) -> Json:
+        texts: list[list[str]] = [[] for _ in range(self._count)]
+        logprobs = [{name: Items() for name in self._logprobs([])} for _ in texts]
+        choices: list[Json] = [{} for _ in texts]
         async for delta in self._deltas(events):
-            whole = wholes[delta.index]
-            whole.text += delta.text
-            whole.tokens += delta.tokens
-            whole.calls, whole.reason = delta.calls, delta.reason
-        choices = [self._choice(whole, self._whole_content(whole)) for whole in wholes]
-        return json_response(self._envelope(self.OBJECT, choices) | self._usage() | self._total_timings())
+            texts[delta.index].append(delta.text)
+            for name, values in self._logprobs(delta.tokens).items():
+                logprobs[delta.index][name].extend(values)
+            if delta.reason:
+                content = self._whole_content(dataclasses.replace(delta, text="".join(texts[delta.index])))
+                choices[delta.index] = self._choice(delta, content, logprobs[delta.index])
+        return self._envelope(self.OBJECT, choices) | self._usage() | self._total_timings()
 
     async def _lines(self, events: Events) -> AsyncIterator[str]:
         with_usage = bool(self._body.stream_options and self._body.stream_options.include_usage)
@@ -72,7 +81,7 @@ class Reply(ABC):
         yield "data: [DONE]\n\n"
 
     async def _deltas(self, events: Events) -> AsyncIterator[OutputDelta]:
-        async for delta in parse_output(events, self._body.to_tools()):
+        async for delta in parse_output(events, self._tools):
             if delta.timings:
                 self._timings[delta.index] = delta.timings
             yield delta
@@ -89,8 +98,8 @@ class Reply(ABC):
     @abstractmethod
     def _logprobs(self, tokens: Sequence[ScoredToken]) -> Json: ...
 
-    def _choice(self, delta: OutputDelta, content: Json) -> Json:
-        logprobs = self._logprobs(delta.tokens) if self._with_logprobs else None
+    def _choice(self, delta: OutputDelta, content: Json, logprobs: Json | None = None) -> Json:
+        logprobs = (logprobs or self._logprobs(delta.tokens)) if self._with_logprobs else None
         return {"index": delta.index, **content, "logprobs": logprobs, "finish_reason": delta.reason}
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:

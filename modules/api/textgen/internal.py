@@ -9,9 +9,11 @@ from starlette.requests import HTTPConnection
 
 from halfbyte.modules.api.disconnect import GenerationResponse
 from halfbyte.modules.api.errors import json_response
-from halfbyte.modules.api.fields import GenerationFields, ListOf, warn_ignored
+from halfbyte.modules.api.fields import GenerationFields, warn_ignored
 from halfbyte.modules.api.guard import require_admin
+from halfbyte.modules.api.json_pieces import pieces_response
 from halfbyte.modules.api.logprobs import logprobs_by_token
+from halfbyte.modules.api.off_loop import ListOf, OffLoopRoute, off_loop
 from halfbyte.modules.api.openai.bodies import ChatBody
 from halfbyte.modules.api.service import Service
 from halfbyte.modules.api.textgen.load_arguments import LoadArguments, to_choices
@@ -65,7 +67,7 @@ class LogitsBody(GenerationFields):
 
 
 def internal_routes(service: Service) -> APIRouter:
-    router = APIRouter(prefix="/v1/internal", tags=["text-generation-webui"])
+    router = APIRouter(prefix="/v1/internal", tags=["text-generation-webui"], route_class=OffLoopRoute)
     engine = service.engine
 
     @router.get("/health")
@@ -103,10 +105,10 @@ def internal_routes(service: Service) -> APIRouter:
         service.stop(connection)
         return "OK"
 
-    @router.post("/encode")
-    async def encode(body: Text) -> Encoded:
+    @router.post("/encode", response_model=Encoded)
+    async def encode(body: Text) -> Response:
         tokens = await engine.tokenize(body.text)
-        return Encoded(tokens=tokens, length=len(tokens))
+        return pieces_response({"length": len(tokens), "tokens": tokens})
 
     @router.post("/decode")
     async def decode(body: Tokens) -> Text:
@@ -119,16 +121,21 @@ def internal_routes(service: Service) -> APIRouter:
     @router.post("/chat-prompt")
     async def chat_prompt(body: ChatBody, connection: HTTPConnection) -> Rendered:
         """The text that a chat completion would give the loaded model."""
-        request = body.to_request(body.chat(service.character(body.character)), None, **body.options())
+        request = await off_loop(
+            connection,
+            lambda: body.to_request(body.chat(service.character(body.character)), None, **body.options()),
+        )
         return Rendered(prompt=(await service.render(connection, request)).text or "")
 
     @router.post("/logits", response_model=dict[str, float])
     async def logits(body: LogitsBody, connection: HTTPConnection) -> Response:
         """The likeliest next tokens and their probabilities, best first."""
-        warn_ignored(body.ignored())
+        warn_ignored(await off_loop(connection, body.ignored))
         scoring = {"max_tokens": 1, "logprobs": body.top_logits, "score_after_sampling": body.use_samplers}
-        request = body.to_request(body.prompt, service.preset(body.preset), **scoring)
-        return GenerationResponse(service.generate(connection, [request]), _probabilities)
+        request = await off_loop(
+            connection, lambda: body.to_request(body.prompt, service.preset(body.preset), **scoring)
+        )
+        return GenerationResponse(service.generate(connection, request), _probabilities)
 
     return router
 

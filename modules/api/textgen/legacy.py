@@ -7,15 +7,17 @@ import json
 from typing import Any, Literal
 
 from fastapi import APIRouter, Response, WebSocket, WebSocketDisconnect
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from starlette.requests import HTTPConnection
 
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.api.disconnect import GenerationResponse, race
-from halfbyte.modules.api.errors import HttpError, Json, describe, json_response, malformed
+from halfbyte.modules.api.errors import HttpError, Json, describe, json_response
 from halfbyte.modules.api.fields import GenerationFields, warn_ignored
 from halfbyte.modules.api.guard import require_admin
-from halfbyte.modules.api.limits import check_nesting
+from halfbyte.modules.api.json_pieces import pieces_response
+from halfbyte.modules.api.limits import check_structure
+from halfbyte.modules.api.off_loop import OffLoopRoute, off_loop, parse_json, validate
 from halfbyte.modules.api.service import Service
 from halfbyte.modules.api.textgen.load_arguments import LoadArguments, to_choices
 from halfbyte.modules.engine.errors import RequestError
@@ -75,19 +77,19 @@ class Counts(BaseModel):
 
 
 def legacy_routes(service: Service) -> APIRouter:
-    router = APIRouter(tags=["text-generation-webui, 2023"])
+    router = APIRouter(tags=["text-generation-webui, 2023"], route_class=OffLoopRoute)
     engine = service.engine
 
     def start(connection: HTTPConnection, body: GenerateBody) -> tuple[Events, Json]:
         """The events, and what the reply gains if there are warnings."""
         request = body.to_request(body.prompt, service.preset(body.preset))
         warnings = warn_ignored(body.ignored())
-        return service.generate(connection, [request]), {"warnings": warnings} if warnings else {}
+        return service.generate(connection, request), {"warnings": warnings} if warnings else {}
 
     @router.post("/api/v1/generate", response_model=Texts)
     async def generate(body: GenerateBody, connection: HTTPConnection) -> Response:
         """The new text alone."""
-        events, warnings = start(connection, body)
+        events, warnings = await off_loop(connection, lambda: start(connection, body))
 
         async def respond(events: Events) -> Response:
             return json_response({"results": [{"text": await _text(events)}], **warnings})
@@ -97,12 +99,13 @@ def legacy_routes(service: Service) -> APIRouter:
     @router.post("/run/textgen", response_model=Data)
     async def textgen(given: Data, connection: HTTPConnection) -> Response:
         """The prompt and its continuation: as text, as Markdown and as HTML."""
-        body = _generate_body(_named(given.data))
-        events, warnings = start(connection, body)
+        fields = await _named(connection, given.data)
+        body = await off_loop(connection, lambda: validate(GenerateBody, fields))
+        events, warnings = await off_loop(connection, lambda: start(connection, body))
 
         async def respond(events: Events) -> Response:
             text = body.prompt + await _text(events)
-            return json_response({"data": [text, text, f"<pre>{html.escape(text)}</pre>"], **warnings})
+            return pieces_response({"data": [text, text, f"<pre>{html.escape(text)}</pre>"], **warnings})
 
         return GenerationResponse(events, respond)
 
@@ -163,7 +166,10 @@ def legacy_routes(service: Service) -> APIRouter:
             try:
                 if socket.scope["path"].endswith("chat-stream"):
                     raise HttpError(410, CHAT_POINTER)
-                events, ending = start(socket, _generate_body(_parsed(message)))
+                fields = await _parsed(socket, message)
+                events, ending = await off_loop(
+                    socket, lambda: start(socket, validate(GenerateBody, fields)), len(message)
+                )
                 async with contextlib.aclosing(events):
                     async for _, event in events:
                         if isinstance(event, Delta):
@@ -190,27 +196,17 @@ async def _text(events: Events) -> str:
     return "".join([event.text async for _, event in events if isinstance(event, Delta)])
 
 
-def _named(data: list[Any]) -> Json:
+async def _named(connection: HTTPConnection, data: list[Any]) -> Json:
     if len(data) in (14, 15, 16):
         names = POSITIONS if len(data) > 14 else (*POSITIONS[:7], *POSITIONS[8:])
         return dict(zip(names, data, strict=False))
     if len(data) == 1 and isinstance(data[0], str):
-        match _parsed(data[0].encode(errors="surrogatepass")):
+        match await _parsed(connection, data[0].encode(errors="surrogatepass")):
             case [prompt, dict(parameters)]:
                 return {**parameters, "prompt": prompt}
     raise RequestError("data must hold 14 to 16 values, or the JSON of [prompt, parameters]", "data")
 
 
-def _parsed(text: bytes) -> Any:
-    check_nesting(text)
-    try:
-        return json.loads(text)
-    except ValueError as error:
-        raise RequestError(f"The message is not valid JSON: {error}") from None
-
-
-def _generate_body(fields: Any) -> GenerateBody:
-    try:
-        return GenerateBody.model_validate(fields)
-    except ValidationError as error:
-        raise malformed(error.errors()) from None
+async def _parsed(connection: HTTPConnection, text: bytes) -> Any:
+    await check_structure(text)
+    return await off_loop(connection, lambda: parse_json(text, "message"), len(text))

@@ -2,20 +2,26 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Sequence
-from typing import Any, Literal
+import pickle
+import time
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.engine.errors import Overloaded
-from halfbyte.modules.engine.events import Event, Finished, Started
+from halfbyte.modules.engine.events import Event, Finished
 from halfbyte.modules.engine.process import wire
 from halfbyte.modules.engine.process.handle import Inbox, Worker
+from halfbyte.modules.engine.process.lanes import SMALL_BYTES, Lanes
 from halfbyte.modules.engine.process.supervisor import Supervisor
 from halfbyte.modules.engine.prompt.prepare import Prompt
 from halfbyte.modules.engine.request import Request, require_unicode
 from halfbyte.modules.model.options import LoadOptions
 
 MAX_OPEN_REQUESTS = 512  # running and waiting together
+TURN_SECONDS = 0.002  # for which one reader catches up before the others go on
 
 
 class EngineClient(Supervisor):
@@ -24,6 +30,7 @@ class EngineClient(Supervisor):
     def __init__(self, idle_seconds: float | None = None) -> None:
         super().__init__(idle_seconds)
         self.open_requests = 0
+        self._lanes = Lanes()
 
     async def generate(
         self, request: Request, stop: asyncio.Event | None = None
@@ -34,56 +41,49 @@ class EngineClient(Supervisor):
         cancelling the task that waits on it, frees the work as quickly and waits for nothing. A loop that
         may be left early belongs inside `contextlib.aclosing`.
         """
-        async with contextlib.aclosing(self.generate_many([request], stop)) as events:
+        async with contextlib.aclosing(self.generate_many(request, stop)) as events:
             async for _, event in events:
                 yield event
 
     async def generate_many(
-        self, requests: Sequence[Request], stop: asyncio.Event | None = None, model: LoadOptions | None = None
+        self, request: Request, stop: asyncio.Event | None = None, model: LoadOptions | None = None
     ) -> AsyncGenerator[tuple[int, Event], None]:
-        """Like `generate`, by index. Every Started comes first, and one request's error ends them all.
+        """Like `generate`, by choice. Every Started comes first, and one choice's error ends them all.
 
         If `model` is not the loaded one, it is loaded once the requests that came earlier have ended.
         """
-        early: list[tuple[int, Event]] = []
-        unstarted = len(requests)
-        exchange = self._exchange(len(requests), lambda id_, i: wire.Submit(id_, requests[i]), stop, model)
-        async with contextlib.aclosing(exchange) as items:
+        arguments = await self._pickled(request.size, request)
+        job = wire.Job(range(request.choices), "prepare", arguments, request.grammar is not None)
+        async with contextlib.aclosing(self._exchange(job, stop, model)) as items:
             async for item in items:
-                if not unstarted:
-                    yield item
-                    continue
-                early.append(item)
-                unstarted -= isinstance(item[1], Started)
-                if not unstarted:
-                    for each in sorted(early, key=lambda each: not isinstance(each[1], Started)):
-                        yield each
+                yield item
 
-    async def tokenize(self, text: str, add_bos: bool = True) -> list[int]:
+    async def tokenize(self, text: str, add_bos: bool = True) -> Sequence[int]:
         require_unicode(text, "text")
-        return await self._call("tokenize", text, add_bos)
+        return await self._call("tokenize", len(text), text, add_bos)
 
     async def detokenize(self, tokens: Sequence[int], skip_special: bool = False) -> str:
-        return await self._call("detokenize", list(tokens), skip_special)
+        return await self._call("detokenize", len(tokens), tokens, skip_special)
 
     async def render(self, request: Request) -> Prompt:
         """The prompt exactly as `generate` would use it, even if it is too long for the context."""
-        return await self._call("render", request)
+        return await self._call("render", request.size, request)
 
-    async def _call(self, method: Literal["tokenize", "detokenize", "render"], *arguments: Any) -> Any:
-        ((_, answer),) = [
-            item async for item in self._exchange(1, lambda id_, _: wire.Call(id_, method, arguments))
-        ]
+    async def _pickled(self, size: int, *arguments: Any) -> bytes:
+        """Small ones are done at once, so that requests keep the order in which they were made."""
+        work = partial(pickle.dumps, arguments, pickle.HIGHEST_PROTOCOL)
+        return work() if size <= SMALL_BYTES else await self._lanes.run(size, work)
+
+    async def _call(self, method: wire.Method, size: int, *arguments: Any) -> Any:
+        job = wire.Job(range(1), method, await self._pickled(size, *arguments))
+        ((_, answer),) = [item async for item in self._exchange(job)]
         return answer.value
 
     async def _exchange(
-        self,
-        count: int,
-        command: Callable[[int, int], wire.Command],
-        stop: asyncio.Event | None = None,
-        model: LoadOptions | None = None,
+        self, job: wire.Job, stop: asyncio.Event | None = None, model: LoadOptions | None = None
     ) -> AsyncGenerator[tuple[int, Any], None]:
-        """Sends `command(id, index)` for each index, and yields what comes back until all have ended."""
+        """Sends a job under a worker's own ids, and yields what comes back, by index, to the end."""
+        count = len(job.ids)
         if self.open_requests + count > MAX_OPEN_REQUESTS:
             raise Overloaded(f"The queue holds {MAX_OPEN_REQUESTS} requests at most; try again shortly")
         self.open_requests += count
@@ -91,7 +91,7 @@ class EngineClient(Supervisor):
             while True:
                 worker = await self._worker_for(model)
                 try:
-                    async with contextlib.aclosing(_converse(worker, count, command, stop)) as items:
+                    async with contextlib.aclosing(_converse(worker, job, stop)) as items:
                         async for item in items:
                             yield item
                     return
@@ -104,28 +104,32 @@ class EngineClient(Supervisor):
 
 
 async def _converse(
-    worker: Worker, count: int, command: Callable[[int, int], wire.Command], stop: asyncio.Event | None
+    worker: Worker, job: wire.Job, stop: asyncio.Event | None
 ) -> AsyncGenerator[tuple[int, Any], None]:
     inbox: Inbox = asyncio.Queue()
-    indexes = {worker.open(inbox): index for index in range(count)}
+    count = len(job.ids)
+    ids = worker.open(inbox, count)
 
     async def relay(stop: asyncio.Event) -> None:
         await stop.wait()
-        for request_id in indexes:
+        for request_id in ids:
             worker.send(wire.Cancel(request_id))
 
     relaying = asyncio.create_task(relay(stop)) if stop else None
     try:
-        for request_id, index in indexes.items():
-            worker.send(command(request_id, index))
+        worker.send(replace(job, ids=ids))
+        turn_ends = time.monotonic() + TURN_SECONDS
         while count:
+            if time.monotonic() > turn_ends:  # a queue that has items never gives the event loop a turn
+                await asyncio.sleep(0)
+                turn_ends = time.monotonic() + TURN_SECONDS
             request_id, item = await inbox.get()
             if isinstance(item, HalfbyteError):
                 raise item
             count -= isinstance(item, Finished | wire.Answer)
-            yield indexes[request_id], item
+            yield request_id - ids.start, wire.unpack(item)
     finally:
         if relaying:
             relaying.cancel()
-        for request_id in indexes:
+        for request_id in ids:
             worker.abandon(request_id)

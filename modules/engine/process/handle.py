@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import pickle
 import signal
@@ -11,15 +10,17 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.modules.engine.errors import EngineUnavailable
+from halfbyte.modules.engine.errors import EngineUnavailable, GenerationError
 from halfbyte.modules.engine.events import Activity, Finished
 from halfbyte.modules.engine.process import wire
+from halfbyte.modules.engine.process.watchdog import Watchdog
 from halfbyte.modules.model.options import LoadOptions
 
 if TYPE_CHECKING:
     from halfbyte.modules.model.info import ModelInfo
 
 Inbox = asyncio.Queue[tuple[int, wire.Item]]  # by request id
+MAX_UNREAD = 2**18  # items in one inbox
 
 
 class Worker:
@@ -43,7 +44,8 @@ class Worker:
         self.idle.set()
         self._on_change = on_change
         self._on_activity = on_activity
-        self._ids = itertools.count()
+        self._next_id = 0
+        self._watchdog = Watchdog(process.pid)
         self._inboxes: dict[int, Inbox] = {}
         self._reader = asyncio.create_task(self._read())
         self.send(wire.Load(options, logging.getLogger("halfbyte").getEffectiveLevel()))
@@ -59,17 +61,18 @@ class Worker:
             start_new_session=True,
         )
 
-    def open(self, inbox: Inbox) -> int:
-        """A new request id, whose items go to `inbox`."""
-        request_id = next(self._ids)
-        self._inboxes[request_id] = inbox
+    def open(self, inbox: Inbox, count: int) -> range:
+        """New request ids, whose items go to `inbox`."""
+        ids = range(self._next_id, self._next_id + count)
+        self._next_id = ids.stop
+        self._inboxes |= dict.fromkeys(ids, inbox)
         self.idle.clear()
-        return request_id
+        return ids
 
     def abandon(self, request_id: int) -> None:
         if request_id in self._inboxes:
             self._close(request_id)
-            self.send(wire.Cancel(request_id))
+            self.send(wire.Cancel(request_id, abandoned=True))
 
     def send(self, command: wire.Command) -> None:
         assert self.process.stdin is not None
@@ -90,12 +93,25 @@ class Worker:
     async def _read(self) -> None:
         pipe = self.process.stdout
         assert pipe is not None
+        watching = asyncio.create_task(self._kill_if_hung())
         with contextlib.suppress(asyncio.IncompleteReadError):
             while True:
                 (length,) = wire.LENGTH.unpack(await pipe.readexactly(wire.LENGTH.size))
                 self._receive(pickle.loads(await pipe.readexactly(length)))
         code = await self.process.wait()
-        self._receive(wire.NotLoaded(f"The process that ran {self.options.model} {_ending(code)}"))
+        watching.cancel()
+        self._report_end(_ending(code))
+
+    async def _kill_if_hung(self) -> None:
+        """A load is not watched: it may wait for a download, or for other machines' ranks."""
+        await self.settled.wait()
+        seconds = await self._watchdog.until_hung(lambda: not self.idle.is_set())
+        self._report_end(f"gave no answer for {seconds:g} seconds, and was ended")
+        with contextlib.suppress(ProcessLookupError):
+            self.process.kill()
+
+    def _report_end(self, ending: str) -> None:
+        self._receive(wire.NotLoaded(f"The process that ran {self.options.model} {ending}"))
 
     def _receive(self, report: wire.Report) -> None:
         match report:
@@ -104,12 +120,10 @@ class Worker:
             case _ if self.failure is not None:
                 pass
             case wire.Events(items, activity):
+                self._watchdog.reset()
                 self._on_activity(activity)
                 for request_id, item in items:
-                    if inbox := self._inboxes.get(request_id):
-                        inbox.put_nowait((request_id, item))
-                        if isinstance(item, Finished | wire.Answer | HalfbyteError):
-                            self._close(request_id)
+                    self._deliver(request_id, item)
             case wire.Loaded(info):
                 self.info = info
                 self.settled.set()
@@ -117,6 +131,16 @@ class Worker:
             case wire.NotLoaded(reason):
                 self._fail(reason)
                 self._on_change(self)
+
+    def _deliver(self, request_id: int, item: wire.Item) -> None:
+        if (inbox := self._inboxes.get(request_id)) is None:
+            return
+        if inbox.qsize() >= MAX_UNREAD:
+            self.abandon(request_id)
+            item = GenerationError(f"The reply was ended with {MAX_UNREAD} of its pieces unread; read sooner")
+        elif isinstance(item, Finished | wire.Answer | HalfbyteError):
+            self._close(request_id)
+        inbox.put_nowait((request_id, item))
 
     def _close(self, request_id: int) -> None:
         del self._inboxes[request_id]

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.modules.engine.events import Activity, Event
-from halfbyte.modules.engine.request import Request
+from halfbyte.modules.engine.events import Activity, Delta, Event
 from halfbyte.modules.model.options import LoadOptions
 
 if TYPE_CHECKING:
     from halfbyte.modules.model.info import ModelInfo
 
 LENGTH = struct.Struct("<Q")
+Method = Literal["prepare", "tokenize", "detokenize", "render"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,25 +25,24 @@ class Load:
 
 
 @dataclass(frozen=True, slots=True)
-class Submit:
-    id: int
-    request: Request
+class Job:
+    """Work for one of the engine's methods, in a thread. It stays pickled until that thread takes it.
+
+    `prepare` starts a generation under each id. The others have one id, and give an Answer.
+    """
+
+    ids: range
+    method: Method
+    arguments: bytes
+    has_grammar: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Cancel:
-    """Stops a request, which still ends in Finished."""
+    """Stops a request, which still ends in Finished unless nobody waits for that."""
 
     id: int
-
-
-@dataclass(frozen=True, slots=True)
-class Call:
-    """Calls one of the engine's methods. The result comes back as an Answer."""
-
-    id: int
-    method: Literal["tokenize", "detokenize", "render"]
-    arguments: tuple[Any, ...]
+    abandoned: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +50,22 @@ class Answer:
     value: Any
 
 
-Item = Event | Answer | HalfbyteError
+@dataclass(frozen=True, slots=True)
+class PackedDelta:
+    """A Delta with scores, pickled. While unread, its many objects would slow garbage collections."""
+
+    data: bytes
+
+
+Item = Event | PackedDelta | Answer | HalfbyteError
+
+
+def pack(item: Item) -> Item:
+    return PackedDelta(pickle.dumps(item)) if isinstance(item, Delta) and item.tokens else item
+
+
+def unpack(item: Item) -> Item:
+    return pickle.loads(item.data) if isinstance(item, PackedDelta) else item
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +91,7 @@ class Log:
     record: dict[str, Any]  # for logging.makeLogRecord
 
 
-Command = Load | Submit | Cancel | Call
+Command = Load | Job | Cancel
 Report = Loaded | NotLoaded | Events | Log
 
 

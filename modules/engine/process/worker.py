@@ -5,9 +5,10 @@ import logging
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import BinaryIO, NamedTuple, NoReturn
 
@@ -18,6 +19,7 @@ from halfbyte.modules.engine.errors import GenerationError
 from halfbyte.modules.engine.events import Delta
 from halfbyte.modules.engine.generation import Generation
 from halfbyte.modules.engine.process import wire
+from halfbyte.modules.engine.process.lanes import SWITCH_SECONDS, Lanes
 from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.model.plan import plan_load
 
@@ -27,14 +29,14 @@ SEQUENCES = 16  # KV pages for this many full contexts, if memory allows
 # Each report wakes the front process and its client, which take cores from the kernels' threads.
 # So tokens that come faster than a screen refreshes are sent together.
 REPORT_SECONDS = 0.02
-PREPARING_THREADS = 4
+STACK_BYTES = 8 * 2**20  # llguidance recurses along a grammar
 
 
 class Prepared(NamedTuple):
-    """The outcome of a Submit or a Call, from the thread that worked on it."""
+    """The outcome of a Job, from the thread that worked on it."""
 
-    id: int
-    result: Generation | wire.Answer | HalfbyteError
+    ids: range
+    result: list[Generation] | wire.Answer | HalfbyteError
 
 
 class Channel(logging.Handler):
@@ -80,6 +82,8 @@ class Channel(logging.Handler):
 
 def main() -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the front process decides when to stop
+    sys.setswitchinterval(SWITCH_SECONDS)
+    threading.stack_size(STACK_BYTES)
     channel = Channel()
     command = channel.commands.get()
     assert isinstance(command, wire.Load)
@@ -142,8 +146,10 @@ class Loop:
     def __init__(self, engine: Engine, channel: Channel) -> None:
         self._engine = engine
         self._channel = channel
-        self._threads = ThreadPoolExecutor(PREPARING_THREADS)
-        self._preparing: dict[int, bool] = {}  # whether each has been cancelled meanwhile
+        # A grammar's size says little of its cost, so those have lanes of their own.
+        self._lanes, self._grammar_lanes = Lanes(), Lanes()
+        self._preparing: dict[int, Future[None]] = {}
+        self._cancelled: set[int] = set()  # while they were being prepared
         self._held: list[tuple[int, wire.Item]] = []
         self._next_report = 0.0
 
@@ -162,38 +168,50 @@ class Loop:
                 self._report()
 
     def _report(self) -> None:
-        self._channel.send(wire.Events(self._held, self._engine.take_activity()))
+        self._channel.send(
+            wire.Events([(id_, wire.pack(item)) for id_, item in self._held], self._engine.take_activity())
+        )
         if self._held:
             self._held, self._next_report = [], time.perf_counter() + REPORT_SECONDS
 
     def _obey(self, command: wire.Command | Prepared) -> None:
         match command:
-            case wire.Submit() | wire.Call():
-                self._preparing[command.id] = False
-                self._threads.submit(self._prepare, command)
-            case wire.Cancel(request_id) if request_id in self._preparing:
-                self._preparing[request_id] = True
+            case wire.Job():
+                lanes = self._grammar_lanes if command.has_grammar else self._lanes
+                future = lanes.submit(len(command.arguments), lambda: self._prepare(command))
+                self._preparing |= dict.fromkeys(command.ids, future)
+            case wire.Cancel(request_id, abandoned) if request_id in self._preparing:
+                if abandoned and self._preparing[request_id].cancel():
+                    del self._preparing[request_id]
+                    self._cancelled.discard(request_id)
+                else:
+                    self._cancelled.add(request_id)
             case wire.Cancel(request_id):
                 self._held += [(request_id, event) for event in self._engine.cancel(request_id)]
-            case Prepared(request_id, result):
-                item = self._engine.admit(result) if isinstance(result, Generation) else result
-                self._held.append((request_id, item))
-                if self._preparing.pop(request_id):
-                    self._obey(wire.Cancel(request_id))
+            case Prepared(ids, result):
+                self._held += zip(
+                    ids, self._engine.admit(result) if isinstance(result, list) else [result], strict=False
+                )
+                for request_id in ids:
+                    del self._preparing[request_id]
+                    if request_id in self._cancelled:
+                        self._cancelled.remove(request_id)
+                        self._obey(wire.Cancel(request_id))
 
-    def _prepare(self, command: wire.Submit | wire.Call) -> None:
-        result: Generation | wire.Answer | HalfbyteError
+    def _prepare(self, job: wire.Job) -> None:
+        result: list[Generation] | wire.Answer | HalfbyteError
         try:
-            if isinstance(command, wire.Submit):
-                result = self._engine.prepare(command.id, command.request)
+            arguments = pickle.loads(job.arguments)
+            if job.method == "prepare":
+                result = self._engine.prepare(job.ids.start, *arguments)
             else:
-                result = wire.Answer(getattr(self._engine, command.method)(*command.arguments))
+                result = wire.Answer(getattr(self._engine, job.method)(*arguments))
         except HalfbyteError as error:
             result = error
         except BaseException as error:  # a panic in a Rust library is no Exception, and must be answered too
             logger.exception("A request could not be started")
             result = GenerationError(f"The request could not be started: {error!r}")
-        self._channel.commands.put(Prepared(command.id, result))
+        self._channel.commands.put(Prepared(job.ids, result))
 
 
 def _exit(status: int) -> NoReturn:

@@ -1,8 +1,10 @@
 """Which tokens a request allows next: biases, bans, a minimum length and a grammar."""
 
+import copy
 import threading
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from functools import lru_cache
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -15,9 +17,7 @@ if TYPE_CHECKING:
 
     from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
 
-# A space, or a new line and its indent. With less a model cannot lay JSON out as it has learnt to, and with
-# no bound a small one may write whitespace until its tokens run out.
-JSON_LAYOUT: Any = {"whitespace_pattern": r"\n[ \t]{0,40}| "}
+REMEMBERED_GRAMMARS = 16  # clients send one schema again and again
 
 
 class Grammars:
@@ -28,19 +28,24 @@ class Grammars:
         self._vocab_size = vocab_size
         self._indexed: LLTokenizer | None = None
         self._indexing = threading.Lock()
+        self._compiled = lru_cache(REMEMBERED_GRAMMARS)(self._compile)
 
     def compile(self, grammar: Grammar) -> "LLMatcher":
+        """A matcher at the grammar's start, of the caller's own."""
+        return self._compiled(grammar).deep_copy()
+
+    def _compile(self, grammar: Grammar) -> "LLMatcher":
         import llguidance  # the engine runs without it until a request has a grammar
 
+        from halfbyte.modules.engine.sampling.grammar_trial import tried
+
         try:
-            if grammar.kind == "json_schema":
-                text = llguidance.LLMatcher.grammar_from_json_schema(grammar.text, JSON_LAYOUT)
-            else:
-                text = llguidance.grammar_from("grammar", grammar.text)
+            text = tried(grammar.kind, grammar.text)
             limits = llguidance.LLParserLimits(verbose_errors=False)
             matcher = llguidance.LLMatcher(self._vocabulary(), text, log_level=0, limits=limits)
         except ValueError as error:
             raise _unusable(grammar, str(error)) from error
+        matcher.compute_bitmask()  # the first mask costs the most, and copies keep what it has worked out
         if matcher.is_error():
             raise _unusable(grammar, matcher.get_error())
         return matcher
@@ -73,9 +78,15 @@ class Constraints:
         self._biased = np.array(list(biases), np.intp)
         self._biases = np.array(list(biases.values()), np.float32)
         self._min_tokens = request.min_tokens
-        self._end_ids = [token for token in end_ids if token < vocab_size]
+        self._end_ids = np.array([token for token in end_ids if token < vocab_size], np.intp)
         self._grammar = request.grammar
         self._matcher = grammars.compile(request.grammar) if request.grammar else None
+
+    def copy(self) -> Self:
+        """The same for another choice."""
+        other = copy.copy(self)
+        other._matcher = self._matcher and self._matcher.deep_copy()
+        return other
 
     def is_active(self, reply_tokens: int) -> bool:
         """Whether `apply` may change anything."""

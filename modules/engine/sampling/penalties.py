@@ -11,6 +11,7 @@ Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
 
 DRY_LONGEST_MATCH = 50
+HASH_BASE = 0x9E3779B97F4A7C15
 LARGEST_PENALTY = 1e30  # within float32, even after the lowest temperature
 
 
@@ -49,13 +50,17 @@ def _start(tokens: Sequence[int], last: int) -> int:
 
 
 def _ngram_endings(tokens: Ids, size: int) -> Ids:
-    """The tokens that would complete an n-gram for the second time."""
-    positions = np.arange(size - 1, len(tokens))
-    for back in range(1, size):
-        if not len(positions):
-            break
-        positions = positions[tokens[positions - back] == tokens[-back]]
-    return tokens[positions]
+    """The tokens that would complete an n-gram for the second time.
+
+    It compares rolling 64-bit hashes, since comparing tokens would take a pass for each of an n-gram's.
+    """
+    if len(tokens) < size:
+        return tokens[:0]
+    powers = np.full(len(tokens), HASH_BASE, np.uint64).cumprod()
+    sums = np.pad((tokens.astype(np.uint64) * powers).cumsum(), (1, 0))
+    starts = len(tokens) - size + 1  # of the runs of size - 1 tokens that a token follows
+    runs = sums[size - 1 :] - sums[: starts + 1]
+    return tokens[size - 1 :][runs[:-1] * powers[:starts][::-1] == runs[-1]]
 
 
 def _dry(logits: Floats, sampling: Sampling, tokens: Ids, is_breaker: NDArray[np.bool_]) -> None:

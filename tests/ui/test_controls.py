@@ -116,3 +116,12 @@ def test_compare_loads_a_model_with_its_saved_options(page, home):
     (home / "data/models.yaml").unlink()
     page.keyboard.press("Escape")
     expect(page.locator(".verdict")).to_have_text("Stopped.")
+
+
+def test_tabbing_quickly_leaves_no_list_open(page):
+    open_tab(page, "Compare")
+    page.get_by_label("Model A").focus()
+    for _ in range(4):
+        page.keyboard.press("Tab")
+    expect(page.get_by_label("Prompt", exact=True)).to_be_focused()
+    expect(page.get_by_role("listbox").filter(visible=True)).to_have_count(0)

@@ -88,13 +88,15 @@ def test_a_damaged_model_leaves_the_loaded_one_running_and_can_be_deleted(tab, s
 def test_convert_offers_what_suits_the_model_and_the_keyboard_chooses(tab):
     def choose(label, name):
         field = tab.get_by_label(label)
-        field.focus()
         options = tab.locator(f"#{field.get_attribute('aria-controls')}")
-        wanted = options.get_by_role("option", name=name, exact=True).get_attribute("id")
-        for _ in range(options.get_by_role("option").count()):
-            if field.get_attribute("aria-activedescendant") != wanted:
-                field.press("ArrowDown")
+        expect(options).to_have_count(0)  # the last choice's list has faded
+        field.focus()
+        expect(options.get_by_role("option", name=name, exact=True)).to_be_visible()
+        while (active := options.locator(".active").text_content()).split()[-1] != name:
+            field.press("ArrowDown")
+            expect(options.locator(".active")).not_to_have_text(active)
         field.press("Enter")
+        expect(field).to_have_value(name)
 
     for name, default, note in [
         ("symmetric", "Marlin", None),

@@ -133,7 +133,9 @@ def test_compare_marks_where_two_models_part_and_plots_their_speed(page, server)
     button(page, "Compare").click()
     expect(page.locator(".written mark")).to_have_text(["**day**", "night"])
     expect(page.locator(".verdict")).to_contain_text("They agree for 1 token,")
-    expect(page.locator(".measured")).to_have_text([re.compile(r"tokens/s.*MiBweights\d+ MiBprocess")] * 2)
+    expect(page.locator(".measured")).to_have_text(
+        [re.compile(r"tokens/s.*MiBweights a token\d+ MiBprocess")] * 2
+    )
     expect(page.locator(".plot ul")).to_contain_text("plain · 4-bit")
 
     workers = len(server.children())

@@ -13,6 +13,7 @@ from html import escape
 from typing import Any
 
 import gradio as gr
+from gradio.events import Dependency
 
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.ui.visitor import Site, Visitor
@@ -100,7 +101,7 @@ class Callbacks:
         outputs: Sequence[Any] = (),
         **options: Any,
     ) -> Any:
-        """The handler runs on the engine's loop."""
+        """The handler runs on the engine's loop. Given what `on` returned, it runs after that handler."""
 
         async def steps(interaction: Interaction, values: Sequence[Any]) -> AsyncGenerator[Updates, None]:
             result = handler(interaction, *values)
@@ -127,7 +128,8 @@ class Callbacks:
 
         # Gradio would check a dropdown's value against choices that it forgets at a restart.
         options = {"preprocess": False, "show_progress": "hidden", "api_visibility": "private", **options}
-        return gr.on(triggers, respond, list(inputs), [*outputs, self._notice], **options)
+        listen = triggers.then if isinstance(triggers, Dependency) else functools.partial(gr.on, triggers)
+        return listen(respond, list(inputs), [*outputs, self._notice], **options)
 
     def in_thread(self, triggers: Any, handler: Callable[..., Any], *values: Any, **options: Any) -> Any:
         """Like `on`, for a handler that uses the database or the documents."""

@@ -152,7 +152,7 @@ def _card(letter: str, side: Side, reply: Sequence[TokenChoice], place: int | No
         measured = {
             "tokens/s": f"{timings.predicted_per_second:.1f}",
             "first token": f"{timings.first_token_ms:.0f} ms",
-            "weights": size(side.info.weight_bytes),
+            "weights a token": size(side.info.weight_bytes),
             "process": size(side.process_bytes) if side.process_bytes else "…",
         }
         numbers = "".join(f"<div><b>{value}</b>{label}</div>" for label, value in measured.items())

@@ -92,11 +92,13 @@ class ModelsTab:
         on([tab.select, jobs.submit], self._refresh, self._pickers, shown, trigger_mode="always_last")
         on([tab.select, jobs.submit], self._read, [], [self.table], trigger_mode="always_last")
         on(self.table.select, self._act_on_row, [], [self.table])
-        for picker, fit, fitted in (
-            (self.to_load, self._fit_choices, [self.note, *fields]),
-            (self.to_convert, self._fit_formats, [self.target, self.obstacles]),
-        ):
-            on(picker.change, fit, [picker], fitted, trigger_mode="always_last")
+        latest = {"trigger_mode": "always_last"}
+        on(self.to_load.change, self._fit_choices, [self.to_load], [self.note, *fields], **latest)
+        # Reading a model takes seconds, by when another may have been picked.
+        described = on(self.to_convert.change, self._describe, [self.to_convert], **latest)
+        formats = [self.target, self.obstacles]
+        for trigger in (self.to_convert.change, described):
+            on(trigger, self._fit_formats, [self.to_convert], formats, **latest)
         on(jobs.select, self._replace)
         on(self.offers.select, self._download_offer)
         on(load.click, self._load, [self.to_load, *fields])
@@ -142,13 +144,14 @@ class ModelsTab:
             updates[field] = gr.update(value="" if value is None else value, interactive=not is_fixed)
         return updates
 
-    async def _fit_formats(self, interaction: Interaction, name: str | None) -> AsyncGenerator[Updates, None]:
+    async def _describe(self, interaction: Interaction, name: str | None) -> None:
+        if model := await self._picked(name):
+            await self._models.catalog.describe(model.path)
+
+    async def _fit_formats(self, interaction: Interaction, name: str | None) -> Updates:
         """Offers the formats that can hold the model. Until it has been read, that is Float alone."""
-        model, catalog = await self._picked(name), self._models.catalog
-        entry = catalog.cached(model.path) if model else None
-        yield self._show_formats(entry)
-        if model and entry is None:
-            yield self._show_formats(await catalog.describe(model.path))
+        model = await self._picked(name)
+        return self._show_formats(self._models.catalog.cached(model.path) if model else None)
 
     def _show_formats(self, entry: CatalogEntry | str | None) -> Updates:
         targets, note = ["float"], ""

@@ -111,6 +111,7 @@ class Notebook {
         this.ui.speed.textContent = "";
         this.content.undo();
         this.changed();
+        if (!this.content.canUndo) this.ui.text.focus();
         this.showAlternatives();
     }
 

@@ -77,7 +77,9 @@ def together(case: Case, clients: int) -> Case:
 
 def card_picture() -> bytes:
     text = PngImagePlugin.PngInfo()
-    card = json.dumps({"name": "Large", "description": words(LARGEST_CARD * 3 // 4 - 2**10)})
+    card = json.dumps(
+        {"name": "Large", "first_mes": "Hello", "description": words(LARGEST_CARD * 3 // 4 - 2**10)}
+    )
     text.add_text("chara", base64.b64encode(card.encode()).decode(), zip=True)
     Image.new("RGB", (8000, 8000)).save(file := io.BytesIO(), "PNG", pnginfo=text)
     return file.getvalue()

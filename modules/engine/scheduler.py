@@ -95,26 +95,34 @@ class Scheduler:
             rows_left = min(rows_left, self._prefill_rows_beside_decode)
         scored_rows_left, work = SCORED_ROWS, []
         prefilling = deque(sequence for sequence in self.running if sequence.pending_tokens > 1)
-        shorter = self._shorter_than_first(prefilling) if rows_left > 1 else None
-        if shorter:
-            prefilling = deque([shorter, *(each for each in prefilling if each is not shorter)])
-        while rows_left and scored_rows_left:
-            if not (sequence := prefilling.popleft() if prefilling else self._admit()):
-                break
-            start, share = sequence.cached_tokens, 2 if sequence is shorter else 1
-            end = min(start + rows_left // share, sequence.next_output + scored_rows_left // share)
-            end = self.state.cover(sequence, min(len(sequence.tokens), end))
+
+        def add(sequence: Sequence, rows: int, scored_rows: int) -> None:
+            nonlocal rows_left, scored_rows_left
+            start = sequence.cached_tokens
+            end = min(len(sequence.tokens), start + rows, sequence.next_output + scored_rows)
+            end = self.state.cover(sequence, end)
             work.append((sequence, end - start))
             rows_left -= end - start
             scored_rows_left -= max(0, end - sequence.next_output)
+
+        kept, scored_kept = rows_left - rows_left // 2, SCORED_ROWS // 2  # for the oldest prompt
+        while rows_left > kept and scored_rows_left > scored_kept:
+            if not (sequence := self._take_shorter(prefilling)):
+                break
+            add(sequence, rows_left - kept, scored_rows_left - scored_kept)
+        while rows_left and scored_rows_left:
+            if not (sequence := prefilling.popleft() if prefilling else self._admit()):
+                break
+            add(sequence, rows_left, scored_rows_left)
         return work
 
-    def _shorter_than_first(self, prefilling: deque[Sequence]) -> Sequence | None:
-        """A prompt that gets half of each step beside a long one, as it has at most half as much left."""
+    def _take_shorter(self, prefilling: deque[Sequence]) -> Sequence | None:
+        """A prompt with at most half as much left as the first. Such prompts share half of each step."""
         if not prefilling or prefilling[0].pending_tokens <= self._max_rows:
             return None
         most = prefilling[0].pending_tokens // 2
         if running := next((each for each in prefilling if each.pending_tokens <= most), None):
+            prefilling.remove(running)
             return running
         for index, sequence in enumerate(islice(self.waiting, LOOK_AHEAD)):
             if len(sequence.tokens) - self._match(sequence) * PAGE_TOKENS <= most:

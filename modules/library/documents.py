@@ -116,7 +116,7 @@ def _strip_paste_artifacts(text: str) -> str:
     """Without what copying from a chat or a web page adds. Every line keeps its number."""
     text = re.sub(r"\A(\s*)```\w*(\n.*\n)```\s*\Z", r"\1\2", text, flags=re.DOTALL)
     text = re.sub(r"\A(\s*//.*\n)+", lambda comments: "\n" * comments[0].count("\n"), text)
-    return re.sub(r"^(\w+):\xa0", r"\1: ", text, flags=re.MULTILINE)
+    return re.sub(r"^(\w+):\xa0", r"\1: ", text, flags=re.MULTILINE) if "\xa0" in text else text
 
 
 def _load(text: str) -> object:

@@ -1,6 +1,5 @@
 """Turns a text file's bytes into text."""
 
-import io
 import json
 
 
@@ -13,5 +12,7 @@ def decode(data: bytes) -> str:
         raise ValueError(f"it is not UTF-8 text (see byte {error.start}); save it as UTF-8") from None
     if "\0" in text:
         raise ValueError("it holds NUL bytes, so it is not text; save it as UTF-8")
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
     # Without a second byte-order mark, or DOS's end-of-file mark.
-    return io.StringIO(text, newline=None).read().lstrip("\ufeff").removesuffix("\x1a")
+    return text.lstrip("\ufeff").removesuffix("\x1a")

@@ -87,6 +87,15 @@ def test_a_short_prompt_does_not_wait_for_long_ones(scored):
     assert all(isinstance(events[-1], Finished) for events in drain(engine).values())
 
 
+def test_several_short_prompts_start_in_one_step_beside_a_long_one():
+    engine = engine_with()
+    engine.submit(0, Request("a" * 2000, 1))
+    engine.step()
+    for request_id in range(1, 9):
+        engine.submit(request_id, Request("abc", 1))
+    assert {request_id for request_id, _ in engine.step()} == set(range(1, 9))
+
+
 def test_a_scored_echo_comes_a_step_at_a_time():
     prompt = "é, " * 200
     events = run(engine_with(), Request(prompt, 0, echo=True, logprobs=2))

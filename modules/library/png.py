@@ -10,6 +10,7 @@ PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 TEXT_CHUNKS = (b"tEXt", b"zTXt", b"iTXt")
 LARGEST_CARD = 32 * 2**20  # bytes, once it is decompressed
 PICTURE_PIXELS = 256
+SLICE_BYTES = 2**20
 
 
 def embedded_card(data: bytes) -> bytes:
@@ -24,7 +25,7 @@ def embedded_card(data: bytes) -> bytes:
         raise ValueError("this picture holds no character card; use the original file, since sites strip it")
     try:
         text = _text(*found)
-        return text if text.lstrip().startswith(b"{") else base64.b64decode(text + b"==")
+        return text if text.lstrip().startswith(b"{") else _from_base64(text)
     except (binascii.Error, zlib.error):
         raise ValueError("the card inside this picture is damaged; download it again") from None
 
@@ -60,6 +61,13 @@ def _text(kind: bytes, body: bytes) -> bytes:
         text = body[2:].split(b"\0", 2)[-1]
         return text if body.startswith(b"\0") else _decompressed(text)
     return body
+
+
+def _from_base64(text: bytes) -> bytes:
+    """In slices, between which other threads run."""
+    text = text.translate(None, b" \t\r\n")
+    starts = range(0, len(text), SLICE_BYTES)
+    return b"".join(base64.b64decode(text[start : start + SLICE_BYTES] + b"==") for start in starts)
 
 
 def _decompressed(data: bytes) -> bytes:

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import io
 from collections.abc import Callable
 from functools import partial
 from typing import Literal, TypeVar
@@ -30,9 +31,11 @@ def file_routes(site: Site) -> APIRouter:
 
     async def parse_body(request: Request, parse: Callable[[bytes], Parsed]) -> Parsed:
         """Not in asyncio's own threads, which are few, and which the API's requests need."""
-        data = await request.body()
+        body = io.BytesIO()  # joining the pieces at once would hold up the event loop
+        async for piece in request.stream():
+            body.write(piece)
         async with parsing:
-            return await run_in_threadpool(parse, data)
+            return await run_in_threadpool(parse, body.getvalue())
 
     @router.post("/attach")
     async def attach(name: str, request: Request) -> Json:

@@ -88,7 +88,7 @@ class ModelsTab:
 
         on, fields = callbacks.on, list(self.choices.values())
         self._pickers = [self.to_load, self.to_quantize, self.to_convert]
-        shown = [self.table, self.offers, *self._pickers]
+        shown = [self.table, self.offers, *self._pickers, *fields]
         on([tab.select, jobs.submit], self._refresh, self._pickers, shown, trigger_mode="always_last")
         on([tab.select, jobs.submit], self._read, [], [self.table], trigger_mode="always_last")
         on(self.table.select, self._act_on_row, [], [self.table])
@@ -118,6 +118,8 @@ class ModelsTab:
             first = info.name if info and info.name in choices else next(iter(choices), None)
             kept: dict[str, Any] = {} if name in choices else {"value": first}
             updates[picker] = gr.update(choices=choices, **kept)
+            if picker is self.to_load and first and kept:
+                updates |= await self._saved_choices(models[first])
         offers = await asyncio.to_thread(self._offers, interaction, models)
         return updates | {self.table: self._table(interaction, models), self.offers: offers}
 
@@ -136,13 +138,16 @@ class ModelsTab:
         """Shows a model's options. Those that choose among a folder's files give way to a note for a GGUF."""
         if not (model := await self._picked(name)):
             return {}
-        options = await self._models.options(model.name, log=False)
+        values = await self._saved_choices(model)
         updates: Updates = {self.note: gr.update(visible=model.is_quantized_gguf)}
         for key, field in self.choices.items():
-            is_fixed = model.is_quantized_gguf and key in FIXED_BY_GGUF
-            value = None if is_fixed else getattr(options, key)
-            updates[field] = gr.update(value="" if value is None else value, interactive=not is_fixed)
+            updates[field] = gr.update(value=values[field], interactive=not _is_fixed(model, key))
         return updates
+
+    async def _saved_choices(self, model: LocalModel) -> Updates:
+        options = await self._models.options(model.name, log=False)
+        values = {key: None if _is_fixed(model, key) else getattr(options, key) for key in self.choices}
+        return {self.choices[key]: "" if value is None else value for key, value in values.items()}
 
     async def _describe(self, interaction: Interaction, name: str | None) -> None:
         if model := await self._picked(name):
@@ -233,6 +238,10 @@ class ModelsTab:
             if found and bool(found.gguf) == (offer.format == "gguf") and not find_damage(found.path):
                 here.add(offer.model)
         return offers_table(offered, here, available_memory())
+
+
+def _is_fixed(model: LocalModel, option: str) -> bool:
+    return model.is_quantized_gguf and option in FIXED_BY_GGUF
 
 
 def _formats(*names: str) -> list[tuple[str, str]]:

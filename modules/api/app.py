@@ -9,9 +9,14 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import HTTPConnection
 from starlette.responses import FileResponse, PlainTextResponse
 
+from halfbyte.modules.api.anthropic.routes import anthropic_routes
 from halfbyte.modules.api.errors import ERRORS, Json, add_error_handlers
 from halfbyte.modules.api.guard import ADMITTED
+from halfbyte.modules.api.llamacpp.routes import llama_cpp_routes
 from halfbyte.modules.api.metrics import Metrics
+from halfbyte.modules.api.ollama.routes import ollama_routes
+from halfbyte.modules.api.openai.responses.routes import responses_routes
+from halfbyte.modules.api.openai.retrieval import retrieval_routes
 from halfbyte.modules.api.openai.routes import openai_routes
 from halfbyte.modules.api.service import Service
 from halfbyte.modules.api.textgen.internal import internal_routes
@@ -19,6 +24,16 @@ from halfbyte.modules.api.textgen.legacy import legacy_routes
 from halfbyte.modules.engine.errors import EngineUnavailable
 from halfbyte.modules.engine.process.lanes import Lanes
 
+PROTOCOLS = (
+    openai_routes,
+    responses_routes,
+    retrieval_routes,
+    anthropic_routes,
+    ollama_routes,
+    llama_cpp_routes,
+    internal_routes,
+    legacy_routes,
+)
 KEY = {"securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
 DOCS_POLICY = "default-src 'self' 'unsafe-inline' data:"  # the browser asks no other host for anything
 
@@ -29,7 +44,7 @@ def create_app(service: Service, metrics: Metrics) -> FastAPI:
     app = FastAPI(title="halfbyte", version="1", openapi_url=None, responses=ERRORS)
     app.state.lanes = Lanes()
     add_error_handlers(app)
-    for routes in (openai_routes, internal_routes, legacy_routes):
+    for routes in PROTOCOLS:
         app.include_router(routes(service))
     engine = service.engine
 

@@ -1,4 +1,4 @@
-"""The API's error responses, which have OpenAI's shape."""
+"""The API's error responses, in the shape of the protocol that a path belongs to."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -10,11 +10,25 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.modules.engine.errors import EngineUnavailable, LoadFailed, Overloaded, RequestError
+from halfbyte.modules.engine.errors import (
+    EngineUnavailable,
+    LoadFailed,
+    Overloaded,
+    PromptTooLong,
+    RequestError,
+)
 
 Json = dict[str, Any]
 
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
+LLAMA_CPP_ROOTS = frozenset({"completion", "completions", "infill", "tokenize", "detokenize", "props"})
+ERROR_KINDS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 
 
 class ErrorDetail(BaseModel):
@@ -67,10 +81,38 @@ def describe(error: HalfbyteError) -> tuple[int, Json]:
     return status, {"error": {"message": str(error), "type": kind, "param": param, "code": code}}
 
 
+def anthropic_error(error: HalfbyteError) -> Json:
+    status, message = describe(error)[0], str(error)
+    if isinstance(error, PromptTooLong):  # agents shorten their history on these very words
+        message = f"prompt is too long: {error.prompt_tokens} tokens > {error.context_size - 1} maximum"
+    kind = ERROR_KINDS.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def ollama_error(error: HalfbyteError) -> Json:
+    return {"error": str(error)}
+
+
+def llama_cpp_error(error: HalfbyteError) -> Json:
+    status, body = describe(error)
+    kind = "unavailable_error" if status == 503 else ERROR_KINDS.get(status, body["error"]["type"])
+    detail: Json = {"code": status, "message": str(error), "type": kind}
+    if isinstance(error, PromptTooLong):
+        counts = {"n_prompt_tokens": error.prompt_tokens, "n_ctx": error.context_size}
+        detail |= {"type": "exceed_context_size_error", **counts}
+    return {"error": detail}
+
+
 def error_response(error: HalfbyteError, path: str, headers: Mapping[str, str] | None = None) -> Response:
     status, body = describe(error)
     if path.startswith("/v1/internal/"):  # where text-generation-webui's clients look for it
         body["detail"] = str(error)
+    elif path.startswith("/v1/messages"):
+        body = anthropic_error(error)
+    elif path.startswith("/api/") and not path.startswith("/api/v1/"):
+        body = ollama_error(error)
+    elif path[1:].partition("/")[0] in LLAMA_CPP_ROOTS:
+        body = llama_cpp_error(error)
     return json_response(body, status, headers or HEADERS.get(status))
 
 

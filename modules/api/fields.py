@@ -13,7 +13,7 @@ from pydantic import ConfigDict, Field, create_model, model_validator
 from halfbyte.modules.api.errors import Json
 from halfbyte.modules.api.off_loop import PAUSES, ListOf
 from halfbyte.modules.engine.errors import RequestError
-from halfbyte.modules.engine.request import LARGE, SAMPLING_RANGES, Chat, Grammar, Request, Sampling
+from halfbyte.modules.engine.request import LARGE, SAMPLING_RANGES, AnyPrompt, Grammar, Request, Sampling
 
 logger = logging.getLogger(__name__)
 
@@ -128,9 +128,7 @@ class GenerationFields(SamplerNumbers):
             given.setdefault("max_tokens", None)
         return given
 
-    def to_request(
-        self, prompt: str | tuple[int, ...] | Chat, preset: Mapping[str, float] | None, **more: Any
-    ) -> Request:
+    def to_request(self, prompt: AnyPrompt, preset: Mapping[str, float] | None, **more: Any) -> Request:
         settings: Json = {
             "max_tokens": self.max_tokens,
             "sampling": self._sampling(preset),

@@ -12,7 +12,7 @@ from starlette.websockets import WebSocketClose
 
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.api.access import ACCOUNT, ADMIN, Access
-from halfbyte.modules.api.errors import HttpError, error_response
+from halfbyte.modules.api.errors import LLAMA_CPP_ROOTS, HttpError, error_response
 from halfbyte.modules.api.limits import checked_json, checked_page_body
 from halfbyte.modules.api.login import Login
 from halfbyte.modules.api.sign_outs import SignOuts
@@ -21,7 +21,9 @@ from halfbyte.modules.api.throttle import Throttle, Throttled
 USER, IS_ADMIN, SIGNED_IN = "halfbyte.user", "halfbyte.admin", "halfbyte.signed_in"
 ADMITTED = "halfbyte.admitted"  # false only on the paths that need no key
 
-API_ROOTS = frozenset({"v1", "api", "run", "docs", "openapi.json", "metrics", "health"})
+API_ROOTS = (
+    frozenset({"v1", "api", "run", "docs", "openapi.json", "metrics", "health", "rerank"}) | LLAMA_CPP_ROOTS
+)
 OPEN_PATHS = frozenset({"/health", "/v1/internal/health"})
 
 

@@ -2,24 +2,27 @@
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from starlette.requests import HTTPConnection
 
+from halfbyte.loaders.task import Task
 from halfbyte.modules.api.errors import HttpError
 from halfbyte.modules.api.guard import IS_ADMIN, require_admin
 from halfbyte.modules.engine.errors import RequestError
+from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.engine.prompt.prepare import Prompt
 from halfbyte.modules.engine.request import Chat, Request
 from halfbyte.modules.library.cards import Character
 from halfbyte.modules.library.characters import Characters
 from halfbyte.modules.library.errors import NotFound
 from halfbyte.modules.library.presets import Presets
+from halfbyte.modules.model.info import ModelInfo
 from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.serving.models import Choices, ModelManager
-from halfbyte.modules.serving.output import Events
+from halfbyte.modules.serving.output import Events, with_calls
 
 UNSET = ("", "None")  # text-generation-webui's clients send either
 
@@ -78,22 +81,41 @@ class Service:
         except NotFound as error:
             raise RequestError(str(error), "character") from error
 
+    @contextlib.asynccontextmanager
+    async def engine_for(
+        self, connection: HTTPConnection, model: str | None, task: Task = "generate"
+    ) -> AsyncIterator[tuple[EngineClient, ModelInfo]]:
+        """The engine of the model that a request's `model` means, which stays loaded for the block."""
+        if (options := await self.model_named(connection, model)) and not self.engine.serves(options.model):
+            await self.models.load(options)
+        await self.engine.tokenize("")  # waits for a model that is loading or idle
+        assert self.engine.info is not None
+        yield self.engine, self.engine.info
+
     async def generate(
-        self, connection: HTTPConnection, request: Request, model: LoadOptions | None = None
+        self, connection: HTTPConnection, request: Request, model: str | None = None
     ) -> Events:
+        """The events of a request, from the model that its `model` means."""
         _require_admin_for_templates(connection, request)
-        stop = asyncio.Event()
+        options, stop = await self.model_named(connection, model), asyncio.Event()
         self._stops[stop] = _address(connection)
         try:
-            async with contextlib.aclosing(self.engine.generate_many(request, stop, model)) as events:
-                async for event in events:
+            async with contextlib.aclosing(self.engine.generate_many(request, stop, options)) as events:
+                async for event in with_calls(events, request):
                     yield event
         finally:
             del self._stops[stop]
 
-    async def render(self, connection: HTTPConnection, request: Request) -> Prompt:
+    async def render(self, connection: HTTPConnection, request: Request, model: str | None = None) -> Prompt:
         _require_admin_for_templates(connection, request)
-        return await self.engine.render(request)
+        if not model:
+            return await self.engine.render(request)
+        async with self.engine_for(connection, model) as (engine, _):
+            return await engine.render(request)
+
+    def loaded(self) -> list[ModelInfo]:
+        """The loaded models, the default one first."""
+        return [self.engine.info] if self.engine.info else []
 
     def stop(self, connection: HTTPConnection) -> None:
         """Ends what the API is generating for the same address, and leaves other machines' work alone."""

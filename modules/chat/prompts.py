@@ -41,6 +41,7 @@ def chat_prompt(
         assistant_name=speaker.name,
         continue_last=continue_last,
         transcript=preferences.mode == "chat",
+        inline_reasoning=True,
     )
     return chat, start
 

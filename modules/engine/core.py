@@ -20,10 +20,11 @@ from halfbyte.modules.engine.choices import Choices
 from halfbyte.modules.engine.draft import Drafter, DraftModel
 from halfbyte.modules.engine.echo import Echo
 from halfbyte.modules.engine.errors import GenerationError, RequestError
-from halfbyte.modules.engine.events import Activity, Delta, Finished, Started, Timings
+from halfbyte.modules.engine.events import Activity, Delta, Finished, Progress, Started, Timings
 from halfbyte.modules.engine.generation import Generation, Row
 from halfbyte.modules.engine.prompt.breaks import chat_breaks
 from halfbyte.modules.engine.prompt.prepare import Prompt, prepare, render
+from halfbyte.modules.engine.prompt.tools import forced_call
 from halfbyte.modules.engine.request import Chat, Request, require_token_ids
 from halfbyte.modules.engine.rules import Rules
 from halfbyte.modules.engine.sampling.constraints import Grammars
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-Outcome = tuple[int, Delta | Finished | HalfbyteError]  # a request's id, and one of its events
+Outcome = tuple[int, Progress | Delta | Finished | HalfbyteError]  # a request's id, and one of its events
 
 
 class Engine:
@@ -101,6 +102,14 @@ class Engine:
     def prepare(self, first_id: int, request: Request) -> list[Generation]:
         """The slow half of `submit`: the template, the tokenizer and the grammar, once for all choices."""
         request = request.with_defaults(self._sampling_defaults).with_chat_defaults(self._chat_defaults)
+        if isinstance(chat := request.prompt, Chat) and chat.tool_choice.required:
+            functions = [
+                t["function"] for t in chat.tools if chat.tool_choice.name in (None, t["function"]["name"])
+            ]
+            schemas = {
+                each["name"]: each.get("parameters") or {"additionalProperties": False} for each in functions
+            }
+            request = replace(request, grammar=forced_call(schemas))
         context_size = self._context_for(request)
         prompts = [self._prompt(replace(request, prompt=each, more_prompts=())) for each in request.prompts]
         rules, ids = Rules(request, self._tokenizer, self._vocab_size, self._grammars), count(first_id)

@@ -12,6 +12,23 @@ class RequestError(HalfbyteError):
         self.code = code
 
 
+class PromptTooLong(RequestError):
+    """The prompt leaves no room for a reply."""
+
+    def __init__(self, prompt_tokens: int, context_size: int, param: str) -> None:
+        super().__init__(
+            f"The prompt has {prompt_tokens} tokens, but the context holds {context_size} for the "
+            "prompt and the reply together; shorten the prompt or raise --ctx-size",
+            param,
+            "context_length_exceeded",
+        )
+        self.prompt_tokens = prompt_tokens
+        self.context_size = context_size
+
+    def __reduce__(self) -> tuple[type, tuple[int, int, str | None]]:
+        return type(self), (self.prompt_tokens, self.context_size, self.param)
+
+
 class EngineUnavailable(HalfbyteError):
     """No model can answer: none is loaded, it did not load, or it went away during the request."""
 

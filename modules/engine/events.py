@@ -1,9 +1,11 @@
-"""What a generation reports: one Started, any number of Deltas, then one Finished."""
+"""What a generation reports: one Started, any number of Progress and Deltas, then one Finished."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
-FinishReason = Literal["stop", "length", "cancelled"]
+from halfbyte.modules.engine.request import ToolCall
+
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +15,26 @@ class Started:
     seed: int
     dropped_messages: int = 0  # old messages that were left out to fit the context
     dropped_tokens: int = 0  # likewise, from the start of a text
+    warnings: tuple[str, ...] = ()  # sentences on what this model cannot honour
+
+    @property
+    def notes(self) -> list[str]:
+        """All that the caller should be told."""
+        notes = list(self.warnings)
+        if self.dropped_messages:
+            notes.append(f"{self.dropped_messages} old messages were left out to fit the context")
+        if self.dropped_tokens:
+            notes.append(f"The first {self.dropped_tokens} tokens were left out to fit the context")
+        return notes
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """How far a prompt of several steps has come, if the request asks."""
+
+    done_tokens: int  # computed or reused
+    prompt_tokens: int
+    reused_tokens: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +52,7 @@ class ScoredToken:
 class Delta:
     text: str  # whole characters, and never a part of a stop string
     tokens: tuple[ScoredToken, ...] = ()  # only if the request asks for logprobs
+    reasoning: str = ""  # more of a thought, which comes before `text`
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,9 +86,12 @@ class Timings:
 class Finished:
     reason: FinishReason
     timings: Timings
+    calls: tuple[ToolCall, ...] = ()  # whole, unless a required one was cut short
+    stop_string: str | None = None  # the request's own, if one ended the reply
+    reasoning_tokens: int = 0
 
 
-Event = Started | Delta | Finished
+Event = Started | Progress | Delta | Finished
 
 
 @dataclass(slots=True)

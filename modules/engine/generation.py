@@ -11,7 +11,7 @@ import numpy as np
 from halfbyte.modules.engine.cache.sequence import Sequence
 from halfbyte.modules.engine.detokenizer import Detokenizer, StopFilter
 from halfbyte.modules.engine.echo import Echo
-from halfbyte.modules.engine.events import Delta, Finished, FinishReason, ScoredToken, Timings
+from halfbyte.modules.engine.events import Delta, Finished, FinishReason, Progress, ScoredToken, Timings
 from halfbyte.modules.engine.prompt.prepare import Prompt
 from halfbyte.modules.engine.request import Chat
 from halfbyte.modules.engine.rules import Rules
@@ -110,11 +110,13 @@ class Generation:
         if self._first_step is None:
             self._first_step, self._reused_tokens = now, self.sequence.reused_tokens
 
-    def take(self, rows: list[Row], first_position: int) -> Iterator[Delta | Finished]:
+    def take(self, rows: list[Row], first_position: int) -> Iterator[Progress | Delta | Finished]:
         """Turns logits into events.
 
         `rows` are the logits at consecutive positions; each predicts the token after its position.
         """
+        if self._request.report_progress and self._prompt_done is None and self.sequence.pending_tokens:
+            yield Progress(self.sequence.cached_tokens, self.sequence.prompt_tokens, self._reused_tokens)
         known = len(self.sequence.tokens) - first_position - 1  # rows whose token is the prompt's
         if scored := rows[:known]:
             yield self._scored_echo(scored, first_position + 1)

@@ -94,10 +94,22 @@ class Message:
     content: str
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None  # the call that a tool's message answers
+    tool_name: str | None = None  # the same, for clients that give calls no ids
+    reasoning: str = ""  # what the assistant thought before it
 
     def __post_init__(self) -> None:
         calls = (call.id + call.name + call.arguments for call in self.tool_calls)
-        require_unicode("".join([self.content, self.tool_call_id or "", *calls]), "messages")
+        texts = [self.content, self.reasoning, self.tool_call_id or "", self.tool_name or "", *calls]
+        require_unicode("".join(texts), "messages")
+
+
+@dataclass(frozen=True, slots=True)
+class ToolChoice:
+    """What a reply may do with the tools that it is offered."""
+
+    required: bool = False
+    name: str | None = None  # of the one that is required; None is any
+    parallel: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,8 +123,14 @@ class Chat:
     continue_last: bool = False  # the last message is the assistant's, and the reply is the rest of it
     transcript: bool = False  # named speakers, even for a model with a template
     template: str | None = None  # Jinja, in place of the model's
-    tools: tuple[Mapping[str, Any], ...] = ()  # as OpenAI writes them
-    enable_thinking: bool | None = None  # for the templates that ask
+    tools: tuple[Mapping[str, Any], ...] = ()  # as OpenAI's chat completions write them
+    tool_choice: ToolChoice = ToolChoice()
+    enable_thinking: bool | None = None  # None leaves it to the model
+    reasoning_effort: str | None = None  # such as "low", for the templates that ask
+    reasoning_budget: int | None = None  # after so many tokens, a thought is ended
+    inline_reasoning: bool = False  # a thought stays in the reply's text, as the model wrote it
+    add_generation_prompt: bool = True
+    template_options: Mapping[str, Any] = field(default_factory=dict)  # more variables for the template
     size: int = field(init=False, compare=False)  # about how many bytes it holds
 
     def __post_init__(self) -> None:
@@ -122,11 +140,37 @@ class Chat:
             raise RequestError("Only an assistant's message can be continued; end with one", "messages")
         require_unicode(self.user_name + self.assistant_name + (self.template or ""), "messages")
         require_unicode(tools := json.dumps(self.tools, ensure_ascii=False), "tools")
-        parts = (len(each.content) + 32 * (1 + len(each.tool_calls)) for each in self.messages)
+        require_between("reasoning_budget", self.reasoning_budget or 0, 0, LARGE)
+        choice, names = self.tool_choice, [tool["function"]["name"] for tool in self.tools]
+        if choice.required and not any(choice.name in (None, name) for name in names):
+            wanted = choice.name or "a call"
+            raise RequestError(f"tool_choice asks for {wanted}, but tools lacks it", "tool_choice")
+        parts = (
+            len(each.content + each.reasoning) + 32 + sum(32 + len(c.arguments) for c in each.tool_calls)
+            for each in self.messages
+        )
         object.__setattr__(self, "size", len(tools) + sum(parts))
 
 
-AnyPrompt = str | tuple[int, ...] | Chat  # token ids are used verbatim
+@dataclass(frozen=True, slots=True)
+class Infill:
+    """A prompt that asks for the text between two others. A model that cannot do so continues `prefix`."""
+
+    prefix: str
+    suffix: str
+    middle: str = ""  # what is written of it already
+    files: tuple[tuple[str, str], ...] = ()  # the names and texts of others, for context
+    required: bool = False  # a model that cannot do so refuses
+
+    def __post_init__(self) -> None:
+        require_unicode(self.prefix + self.suffix + self.middle + "".join(map("".join, self.files)), "prompt")
+
+    @property
+    def size(self) -> int:
+        return len(self.prefix) + len(self.suffix) + len(self.middle) + sum(len(t) for _, t in self.files)
+
+
+AnyPrompt = str | tuple[int, ...] | Chat | Infill  # token ids are used verbatim
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,7 +193,10 @@ class Request:
     context_limit: int | None = None  # a context shorter than the model's
     score_after_sampling: bool = False  # the reply's logprobs are those that it was drawn with
     unset_samplers: frozenset[str] = frozenset()  # the fields of `sampling` that are left to the model
-    more_prompts: tuple[str | tuple[int, ...], ...] = ()
+    max_reply_ms: float | None = None  # so long after its first token, the reply ends with its current line
+    min_indent: int = 0  # the reply ends before a line that is indented less
+    report_progress: bool = False
+    more_prompts: tuple[str | tuple[int, ...] | Infill, ...] = ()
     n: int = 1
 
     def __post_init__(self) -> None:
@@ -176,7 +223,7 @@ class Request:
     @property
     def size(self) -> int:
         """About how many bytes it holds."""
-        texts = sum(each.size if isinstance(each, Chat) else len(each) for each in self.prompts)
+        texts = sum(each.size if isinstance(each, Chat | Infill) else len(each) for each in self.prompts)
         lists = self.sampling.logit_bias, self.sampling.banned_tokens, self.stop_token_ids
         return texts + 8 * sum(map(len, lists)) + (len(self.grammar.text) if self.grammar else 0)
 

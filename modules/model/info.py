@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from halfbyte.loaders.task import Task
+
 
 @dataclass(frozen=True, slots=True)
 class ChatDefaults:
@@ -28,6 +30,9 @@ class ModelInfo:
     weight_bytes: int  # what one step reads
     sampling_defaults: Mapping[str, float] = field(default_factory=dict)  # for what a request leaves unset
     chat_defaults: ChatDefaults = field(default_factory=ChatDefaults)
+    task: Task = "generate"
+    chat_template: str | None = None
+    can_infill: bool = False  # it has the tokens for filling in the middle
 
     @property
     def precision(self) -> str:

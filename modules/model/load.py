@@ -12,6 +12,7 @@ from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
 from halfbyte.loaders.sources.local.modelfile import Modelfile, read_modelfile
 from halfbyte.loaders.sources.locate import ModelDirs, as_listed, find_tokenizer, locate_model
+from halfbyte.loaders.tokenizer.infill import infill_tokens
 from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
 from halfbyte.modules.model.info import ChatDefaults, ModelInfo
 from halfbyte.modules.model.lazy_model import CheckpointModel, LazyModel, RandomModel
@@ -81,6 +82,8 @@ def load_model(
         weight_bytes=runner.weight_bytes,
         sampling_defaults=checkpoint.source.sampling_defaults() | modelfile.sampling,
         chat_defaults=ChatDefaults(modelfile.system, modelfile.stop),
+        chat_template=tokenizer.chat_template,
+        can_infill=infill_tokens(tokenizer) is not None,
     )
     seconds = time.perf_counter() - started
     logger.info(

@@ -3,50 +3,15 @@
 import json
 import re
 import uuid
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Collection
 
 from halfbyte.modules.engine.detokenizer import start_of_unfinished
-from halfbyte.modules.engine.errors import RequestError
-from halfbyte.modules.engine.prompt.tools import CALL_CLOSES, CALL_OPENS, forced_call
-from halfbyte.modules.engine.request import Grammar, ToolCall
+from halfbyte.modules.engine.prompt.tools import CALL_CLOSES, CALL_OPENS
+from halfbyte.modules.engine.request import ToolCall
 
 OPENING = re.compile(rf"[\s;]*(?:{CALL_OPENS}\s*)?")
 CLOSING = re.compile(rf"\s*(?:{CALL_CLOSES})?")
 FORCED = re.compile(r'\{"name": "([^"]+)", "arguments": (.*)', re.DOTALL)
-
-
-@dataclass(frozen=True, slots=True)
-class Tools:
-    """A request's tools, and whether the reply may or must call one."""
-
-    definitions: tuple[Mapping[str, Any], ...] = ()  # as OpenAI writes them, which chat templates expect
-    choice: Literal["none", "auto", "required"] = "auto"
-    name: str | None = None  # of the one that is required; None is any
-    parallel: bool = True
-
-    @property
-    def offered(self) -> tuple[Mapping[str, Any], ...]:
-        """Those that go in the prompt."""
-        return () if self.choice == "none" else self.definitions
-
-    def grammar(self) -> Grammar | None:
-        """What the reply must match, if a call is required."""
-        if self.choice != "required":
-            return None
-        functions = (tool["function"] for tool in self.definitions)
-        allowed = [function for function in functions if self.name in (None, function["name"])]
-        if not allowed:
-            raise RequestError(
-                f"tool_choice asks for {self.name or 'a call'}, but tools lacks it", "tool_choice"
-            )
-        no_arguments = {"additionalProperties": False}
-        return forced_call({each["name"]: each.get("parameters") or no_arguments for each in allowed})
-
-    def parser(self) -> "ToolCallParser":
-        names = {tool["function"]["name"] for tool in self.offered}
-        return ToolCallParser(names, self.choice == "required", self.parallel)
 
 
 class ToolCallParser:

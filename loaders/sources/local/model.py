@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from halfbyte.loaders.sources.quantizations import FLOAT_BITS, GgufFiles
+from halfbyte.loaders.task import Task
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -17,6 +18,7 @@ class LocalModel:
     root: Path | None = None  # the model folder or store that it was listed in
     manifest: Path | None = None  # Ollama's
     problem: str | None = None  # why it cannot load, if its listing shows that
+    task: Task = "generate"
 
     @property
     def is_quantized_gguf(self) -> bool:

@@ -10,9 +10,8 @@ from halfbyte.modules.api.errors import Json
 from halfbyte.modules.api.fields import GenerationFields
 from halfbyte.modules.api.off_loop import ListOf
 from halfbyte.modules.engine.errors import RequestError
-from halfbyte.modules.engine.request import Chat, Grammar, Message, ToolCall, require_between
+from halfbyte.modules.engine.request import Chat, Grammar, Message, ToolCall, ToolChoice, require_between
 from halfbyte.modules.library.cards import Character
-from halfbyte.modules.serving.tool_calls import Tools
 
 MAX_CHOICES = 128  # n, times the prompts
 MAX_LOGPROBS = 20
@@ -39,9 +38,6 @@ class Body(GenerationFields):
     stream: bool = False
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
-
-    def to_tools(self) -> Tools:
-        return Tools()
 
     def _grammar(self) -> Grammar | None:
         other, wanted = super()._grammar(), self.response_format
@@ -188,7 +184,10 @@ class ChatBody(Body):
             continue_last=self.continue_,
             transcript=self.mode == "chat",
             template=self.instruction_template_str or None,
-            tools=self.to_tools().offered,
+            tools=tuple(
+                tool.model_dump(exclude_none=True) for tool in self.tools if self.tool_choice != "none"
+            ),
+            tool_choice=self._tool_choice(),
             enable_thinking=self.chat_template_kwargs.enable_thinking if thinking is None else thinking,
         )
 
@@ -196,11 +195,10 @@ class ChatBody(Body):
         options = [f"chat_template_kwargs.{name}" for name in self.chat_template_kwargs.model_extra or ()]
         return [*super().ignored(), *options, *([] if self.add_bos_token else ["add_bos_token"])]
 
-    def to_tools(self) -> Tools:
-        definitions = tuple(tool.model_dump(exclude_none=True) for tool in self.tools)
+    def _tool_choice(self) -> ToolChoice:
         if isinstance(self.tool_choice, Tool):
-            return Tools(definitions, "required", self.tool_choice.function.name, self.parallel_tool_calls)
-        return Tools(definitions, self.tool_choice, parallel=self.parallel_tool_calls)
+            return ToolChoice(True, self.tool_choice.function.name, self.parallel_tool_calls)
+        return ToolChoice(self.tool_choice == "required", None, self.parallel_tool_calls)
 
     def options(self) -> Json:
         """The Request's fields that only this route sets."""
@@ -209,6 +207,4 @@ class ChatBody(Body):
         options: Json = {"logprobs": self.top_logprobs if self.logprobs else None, "n": self.n}
         if self.max_completion_tokens is not None:
             options["max_tokens"] = self.max_completion_tokens
-        if grammar := self.to_tools().grammar():
-            options["grammar"] = grammar
         return options

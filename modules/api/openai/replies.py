@@ -1,25 +1,24 @@
 """OpenAI's response bodies, whole and in chunks, made from the engine's events."""
 
 import dataclasses
-import json
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, Sequence
 
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 
-from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.api.errors import Json, describe
 from halfbyte.modules.api.json_pieces import Items, pieces_response
 from halfbyte.modules.api.logprobs import finite_logprob, logprobs_by_token, token_text
 from halfbyte.modules.api.openai import schemas
 from halfbyte.modules.api.openai.bodies import Body
-from halfbyte.modules.engine.events import ScoredToken, Started, Timings
+from halfbyte.modules.api.streaming import Stream, server_event
+from halfbyte.modules.engine.events import Delta, Finished, ScoredToken, Started, Timings
 from halfbyte.modules.engine.request import Request, ToolCall
-from halfbyte.modules.serving.output import Events, OutputDelta, parse_output
+from halfbyte.modules.serving.output import Events
 
-STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # the second is for nginx
+DONE = "data: [DONE]\n\n"
 
 
 class Reply(ABC):
@@ -32,75 +31,86 @@ class Reply(ABC):
     def __init__(self, body: Body, request: Request, warnings: Sequence[str]) -> None:
         self.request = request
         self._body = body
-        self._tools = body.to_tools()
         self._with_logprobs = request.logprobs is not None
         self._count = request.choices
         self._warnings = list(warnings)
         self._started: dict[int, Started] = {}
-        self._timings: dict[int, Timings] = {}
+        self._finished: dict[int, Finished] = {}
         self._id = f"{self.ID_PREFIX}-{uuid.uuid4().hex}"
         self._created = int(time.time())
 
     async def respond(self, events: Events) -> Response:
+        if self._body.stream:
+            return Stream(self._lines(events), lambda error: server_event(describe(error)[1]) + DONE)
+        return pieces_response(await self._whole(events))
+
+    async def _start(self, events: Events) -> None:
         for _ in range(self._count):
             index, started = await anext(events)
             assert isinstance(started, Started)
             self._started[index] = started
-        self._warn_of_truncation()
-        if self._body.stream:
-            return StreamingResponse(self._lines(events), 200, STREAM_HEADERS, "text/event-stream")
-        return pieces_response(await self._whole(events))
+        notes = (note for index in self._prompt_indexes() for note in self._started[index].notes)
+        self._warnings += dict.fromkeys(notes)
 
     async def _whole(self, events: Events) -> Json:
+        await self._start(events)
         texts: list[list[str]] = [[] for _ in range(self._count)]
+        thoughts: list[list[str]] = [[] for _ in texts]
         logprobs = [{name: Items() for name in self._logprobs([])} for _ in texts]
         choices: list[Json] = [{} for _ in texts]
-        async for delta in self._deltas(events):
-            texts[delta.index].append(delta.text)
-            for name, values in self._logprobs(delta.tokens).items():
-                logprobs[delta.index][name].extend(values)
-            if delta.reason:
-                content = self._whole_content(dataclasses.replace(delta, text="".join(texts[delta.index])))
-                choices[delta.index] = self._choice(delta, content, logprobs[delta.index])
+        async for index, event in events:
+            if isinstance(event, Delta):
+                texts[index].append(event.text)
+                thoughts[index].append(event.reasoning)
+                for name, values in self._logprobs(event.tokens).items():
+                    logprobs[index][name].extend(values)
+            elif isinstance(event, Finished):
+                self._finished[index] = event
+                whole = Delta("".join(texts[index]), reasoning="".join(thoughts[index]))
+                content = self._whole_content(whole, event.calls)
+                choices[index] = self._choice(index, content, logprobs[index], event)
         return self._envelope(self.OBJECT, choices) | self._usage() | self._total_timings()
 
-    async def _lines(self, events: Events) -> AsyncIterator[str]:
+    async def _lines(self, events: Events) -> AsyncGenerator[str, None]:
+        await self._start(events)
         with_usage = bool(self._body.stream_options and self._body.stream_options.include_usage)
         no_usage = {"usage": None} if with_usage else {}
         for choice in self._openings():
-            yield _data(self._envelope(self.CHUNK_OBJECT, [choice]) | no_usage)
-        try:
-            async for delta in self._deltas(events):
-                chunk = self._envelope(self.CHUNK_OBJECT, [self._choice(delta, self._chunk_content(delta))])
-                is_last = len(self._timings) == self._count and not with_usage
-                yield _data(chunk | self._total_timings() if is_last else chunk | no_usage)
-            if with_usage:
-                yield _data(self._envelope(self.CHUNK_OBJECT, []) | self._usage() | self._total_timings())
-        except HalfbyteError as error:  # the status has gone out, so the error travels as an event
-            yield _data(describe(error)[1])
-        yield "data: [DONE]\n\n"
-
-    async def _deltas(self, events: Events) -> AsyncIterator[OutputDelta]:
-        async for delta in parse_output(events, self._tools):
-            if delta.timings:
-                self._timings[delta.index] = delta.timings
-            yield delta
+            yield server_event(self._envelope(self.CHUNK_OBJECT, [choice]) | no_usage)
+        async for index, event in events:
+            if isinstance(event, Delta):
+                choice = self._choice(index, self._chunk_content(event), self._logprobs(event.tokens))
+            elif isinstance(event, Finished):
+                self._finished[index] = event
+                choice = self._choice(index, self._last_content(event.calls), self._logprobs([]), event)
+            else:
+                continue
+            is_last = len(self._finished) == self._count and not with_usage
+            ending = self._total_timings() if is_last else no_usage
+            yield server_event(self._envelope(self.CHUNK_OBJECT, [choice]) | ending)
+        if with_usage:
+            yield server_event(self._envelope(self.CHUNK_OBJECT, []) | self._usage() | self._total_timings())
+        yield DONE
 
     def _openings(self) -> list[Json]:
         return []
 
     @abstractmethod
-    def _whole_content(self, delta: OutputDelta) -> Json: ...
+    def _whole_content(self, whole: Delta, calls: Sequence[ToolCall]) -> Json: ...
 
     @abstractmethod
-    def _chunk_content(self, delta: OutputDelta) -> Json: ...
+    def _chunk_content(self, delta: Delta) -> Json: ...
+
+    @abstractmethod
+    def _last_content(self, calls: Sequence[ToolCall]) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, tokens: Sequence[ScoredToken]) -> Json: ...
 
-    def _choice(self, delta: OutputDelta, content: Json, logprobs: Json | None = None) -> Json:
-        logprobs = (logprobs or self._logprobs(delta.tokens)) if self._with_logprobs else None
-        return {"index": delta.index, **content, "logprobs": logprobs, "finish_reason": delta.reason}
+    def _choice(self, index: int, content: Json, logprobs: Json, finished: Finished | None = None) -> Json:
+        reason = finished and ("stop" if finished.reason == "cancelled" else finished.reason)
+        shown = logprobs if self._with_logprobs else None
+        return {"index": index, **content, "logprobs": shown, "finish_reason": reason}
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         """The first one carries the warnings."""
@@ -115,38 +125,29 @@ class Reply(ABC):
         warnings, self._warnings = self._warnings, []
         return envelope | {"warnings": warnings} if warnings else envelope
 
-    def _warn_of_truncation(self) -> None:
-        for started in map(self._started.__getitem__, self._prompt_indexes()):
-            if started.dropped_messages:
-                self._warnings.append(
-                    f"{started.dropped_messages} old messages were left out to fit the context"
-                )
-            if started.dropped_tokens:
-                self._warnings.append(
-                    f"The first {started.dropped_tokens} tokens were left out to fit the context"
-                )
-
     def _prompt_indexes(self) -> range:
         """A prompt counts once, however many choices it has."""
         return range(0, self._count, self._body.n)
 
     def _usage(self) -> Json:
         prompt_tokens = sum(self._started[index].prompt_tokens for index in self._prompt_indexes())
-        cached_tokens = sum(self._timings[index].cache_n for index in self._prompt_indexes())
-        made = sum(timings.predicted_n for timings in self._timings.values())
+        cached_tokens = sum(self._finished[index].timings.cache_n for index in self._prompt_indexes())
+        made = sum(each.timings.predicted_n for each in self._finished.values())
         usage = {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": made,
             "total_tokens": prompt_tokens + made,
             "prompt_tokens_details": {"cached_tokens": cached_tokens},
         }
+        if thought := sum(each.reasoning_tokens for each in self._finished.values()):
+            usage["completion_tokens_details"] = {"reasoning_tokens": thought}
         return {"usage": usage}
 
     def _total_timings(self) -> Json:
         """The choices run together, so their counts add up and their times do not."""
         totals = {
             name: (sum if name.endswith("_n") else max)(
-                getattr(each, name) for each in self._timings.values()
+                getattr(each.timings, name) for each in self._finished.values()
             )
             for name in (field.name for field in dataclasses.fields(Timings))
         }
@@ -157,10 +158,14 @@ class CompletionReply(Reply):
     ID_PREFIX = "cmpl"
     OBJECT = CHUNK_OBJECT = "text_completion"
 
-    def _whole_content(self, delta: OutputDelta) -> Json:
+    def _whole_content(self, whole: Delta, calls: Sequence[ToolCall]) -> Json:
+        return {"text": whole.text}
+
+    def _chunk_content(self, delta: Delta) -> Json:
         return {"text": delta.text}
 
-    _chunk_content = _whole_content
+    def _last_content(self, calls: Sequence[ToolCall]) -> Json:
+        return {"text": ""}
 
     def _logprobs(self, tokens: Sequence[ScoredToken]) -> Json:
         return {
@@ -181,21 +186,23 @@ class ChatReply(Reply):
 
     def _openings(self) -> list[Json]:
         opening = {"delta": {"role": "assistant", "content": ""}}
-        return [self._choice(OutputDelta(index), opening) for index in range(self._count)]
+        return [self._choice(index, opening, self._logprobs([])) for index in range(self._count)]
 
-    def _whole_content(self, delta: OutputDelta) -> Json:
-        message: Json = {"role": "assistant", "content": delta.text}
-        if delta.calls:
-            message |= {"content": delta.text or None, "tool_calls": list(map(_call, delta.calls))}
+    def _whole_content(self, whole: Delta, calls: Sequence[ToolCall]) -> Json:
+        message: Json = {"role": "assistant", "content": whole.text}
+        if whole.reasoning:
+            message["reasoning_content"] = whole.reasoning
+        if calls:
+            message |= {"content": whole.text or None, "tool_calls": list(map(_call, calls))}
         return {"message": message}
 
-    def _chunk_content(self, delta: OutputDelta) -> Json:
-        content: Json = {"content": delta.text} if delta.text or not delta.reason else {}
-        if delta.calls:
-            content["tool_calls"] = [
-                {"index": index, **_call(call)} for index, call in enumerate(delta.calls)
-            ]
-        return {"delta": content}
+    def _chunk_content(self, delta: Delta) -> Json:
+        content: Json = {"reasoning_content": delta.reasoning} if delta.reasoning else {}
+        return {"delta": content | {"content": delta.text} if delta.text or not content else content}
+
+    def _last_content(self, calls: Sequence[ToolCall]) -> Json:
+        indexed = [{"index": index, **_call(call)} for index, call in enumerate(calls)]
+        return {"delta": {"tool_calls": indexed} if calls else {}}
 
     def _logprobs(self, tokens: Sequence[ScoredToken]) -> Json:
         return {
@@ -204,10 +211,6 @@ class ChatReply(Reply):
                 for token in tokens
             ]
         }
-
-
-def _data(chunk: Json) -> str:
-    return f"data: {json.dumps(chunk)}\n\n"
 
 
 def _call(call: ToolCall) -> Json:

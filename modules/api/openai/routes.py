@@ -58,7 +58,7 @@ def openai_routes(service: Service) -> APIRouter:
         return await answer(connection, await off_loop(connection, read), body.model)
 
     async def answer(connection: HTTPConnection, reply: Reply, model: str | None) -> Response:
-        events = service.generate(connection, reply.request, await service.model_named(connection, model))
+        events = service.generate(connection, reply.request, model)
         return GenerationResponse(events, reply.respond)
 
     return router

@@ -60,21 +60,22 @@ class EngineClient(Supervisor):
 
     async def tokenize(self, text: str, add_bos: bool = True) -> Sequence[int]:
         require_unicode(text, "text")
-        return await self._call("tokenize", len(text), text, add_bos)
+        return await self.call("tokenize", len(text), text, add_bos)
 
     async def detokenize(self, tokens: Sequence[int], skip_special: bool = False) -> str:
-        return await self._call("detokenize", len(tokens), tokens, skip_special)
+        return await self.call("detokenize", len(tokens), tokens, skip_special)
 
     async def render(self, request: Request) -> Prompt:
         """The prompt exactly as `generate` would use it, even if it is too long for the context."""
-        return await self._call("render", request.size, request)
+        return await self.call("render", request.size, request)
 
     async def _pickled(self, size: int, *arguments: Any) -> bytes:
         """Small ones are done at once, so that requests keep the order in which they were made."""
         work = partial(pickle.dumps, arguments, pickle.HIGHEST_PROTOCOL)
         return work() if size <= SMALL_BYTES else await self._lanes.run(size, work)
 
-    async def _call(self, method: wire.Method, size: int, *arguments: Any) -> Any:
+    async def call(self, method: wire.Method, size: int, *arguments: Any) -> Any:
+        """The result of one of the engine's methods. `size` is about how many bytes the arguments hold."""
         job = wire.Job(range(1), method, await self._pickled(size, *arguments))
         ((_, answer),) = [item async for item in self._exchange(job)]
         return answer.value

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from halfbyte.modules.engine.errors import RequestError
+from halfbyte.modules.engine.errors import PromptTooLong, RequestError
 from halfbyte.modules.engine.prompt.templates import apply_template, transcript
-from halfbyte.modules.engine.request import Chat, Message, Request, require_token_ids, require_unicode
+from halfbyte.modules.engine.request import Chat, Infill, Message, Request, require_token_ids, require_unicode
 
 if TYPE_CHECKING:
     from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
@@ -26,6 +26,8 @@ class Prompt:
 def render(request: Request, tokenizer: "Tokenizer | None", context_size: int) -> Prompt:
     """The request's prompt, shortened as far as the request allows, which may not be enough."""
     source = request.prompt
+    if isinstance(source, Infill):
+        source = source.prefix + source.middle
     if isinstance(source, Chat | str):
         if tokenizer is None:
             raise RequestError("This engine has no tokenizer; send the prompt as token ids", "prompt")
@@ -52,12 +54,7 @@ def prepare(request: Request, tokenizer: "Tokenizer | None", vocab_size: int, co
         raise RequestError("The prompt is empty; send at least one token", param)
     require_token_ids(param, prompt.tokens, vocab_size)
     if len(prompt.tokens) + (request.max_tokens != 0) > context_size:
-        raise RequestError(
-            f"The prompt has {len(prompt.tokens)} tokens, but the context holds {context_size} for the "
-            "prompt and the reply together; shorten the prompt or raise --ctx-size",
-            param,
-            "context_length_exceeded",
-        )
+        raise PromptTooLong(len(prompt.tokens), context_size, param)
     return prompt
 
 

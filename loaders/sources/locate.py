@@ -148,10 +148,10 @@ def _hub_model(name: str, folders: Sequence[Path]) -> HubModel | None:
 def _at(path: Path) -> LocalModel:
     """A file or a model folder that is not known from a listing."""
     if not is_gguf(path):
-        return LocalModel(name="", path=path)
+        return LocalModel(name="", path=path).with_task()
     stem = model_stem(path.name)
     base, tag = split_tag(stem)
-    return LocalModel(name=stem, path=path, gguf=GgufFiles((path.name,), (), tag, base))
+    return LocalModel(name=stem, path=path, gguf=GgufFiles((path.name,), (), tag, base)).with_task()
 
 
 def _inside(folder: Path, tag: str | None, bits: int | None) -> LocalModel | None:

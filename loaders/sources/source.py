@@ -9,6 +9,9 @@ from halfbyte.loaders.formats.format import QuantizeConfig
 from halfbyte.loaders.ggml_types import TypeTotal
 from halfbyte.loaders.sources.gguf.header import Header
 from halfbyte.loaders.sources.gguf.shards import is_gguf, read_shards
+from halfbyte.loaders.sources.local.tasks import module_list
+from halfbyte.loaders.sources.local.walk import read_start
+from halfbyte.loaders.sources.side_files import MODULES_FILE, side_files
 from halfbyte.loaders.tensors import TensorStore
 from halfbyte.loaders.tokenizer.gguf import gguf_tokenizer, save_gguf_tokenizer
 from halfbyte.loaders.tokenizer.tokenizer import Tokenizer, load_tokenizer
@@ -70,8 +73,13 @@ class Source(ABC):
         if gguf := self._tokenizer_gguf():
             save_gguf_tokenizer(gguf.metadata, gguf.path, folder, self._embedding_rows)
             return
-        for path in filter(Path.exists, (self.tokenizer_folder / name for name in TOKENIZER_FILES)):
-            shutil.copyfile(path, folder / path.name)
+        origin = self.tokenizer_folder
+        paths = filter(Path.is_file, [*origin.glob("*"), *origin.glob("*/*")])
+        names = {path.relative_to(origin).as_posix() for path in paths}
+        modules = [subfolder for _, subfolder in module_list(read_start(origin / MODULES_FILE))]
+        for name in (*names.intersection(TOKENIZER_FILES), *side_files(names, modules)):
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(origin / name, folder / name)
 
     def _tokenizer_gguf(self) -> Header | None:
         return read_shards(self.tokenizer_folder)[0] if is_gguf(self.tokenizer_folder) else None

@@ -90,6 +90,14 @@ def read_header(path: Path) -> Header:
     return Header(path, metadata, tensors, cursor.file_bytes)
 
 
+def read_leading_keys(path: Path) -> Metadata:
+    """The keys before the vocabulary, which is most of a header. Writers put the settings there."""
+    with open_cursor(path) as cursor:
+        _check_magic(path)
+        key_count = cursor.numbers("4sIQQ", "a header")[-1]
+        return read_metadata(cursor, min(key_count, MAX_KEYS), until="tokenizer.ggml.tokens")
+
+
 def _check_magic(path: Path) -> None:
     start = read_file(path, 64)
     if MAGIC.startswith(start[:4]):

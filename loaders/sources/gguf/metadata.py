@@ -81,11 +81,14 @@ class Metadata(Mapping[str, Any]):
         return value if type(value) is int else None
 
 
-def read_metadata(cursor: Cursor, count: int) -> Metadata:
+def read_metadata(cursor: Cursor, count: int, until: str | None = None) -> Metadata:
+    """`count` keys, or those before the first that starts with `until`."""
     values: dict[str, Any] = {}
     items = 0
     for index in range(count):
         key = cursor.string(f"the name of key {index + 1}", MAX_NAME_BYTES)
+        if until and key.startswith(until):
+            break
         if key in values:
             raise damaged(cursor.path, f"it has the key {shown(key)} twice")
         values[key] = value = _read_value(cursor, shown(key), MAX_ARRAY_ITEMS - items)

@@ -13,11 +13,14 @@ from filelock import FileLock
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.progress import Report
 from halfbyte.loaders.replace_folder import put_in_place
+from halfbyte.loaders.sources.hub import http
 from halfbyte.loaders.sources.hub.id import HubModel
 from halfbyte.loaders.sources.hub.repository import Repository, hub_errors, open_repository
 from halfbyte.loaders.sources.hub.transfer import fetch, is_intact
+from halfbyte.loaders.sources.local.tasks import module_list
 from halfbyte.loaders.sources.model_folders import is_model
 from halfbyte.loaders.sources.quantizations import GgufFiles, choose
+from halfbyte.loaders.sources.side_files import MODULES_FILE, side_files
 from halfbyte.loaders.sources.weight_files import by_preference
 from halfbyte.loaders.tokenizer.vocabulary import TOKENIZER_FILES
 
@@ -87,7 +90,10 @@ def _require(repository: Repository, names: tuple[str, ...]) -> None:
 def _download_folder(
     repository: Repository, weights: Iterable[str], folder: Path, force: bool, report: Report | None
 ) -> Path:
-    wanted = {*CONFIG_FILES, *TOKENIZER_FILES, *weights}
+    has_modules = MODULES_FILE in repository.files
+    modules = module_list(http.get(repository.url_of(MODULES_FILE)).content) if has_modules else []
+    beside = side_files(repository.files, [folder for _, folder in modules])
+    wanted = {*CONFIG_FILES, *TOKENIZER_FILES, *beside, *weights}
     files = sorted(
         (file for file in repository.files.values() if file.path in wanted), key=lambda file: file.size
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.local.ggufs import models_in
 from halfbyte.loaders.sources.local.model import LocalModel
+from halfbyte.loaders.sources.local.tasks import folder_purpose
 from halfbyte.loaders.sources.local.walk import Folder, read_object, read_start, walk
 from halfbyte.loaders.sources.quantizations import group_ggufs
 from halfbyte.loaders.sources.weight_files import group_files
@@ -25,7 +26,7 @@ def is_repository(folder: Folder) -> bool:
 def cached_models(repository: Path, text_only: bool) -> Iterator[LocalModel]:
     """ORG/NAME for the main branch, ORG/NAME:BRANCH for another, and ORG/NAME:TAG for each GGUF.
 
-    `text_only` leaves out what cannot write text by itself, which is most of what other programs cache.
+    `text_only` leaves out what cannot write, embed or rerank text by itself, as most of a cache cannot.
     """
     repo_id = repository.name.removeprefix(PREFIX).replace("--", "/")
     folders = [folder for folder in walk(repository / "snapshots") if folder.parts]
@@ -39,7 +40,7 @@ def cached_models(repository: Path, text_only: bool) -> Iterator[LocalModel]:
     is_taken = False
     for branch, commit in branches.items():
         snapshot = snapshots[commit]
-        if _is_whole(snapshot) and (not text_only or _writes_text(snapshot.path)):
+        if _is_whole(snapshot) and (not text_only or _serves_text(snapshot.path)):
             name = repo_id if branch == "main" else f"{repo_id}:{branch}"
             is_taken |= branch == "main"
             yield LocalModel(name=name, path=snapshot.path, group=name)
@@ -86,8 +87,10 @@ def _is_whole(snapshot: Folder) -> bool:
     return False
 
 
-def _writes_text(snapshot: Path) -> bool:
+def _serves_text(snapshot: Path) -> bool:
     config = read_object(snapshot / "config.json")
+    if (purpose := folder_purpose(snapshot, config)).task != "generate":
+        return purpose.is_stated and not purpose.problem and has_vocabulary(snapshot)
     classes = config.get("architectures")
     name = str(classes[0]) if isinstance(classes, list) and classes else DECODER_CLASSES[0]
     has_text_model = "text_config" in config and name.endswith("ForConditionalGeneration")

@@ -57,6 +57,10 @@ def models_under(root: Path, is_given: bool = True, only: str | None = None) -> 
 
     A store that the user did not give holds much that cannot run here, such as LM Studio's MLX folders.
     """
+    return map(LocalModel.with_task, _models_under(root, is_given, only))
+
+
+def _models_under(root: Path, is_given: bool, only: str | None) -> Iterator[LocalModel]:
     folders: dict[Parts, Path] = {}
     ggufs: dict[Parts, dict[str, Path]] = {}
     for folder in walk(root / only if only else root):

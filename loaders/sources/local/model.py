@@ -1,8 +1,9 @@
 """A model on this machine, and the names that it goes by."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from halfbyte.loaders.sources.local.tasks import purpose_of
 from halfbyte.loaders.sources.quantizations import FLOAT_BITS, GgufFiles
 from halfbyte.loaders.task import Task
 
@@ -24,6 +25,11 @@ class LocalModel:
     def is_quantized_gguf(self) -> bool:
         """Whether it is a GGUF whose name does not say that it holds floats."""
         return self.gguf is not None and (self.gguf.bits or 0) < FLOAT_BITS
+
+    def with_task(self) -> "LocalModel":
+        """With the task that its files show, and as a problem an encoder family that does not run."""
+        purpose = purpose_of(self.path)
+        return replace(self, task=purpose.task, problem=self.problem or purpose.problem)
 
 
 def as_file_name(name: str) -> str:

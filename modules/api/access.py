@@ -27,6 +27,7 @@ class Access:
     machine_names: frozenset[str] = frozenset()  # or one of these
     hosts: frozenset[str] = frozenset()  # the names of proxies to this server; "*" is all
     origins: frozenset[str] = frozenset()  # other sites whose pages may call it; "*" is all
+    subpath: str = ""  # where a proxy serves it, such as "/llm"
 
     @property
     def is_open(self) -> bool:
@@ -67,10 +68,11 @@ class Credentials:
     def of_password(self, name: str, password: str) -> set[str]:
         return {ACCOUNT + name} if self._matches(ACCOUNT + name, password) else set()
 
-    def of_authorization(self, header: str) -> set[str]:
+    def of_key_header(self, value: str) -> set[str]:
+        return self.of_key(value.encode("latin-1").decode(errors="replace"))
+
+    def of_basic(self, header: str) -> set[str]:
         scheme, _, value = header.partition(" ")
-        if scheme.lower() == "bearer":
-            return self.of_key(value.strip().encode("latin-1").decode(errors="replace"))
         try:
             name, _, password = base64.b64decode(value).decode().partition(":")
         except (binascii.Error, ValueError):

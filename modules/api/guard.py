@@ -6,7 +6,7 @@ It adds to the scope of what it lets through: USER (an account's name, or None),
 from starlette.datastructures import MutableHeaders
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
-from starlette.responses import RedirectResponse
+from starlette.responses import PlainTextResponse, RedirectResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
@@ -25,6 +25,8 @@ API_ROOTS = (
     frozenset({"v1", "api", "run", "docs", "openapi.json", "metrics", "health", "rerank"}) | LLAMA_CPP_ROOTS
 )
 OPEN_PATHS = frozenset({"/health", "/v1/internal/health"})
+METHODS = ("GET", "HEAD", "POST", "DELETE")
+RUNNING = "halfbyte is running\n"
 
 
 class Guard:
@@ -41,11 +43,12 @@ class Guard:
         """`home` is where a browser goes once it has signed in. A server's ports share the last two."""
         self._app = app
         self._access = access
+        self._has_page = home == "/"
         self._login = Login(access, home, sign_outs or SignOuts(), throttle or Throttle())
         self._after_site_check: ASGIApp = self._admit
         if access.origins:  # without credentials: another site's page needs a key of its own
             origins = sorted(access.origins)
-            self._after_site_check = CORSMiddleware(self._admit, origins, ("GET", "POST"), ("*",))
+            self._after_site_check = CORSMiddleware(self._admit, origins, METHODS, ("*",))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -97,6 +100,8 @@ class Guard:
                 if not _is_page_load(connection):
                     raise throttled or HttpError(401, self._unauthorized_message(), "invalid_api_key")
                 app = RedirectResponse("/login", 303)
+            elif scope["path"] == "/" and not self._has_page and scope.get("method") in ("GET", "HEAD"):
+                app = PlainTextResponse(RUNNING)  # Ollama's clients ask here whether the server is up
             elif scope["type"] == "http" and _is_api(scope):
                 scope, receive = await checked_json(scope, receive)
             elif scope["type"] == "http":

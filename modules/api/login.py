@@ -1,6 +1,7 @@
 """The sign-in and sign-out pages, where a browser trades a key or a password for a cookie."""
 
 import asyncio
+from functools import partial
 from urllib.parse import parse_qsl
 
 from starlette.requests import HTTPConnection, Request
@@ -42,7 +43,7 @@ ACCOUNT_FIELDS = (
 
 
 class Login:
-    """Finds what a request's cookies and Authorization header prove, and serves the two pages."""
+    """Finds what a request's cookies and headers prove, and serves the two pages."""
 
     PATHS = ("/login", "/logout")
 
@@ -58,13 +59,30 @@ class Login:
         return {subject for token in tokens for subject in self._session(token)}
 
     def authorization(self, connection: HTTPConnection) -> set[str]:
-        """Raises Throttled."""
-        if not (header := connection.headers.get("authorization")):
-            return set()
-        kind = "key" if header.lower().startswith("bearer") else "password"
-        return self._throttle.check(
-            connection, kind, header, lambda: self._credentials.of_authorization(header)
-        )
+        """What the Authorization and x-api-key headers prove. Raises Throttled.
+
+        Each is a guess of its own, or the API key in one would let the admin key be guessed in the other.
+        """
+        header = connection.headers.get("authorization", "")
+        scheme, _, value = header.partition(" ")
+        key_check = self._credentials.of_key_header
+        guesses = [
+            ("key", value.strip(), key_check)
+            if scheme.lower() == "bearer"
+            else ("password", header, self._credentials.of_basic),
+            ("key", connection.headers.get("x-api-key", "").strip(), key_check),
+        ]
+        subjects: set[str] = set()
+        throttled = None
+        for kind, guess, verify in dict.fromkeys(guesses):
+            try:
+                if guess:
+                    subjects |= self._throttle.check(connection, kind, guess, partial(verify, guess))
+            except Throttled as error:
+                throttled = error
+        if throttled and not subjects:
+            raise throttled
+        return subjects
 
     async def respond(self, request: Request, admitted: bool) -> Response:
         response: Response = RedirectResponse(self._home, 303)

@@ -172,8 +172,10 @@ def test_the_next_account_does_not_inherit_the_admin_key(browser):
         (ACCOUNTS, "pass 2", lambda http, word: http.get("/metrics", auth=("bo", word))),
         (KEYS, "boss", lambda http, word: http.post("/login", data={"key": word})),
         (KEYS, "boss", lambda http, word: http.get("/metrics", headers=bearer(word))),
+        (KEYS, "boss", lambda http, word: http.get("/metrics", headers={"x-api-key": word})),
+        (KEYS, "boss", lambda http, word: http.get("/metrics", headers=bearer(word) | {"x-api-key": word})),
     ],
-    ids=["password form", "basic", "key form", "bearer"],
+    ids=["password form", "basic", "key form", "bearer", "x-api-key", "both headers"],
 )
 def test_guessing_is_throttled_for_a_minute_at_that_address(app, monkeypatch, access, right, attempt):
     now = [0]
@@ -188,6 +190,42 @@ def test_guessing_is_throttled_for_a_minute_at_that_address(app, monkeypatch, ac
     assert [status(right), status(right, "2001:db8::2"), status(right, "192.0.2.1")] == [429, 429, 200]
     now[0] += 61
     assert status(right) == 200
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"x-api-key": "boss"},
+        {"x-api-key": "boss", "Authorization": "Bearer dummy"},
+        {"x-api-key": "dummy", "Authorization": "Bearer boss"},
+        {"x-api-key": "", "Authorization": "Bearer boss"},
+    ],
+)
+def test_either_header_carries_the_key_and_a_dummy_in_the_other_locks_nobody_out(browser, headers):
+    http = browser(**KEYS)
+    assert [http.get("/", headers=headers).json() for _ in range(12)] == [[None, True, False]] * 12
+
+
+@pytest.mark.parametrize("in_bearer", [True, False])
+def test_a_right_key_in_one_header_buys_no_guesses_in_the_other(browser, in_bearer):
+    http = browser(api_key="k", admin_key="boss")
+
+    def attempt(guess):
+        first, second = (guess, "k") if in_bearer else ("k", guess)
+        return http.get("/", headers=bearer(first) | {"x-api-key": second})
+
+    for number in range(throttle.MOST_GUESSES):
+        attempt(f"guess {number}")
+    assert attempt("boss").status_code == 429
+
+
+def test_without_the_page_the_root_says_that_the_server_is_up(app):
+    http = TestClient(Guard(app, Access(api_key="k"), "/docs"), "http://localhost:5000")
+    assert [http.request(method, "/", headers=bearer("k")).status_code for method in ("GET", "HEAD")] == [
+        200
+    ] * 2
+    assert "running" in http.get("/", headers=bearer("k")).text
+    assert http.head("/").status_code == 401
 
 
 def test_an_open_server_refuses_nobody_for_the_keys_that_they_send(browser):
@@ -231,6 +269,8 @@ def test_an_allowed_origin_reaches_the_api_alone_and_not_by_cookie(browser):
     http, origin = browser(**KEYS, origins={OTHER_SITE}), {"Origin": OTHER_SITE}
     asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
     assert http.options("/v1/completions", headers=origin | asking).status_code == 200
+    deleting = {"Access-Control-Request-Method": "DELETE", "Access-Control-Request-Headers": "x-api-key"}
+    assert http.options("/v1/responses/some", headers=origin | deleting).status_code == 200
     assert (
         http.get("/v1/models", headers=origin | bearer("boss")).headers["access-control-allow-origin"]
         == OTHER_SITE

@@ -126,5 +126,5 @@ def test_with_no_model_the_api_starts_and_says_how_to_get_one():
     with ServerProcess("--nowebui") as server:
         assert "--model HuggingFaceTB/" in server.log
         assert server.http.get("/health").status_code == 503
-        assert server.http.get("/").status_code == 404
+        assert server.http.get("/").text == "halfbyte is running\n"
         assert_stops_cleanly(server, signal.SIGINT)

@@ -34,6 +34,13 @@ def add_access_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="URL",
         help="a site whose pages may call the API, such as http://localhost:8000; * is any",
     )
+    group.add_argument(
+        "--subpath",
+        type=_subpath,
+        default="",
+        metavar="/PATH",
+        help="the path that a proxy serves this server under, such as /llm",
+    )
 
 
 def access_settings(args: argparse.Namespace, host: str | None, exposed: bool) -> Access:
@@ -58,6 +65,7 @@ def access_settings(args: argparse.Namespace, host: str | None, exposed: bool) -
         machine_names=frozenset(map(str.lower, names)),
         hosts=frozenset(map(str.lower, args.allow_host)),
         origins=frozenset(args.allow_origin),
+        subpath=args.subpath,
     )
 
 
@@ -79,6 +87,15 @@ def _host(text: str) -> str:
     if not re.fullmatch(r"\*|[\w.-]+", text):
         raise argparse.ArgumentTypeError(f"expected a name alone, such as llm.example.org, not {text!r}")
     return text
+
+
+def _subpath(text: str) -> str:
+    if not re.fullmatch(r"(/[\w~-][\w.~-]*)*/?", text, re.ASCII):
+        raise argparse.ArgumentTypeError(
+            f"expected a path such as /llm, from its first slash on, not {text!r}; "
+            "the proxy's name goes in --allow-host"
+        )
+    return text.removesuffix("/")
 
 
 def _origin(text: str) -> str:

@@ -26,9 +26,15 @@ class Settings:
     api_port: int | None  # the API alone is here too
     streaming_port: int | None  # and here, where old clients expect its WebSocket; None tries the usual one
     idle_seconds: float | None
+    max_models: int | None  # loaded at once; None is one chat model, one embedder and one reranker
     web_ui: bool
     ui: UiSettings
     access: Access
+
+    @property
+    def subpath(self) -> str:
+        """Where a proxy serves this server: "" or a path such as "/llm"."""
+        return self.access.subpath
 
 
 def add_server_arguments(parser: argparse.ArgumentParser) -> None:
@@ -77,6 +83,12 @@ def add_server_arguments(parser: argparse.ArgumentParser) -> None:
         help="unload the model after so long without a request; the next one loads it again (default: never)",
     )
     group.add_argument(
+        "--max-models",
+        type=integer(1),
+        metavar="N",
+        help="the most models that stay loaded (default: a chat model, an embedder and a reranker)",
+    )
+    group.add_argument(
         "--speculate",
         type=integer(0, 63),
         default=DEFAULT_SPECULATION,
@@ -88,9 +100,6 @@ def add_server_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--share", action=Replaced, const="--listen with --api-key, or a tunnel with --allow-host"
-    )
-    group.add_argument(
-        "--subpath", action=Replaced, const="a host name of its own on the proxy, with --allow-host"
     )
     add_access_arguments(parser)
     add_ui_arguments(parser)
@@ -110,6 +119,7 @@ def server_settings(args: argparse.Namespace) -> Settings:
         api_port=api_port,
         streaming_port=args.api_streaming_port,
         idle_seconds=60 * args.idle_timeout or None,
+        max_models=args.max_models,
         web_ui=not args.nowebui,
         ui=ui_settings(args),
         access=access_settings(args, args.host or args.listen_host, exposed),

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 from starlette.requests import HTTPConnection
 
 from halfbyte.loaders.task import Task
@@ -21,6 +22,7 @@ from halfbyte.modules.library.errors import NotFound
 from halfbyte.modules.library.presets import Presets
 from halfbyte.modules.model.info import ModelInfo
 from halfbyte.modules.model.options import LoadOptions
+from halfbyte.modules.serving.loaded import LoadedModel
 from halfbyte.modules.serving.models import Choices, ModelManager
 from halfbyte.modules.serving.output import Events, with_calls
 
@@ -49,9 +51,30 @@ class Service:
             replace(await self.models.options(local, choices), chat_template=template or None)
         )
 
-    async def unload(self, connection: HTTPConnection) -> None:
+    async def unload(self, connection: HTTPConnection, model: str | None = None) -> None:
+        """Unloads what `model` means, or else every model, and fails their open requests.
+
+        To let those finish, and any client load it again, `keep` it for 0 seconds.
+        """
         require_admin(connection, "Unloading a model")
-        await self.engine.unload()
+        if await self._means_loaded(model):
+            await self.engine.unload()
+
+    async def keep(self, connection: HTTPConnection, model: str | None, seconds: float | None) -> bool:
+        """Sets how long a model stays in memory once it is idle, for this load; None is for ever.
+
+        Call it after the model has loaded. Clients send this unasked, so one without the admin key is not
+        refused, but changes nothing and gets False.
+        """
+        if not connection.scope.get(IS_ADMIN):
+            return False
+        if await self._means_loaded(model):
+            self.engine.keep(seconds)
+        return True
+
+    async def _means_loaded(self, model: str | None) -> bool:
+        local = await self.models.local_name(model, recent=True) if model else None
+        return not local or self.engine.serves(local)
 
     async def model_named(self, connection: HTTPConnection, name: str | None) -> LoadOptions | None:
         """The load that a request's `model` asks for. A name such as "gpt-4o" gives None, the current one."""
@@ -113,9 +136,12 @@ class Service:
         async with self.engine_for(connection, model) as (engine, _):
             return await engine.render(request)
 
-    def loaded(self) -> list[ModelInfo]:
-        """The loaded models, the default one first."""
-        return [self.engine.info] if self.engine.info else []
+    def loaded(self) -> list[LoadedModel]:
+        """The models in memory, the default one first."""
+        if not (info := self.engine.info) or not (pid := self.engine.worker_pid):
+            return []
+        held = psutil.Process(pid).memory_info().rss
+        return [LoadedModel.of(info, memory_bytes=held, gpu_bytes=0, expires_in=self.engine.idle_seconds)]
 
     def stop(self, connection: HTTPConnection) -> None:
         """Ends what the API is generating for the same address, and leaves other machines' work alone."""

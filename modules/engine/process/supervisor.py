@@ -30,7 +30,7 @@ class Supervisor:
 
     def __init__(self, idle_seconds: float | None = None) -> None:
         self.observers: list[Callable[[Activity], None]] = []
-        self._idle_seconds = idle_seconds
+        self.idle_seconds = idle_seconds
         self._idle_timer: asyncio.TimerHandle | None = None
         self._worker: Worker | None = None
         # The last to have loaded, until it is unloaded. Its model comes back whenever none is running.
@@ -98,6 +98,12 @@ class Supervisor:
         if worker.info is None:
             raise (LoadInterrupted if worker.stopped else LoadFailed)(worker.failure)
         return worker.info
+
+    def keep(self, seconds: float | None) -> None:
+        """Sets how long the model stays once it is idle; None is for ever."""
+        self.idle_seconds = seconds
+        if (worker := self._live()) and worker.idle.is_set():
+            self._observe(Activity())
 
     def rename(self, options: LoadOptions, model: str) -> None:
         """Has the model that loaded with `options` come back by another name, after idling or a crash."""
@@ -185,9 +191,9 @@ class Supervisor:
             observer(activity)
         if self._idle_timer is not None:
             self._idle_timer.cancel()
-        if self._idle_seconds and not activity.running and (worker := self._live()):
+        if self.idle_seconds is not None and not activity.running and (worker := self._live()):
             loop = asyncio.get_running_loop()
-            self._idle_timer = loop.call_later(self._idle_seconds, lambda: self._later(self._rest(worker)))
+            self._idle_timer = loop.call_later(self.idle_seconds, lambda: self._later(self._rest(worker)))
 
     async def _restore(self) -> None:
         with contextlib.suppress(EngineUnavailable):

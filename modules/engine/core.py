@@ -152,6 +152,15 @@ class Engine:
         require_token_ids("tokens", tokens, self._vocab_size)
         return self._tokenizer.decode(tokens, skip_special)
 
+    def tokenize_many(self, texts: list[tuple[str, bool]]) -> "list[array[int]]":
+        return [self.tokenize(text, add_bos) for text, add_bos in texts]
+
+    def pieces(self, tokens: list[int]) -> dict[int, bytes]:
+        """What each token adds in the middle of a text."""
+        assert self._tokenizer is not None
+        require_token_ids("tokens", tokens, self._vocab_size)
+        return {token: self._tokenizer.token_bytes(token) for token in set(tokens)}
+
     def cancel(self, request_id: int) -> list[Delta | Finished]:
         """Frees a request, and gives its last events. There are none if it has ended."""
         if not (generation := self._generations.get(request_id)):

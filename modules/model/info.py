@@ -33,6 +33,7 @@ class ModelInfo:
     task: Task = "generate"
     chat_template: str | None = None
     can_infill: bool = False  # it has the tokens for filling in the middle
+    named_tokens: Mapping[str, str] = field(default_factory=dict)  # such as {"bos_token": "<s>"}
 
     @property
     def precision(self) -> str:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from halfbyte.modules.model.info import ModelInfo
 
 LENGTH = struct.Struct("<Q")
-Method = Literal["prepare", "tokenize", "detokenize", "render", "embed", "rerank"]
+Method = Literal["prepare", "tokenize", "detokenize", "tokenize_many", "pieces", "render", "embed", "rerank"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,28 +11,38 @@ from starlette.types import Receive, Scope, Send
 from halfbyte.modules.serving.output import Events
 
 
-class GenerationResponse(Response):
-    """A response that generates for as long as its client is connected.
+class WatchedResponse(Response):
+    """A response that is worked on for as long as its client is connected.
 
     The server does not interrupt a handler whose client has left, so this watches for that itself.
     """
 
-    def __init__(self, events: Events, respond: Callable[[Events], Awaitable[Response]]) -> None:
+    def __init__(self, make: Callable[[], Awaitable[Response]]) -> None:
         super().__init__()
-        self._events = events
-        self._respond = respond
+        self._make = make
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # An error from before the headers goes to the app's handlers.
         await race(self._answer(scope, receive, send), _until_disconnect(receive))
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = await self._make()
+        if isinstance(response, StreamingResponse):
+            await response.stream_response(send)
+        else:
+            await response(scope, receive, send)
+
+
+class GenerationResponse(WatchedResponse):
+    """One that is made from a generation's events, and ends the generation with itself."""
+
+    def __init__(self, events: Events, respond: Callable[[Events], Awaitable[Response]]) -> None:
+        super().__init__(lambda: respond(events))
+        self._events = events
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._events):
-            response = await self._respond(self._events)
-            if isinstance(response, StreamingResponse):
-                await response.stream_response(send)
-            else:
-                await response(scope, receive, send)
+            await super()._answer(scope, receive, send)
 
 
 async def race(*work: Coroutine[Any, Any, None]) -> None:

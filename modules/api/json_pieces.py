@@ -27,9 +27,9 @@ class Items:
         return f"[{self._text.getvalue()}]"
 
 
-def pieces_response(body: Any) -> Response:
+def pieces_response(body: Any, colon: str = ": ") -> Response:
     """A large body goes out in chunks. It may hold Items, and arrays of numbers."""
-    chunks = _chunks(_pieces(body))
+    chunks = _chunks(_pieces(body, colon))
     first = next(chunks)
     if len(first) < CHUNK_CHARACTERS:
         return Response(first, media_type="application/json")
@@ -52,21 +52,21 @@ def _chunks(pieces: Iterator[str]) -> Iterator[str]:
     yield chunk
 
 
-def _pieces(value: Any) -> Iterator[str]:
+def _pieces(value: Any, colon: str) -> Iterator[str]:
     match value:
         case Items():
             yield str(value)
         case dict():
             yield "{"
             for index, (key, item) in enumerate(value.items()):
-                yield f"{', ' * bool(index)}{json.dumps(key)}: "
-                yield from _pieces(item)
+                yield f"{', ' * bool(index)}{json.dumps(key)}{colon}"
+                yield from _pieces(item, colon)
             yield "}"
         case list():
             yield "["
             for index, item in enumerate(value):
                 yield ", " * bool(index)
-                yield from _pieces(item)
+                yield from _pieces(item, colon)
             yield "]"
         case Sequence() if not isinstance(value, str):
             yield "["

@@ -53,7 +53,7 @@ def create_app(service: Service, metrics: Metrics) -> FastAPI:
         """200 while a model can answer, and otherwise 503. It takes no key, but then gives no reason."""
         if engine.closing:
             raise EngineUnavailable("The server is shutting down")
-        if engine.info is None:
+        if not service.models.can_answer():
             raise EngineUnavailable(engine.status if connection.scope.get(ADMITTED) else "No model is ready")
         return {"status": "ok"}
 

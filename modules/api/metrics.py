@@ -1,5 +1,6 @@
-"""Prometheus metrics of the engine's activity."""
+"""Prometheus metrics of the engines' activity, summed over the loaded models."""
 
+from functools import partial
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
@@ -27,32 +28,42 @@ class Metrics:
         self._registry = CollectorRegistry()
         where: dict[str, Any] = {"namespace": "halfbyte", "registry": self._registry}
         self._counters = {field: Counter(*naming, **where) for field, naming in COUNTERS.items()}
-        self._gauges = {field: Gauge(*naming, **where) for field, naming in GAUGES.items()}
+        residency = engine.pool.residency
+
+        def total(field: str) -> int:
+            return sum(getattr(model.worker.activity, field) for model in residency.models if model.worker)
+
+        for field, naming in GAUGES.items():
+            Gauge(*naming, **where).set_function(partial(total, field))
         self._endings = Counter("requests", "Generations that have ended", ["reason"], **where)
         self._crashes = Counter("worker_crashes", "Times that a loaded model's process died", **where)
         self._first_token = Histogram(
             "time_to_first_token_seconds", "With the wait in the queue", buckets=FIRST_TOKEN_BUCKETS, **where
         )
-        self._running = 0
         queue = Gauge(
             "queue_length", "Requests that wait for the batch, for KV pages or for a model", **where
         )
-        queue.set_function(lambda: max(0, engine.open_requests - self._running))
+        queue.set_function(lambda: max(0, engine.open_requests - total("running")))
         Gauge("model_loaded", "1 while a model is in memory", **where).set_function(
-            lambda: engine.state == "ready"
+            lambda: any(model.state == "ready" for model in residency.models)
         )
-        engine.observers.append(self._observe)
+        self._evictions = Counter("model_evictions", "Times that a model left to make room", **where)
+        self._memory = Gauge("model_memory_bytes", "What each loaded model holds", ["model", "task"], **where)
+        self._residency = residency
+        residency.observers.append(self._observe)
+        residency.eviction_observers.append(self._evictions.inc)
 
     def text(self) -> bytes:
+        self._memory.clear()
+        for model in self._residency.models:
+            if model.worker:
+                self._memory.labels(model.name, model.needs.task).set(model.worker.memory_bytes())
         return generate_latest(self._registry)
 
     def _observe(self, activity: Activity) -> None:
-        self._running = activity.running
         self._crashes.inc(activity.crashes)
         for field, counter in self._counters.items():
             counter.inc(getattr(activity, field))
-        for field, gauge in self._gauges.items():
-            gauge.set(getattr(activity, field))
         for reason in activity.endings:
             self._endings.labels(reason).inc()
         for seconds in activity.first_token_seconds:

@@ -6,14 +6,15 @@ from collections.abc import AsyncIterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
 from starlette.requests import HTTPConnection
 
 from halfbyte.loaders.task import Task
 from halfbyte.modules.api.errors import HttpError
 from halfbyte.modules.api.guard import IS_ADMIN, require_admin
-from halfbyte.modules.engine.errors import RequestError
+from halfbyte.modules.engine.errors import EngineUnavailable, RequestError
 from halfbyte.modules.engine.process.client import EngineClient
+from halfbyte.modules.engine.process.pool import Wanted
+from halfbyte.modules.engine.process.supervisor import Supervisor
 from halfbyte.modules.engine.prompt.prepare import Prompt
 from halfbyte.modules.engine.request import Chat, Request
 from halfbyte.modules.library.cards import Character
@@ -21,9 +22,9 @@ from halfbyte.modules.library.characters import Characters
 from halfbyte.modules.library.errors import NotFound
 from halfbyte.modules.library.presets import Presets
 from halfbyte.modules.model.info import ModelInfo
-from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.serving.loaded import LoadedModel
 from halfbyte.modules.serving.models import Choices, ModelManager
+from halfbyte.modules.serving.naming import model_known, model_meant
 from halfbyte.modules.serving.output import Events, with_calls
 
 UNSET = ("", "None")  # text-generation-webui's clients send either
@@ -57,8 +58,10 @@ class Service:
         To let those finish, and any client load it again, `keep` it for 0 seconds.
         """
         require_admin(connection, "Unloading a model")
-        if await self._means_loaded(model):
+        if not model:
             await self.engine.unload()
+        elif pooled := await self._pooled(model):
+            await self.engine.unload(pooled.name)
 
     async def keep(self, connection: HTTPConnection, model: str | None, seconds: float | None) -> bool:
         """Sets how long a model stays in memory once it is idle, for this load; None is for ever.
@@ -68,27 +71,29 @@ class Service:
         """
         if not connection.scope.get(IS_ADMIN):
             return False
-        if await self._means_loaded(model):
-            self.engine.keep(seconds)
+        with contextlib.suppress(HttpError):  # a model from elsewhere may have been unloaded meanwhile
+            if pooled := await self._pooled(model):
+                pooled.keep(seconds)
         return True
 
-    async def _means_loaded(self, model: str | None) -> bool:
-        local = await self.models.local_name(model, recent=True) if model else None
-        return not local or self.engine.serves(local)
-
-    async def model_named(self, connection: HTTPConnection, name: str | None) -> LoadOptions | None:
-        """The load that a request's `model` asks for. A name such as "gpt-4o" gives None, the current one."""
-        local, is_admin = name, bool(connection.scope.get(IS_ADMIN))
-        if name and not self.engine.serves(name):
+    async def model_named(
+        self, connection: HTTPConnection, name: str | None, task: Task = "generate"
+    ) -> Wanted:
+        """What a request's `model` asks the pool for. A name such as "gpt-4o" gives None, the default."""
+        is_admin, residency = bool(connection.scope.get(IS_ADMIN)), self.engine.pool.residency
+        try:
             # Clients send any name, so one that Ollama happens to hold must not get them refused.
-            local = await self.models.local_name(name, recent=True, stores=is_admin)
-        if not local:
+            meant = await model_meant(self.models, name, task, stores=is_admin)
+        except NotFound as error:
+            raise HttpError(404, str(error), "model_not_found") from error
+        if meant is None:
             return None
-        if self.engine.serves(local):
-            # Should another be loaded before this request's turn, only an admin may bring this one back.
-            return self.engine.options if is_admin else None
-        require_admin(connection, f"Loading {local}")
-        options = await self.models.options(local)
+        if pooled := residency.named(meant):
+            if is_admin:  # should it leave before this request's turn, only an admin may bring it back
+                return pooled.options
+            return None if task == "generate" and residency.has_one_place(task, pooled.options) else meant
+        require_admin(connection, f"Loading {meant}")
+        options = await self.models.options(meant)
         await self.models.check(options)
         return options
 
@@ -108,22 +113,24 @@ class Service:
     async def engine_for(
         self, connection: HTTPConnection, model: str | None, task: Task = "generate"
     ) -> AsyncIterator[tuple[EngineClient, ModelInfo]]:
-        """The engine of the model that a request's `model` means, which stays loaded for the block."""
-        if (options := await self.model_named(connection, model)) and not self.engine.serves(options.model):
-            await self.models.load(options)
-        await self.engine.tokenize("")  # waits for a model that is loading or idle
-        assert self.engine.info is not None
-        yield self.engine, self.engine.info
+        """The engine of the model that a request's `model` means, which stays loaded for the block.
+
+        Inside it, use that engine alone: `generate` could queue behind a load that waits for the block.
+        """
+        async with self.engine.hold(await self.model_named(connection, model, task)) as engine:
+            if engine.info is None:
+                raise EngineUnavailable("The model has just been unloaded; try again")
+            yield engine, engine.info
 
     async def generate(
         self, connection: HTTPConnection, request: Request, model: str | None = None
     ) -> Events:
         """The events of a request, from the model that its `model` means."""
         _require_admin_for_templates(connection, request)
-        options, stop = await self.model_named(connection, model), asyncio.Event()
+        wanted, stop = await self.model_named(connection, model), asyncio.Event()
         self._stops[stop] = _address(connection)
         try:
-            async with contextlib.aclosing(self.engine.generate_many(request, stop, options)) as events:
+            async with contextlib.aclosing(self.engine.generate_many(request, stop, wanted)) as events:
                 async for event in with_calls(events, request):
                     yield event
         finally:
@@ -138,16 +145,23 @@ class Service:
 
     def loaded(self) -> list[LoadedModel]:
         """The models in memory, the default one first."""
-        if not (info := self.engine.info) or not (pid := self.engine.worker_pid):
-            return []
-        held = psutil.Process(pid).memory_info().rss
-        return [LoadedModel.of(info, memory_bytes=held, gpu_bytes=0, expires_in=self.engine.idle_seconds)]
+        return self.models.loaded()
 
     def stop(self, connection: HTTPConnection) -> None:
         """Ends what the API is generating for the same address, and leaves other machines' work alone."""
         for stop, address in self._stops.items():
             if address == _address(connection):
                 stop.set()
+
+    async def _pooled(self, name: str | None) -> Supervisor | None:
+        """The pool's model of this name, or with no name the default one. A mistyped name is refused."""
+        residency = self.engine.pool.residency
+        if not name:
+            return residency.default
+        if not (known := await model_known(self.models, name, stores=True)):
+            names = ", ".join(model.name for model in residency.models) or "none"
+            raise HttpError(404, f"There is no model {name[:200]!r}; loaded are: {names}", "model_not_found")
+        return residency.named(known[0])
 
 
 def _require_admin_for_templates(connection: HTTPConnection, request: Request) -> None:

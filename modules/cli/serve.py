@@ -54,10 +54,14 @@ def run(args: argparse.Namespace) -> None:
 
 
 def choose_model(options: LoadOptions) -> LoadOptions | None:
-    """The model that was named, or else the only one in the model folders, in its default quantization."""
+    """The model that was named, or else the only one in the model folders, in its default quantization.
+
+    Embedders and rerankers do not count beside a chat model.
+    """
     if options.model:
         return options
     own = [model for model in local_models(options.model_dirs, stores=()) if not model.problem]
+    own = [model for model in own if model.task == "generate"] or own
     if len({(model.root, model.group or model.name) for model in own}) == 1:
         with contextlib.suppress(LoadError):  # the folder's GGUFs are of several models
             if only := pick(own, own[0].group, None, options.bits):
@@ -116,7 +120,7 @@ async def _serve_until_signal(
     signals: asyncio.Queue[int | None] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    engine = EngineClient(settings.idle_seconds)
+    engine = EngineClient(settings.idle_seconds, settings.max_models)
     serving = asyncio.create_task(_serve(engine, settings, listeners))
     serving.add_done_callback(lambda _: signals.put_nowait(None))
     failing = asyncio.create_task(_fail_with(job, engine))
@@ -124,7 +128,7 @@ async def _serve_until_signal(
     if await signals.get() == signal.SIGTERM:
         if engine.open_requests:
             logger.info("Finishing open requests (%d); a second signal ends them", engine.open_requests)
-        draining = asyncio.create_task(engine.drain())
+        draining = asyncio.create_task(engine.pool.drain())
         draining.add_done_callback(lambda _: signals.put_nowait(None))
         await signals.get()
     # Cancelled only once, so that another signal cannot cut the cleaning up short.
@@ -170,7 +174,7 @@ async def _serve(engine: EngineClient, settings: Settings, listeners: Sequence[s
                     if is_required:
                         raise
                     logger.error("%s. No model is loaded; see the page's Models tab", error)
-            urls = [local_url(listener) for listener in listeners]
+            urls = [local_url(listener) + settings.subpath for listener in listeners]
             if settings.web_ui:
                 print(f"Chat: {urls[0]}")
             print("API:  " + " and ".join(f"{url}/v1" for url in urls[:2]), flush=True)

@@ -20,16 +20,19 @@ from halfbyte.loaders.sources.local.names import named
 from halfbyte.loaders.sources.locate import as_listed, find_local
 from halfbyte.modules.engine.errors import LoadFailed, RequestError
 from halfbyte.modules.engine.process.client import EngineClient
+from halfbyte.modules.engine.process.supervisor import Supervisor
 from halfbyte.modules.library import remembered_options
 from halfbyte.modules.library.errors import NotFound
 from halfbyte.modules.model.info import ModelInfo
 from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.serving.catalog import Catalog
+from halfbyte.modules.serving.loaded import LoadedModel
 
 logger = logging.getLogger(__name__)
 
 Choices = Mapping[str, Any]  # for one load, by LoadOptions' fields; None leaves one to the model's files
 FIXED_BY_GGUF = ("bits", "group_size", "family")  # what a quantized GGUF leaves no choice in
+LATEST = ":latest"  # Ollama's clients add it to a name that has no tag
 REUSE_FACTOR = 20  # a listing is recent for so many times as long as it took to make
 
 
@@ -45,6 +48,7 @@ class ModelManager:
         self.catalog = Catalog()
         self.folder = flags.model_dir.absolute()  # the only one that is written to
         self.folders = [folder.absolute() for folder in flags.model_dirs]
+        self._roots = {Path(os.path.abspath(folder)) for folder in self.folders}
         self._flags = flags
         self._user_data = user_data
         self._startup: LocalModel | None = None  # the model that --model names, once it has loaded
@@ -58,34 +62,63 @@ class ModelManager:
         return models
 
     def names(self, *, recent: bool = False) -> list[str]:
-        """Those of `listing` that are not known to be unloadable."""
-        return [name for name, model in self.listing(recent=recent).items() if not model.problem]
+        """The chat models of `listing` that are not known to be unloadable."""
+        models = self.listing(recent=recent).values()
+        return [model.name for model in models if model.task == "generate" and not model.problem]
 
     async def local_names(self) -> list[str]:
-        """The same, of the model folders and the stores alone."""
+        """The loadable models of the model folders and the stores, whatever their task."""
         models = await asyncio.to_thread(self._local, False)
         return [model.name for model in models if not model.problem]
 
     async def local_name(self, name: str, *, recent: bool = False, stores: bool = True) -> str | None:
-        """The listed name of the local model that a client means. It is never taken for a path.
+        model = await self.local_model(name, recent=recent, stores=stores)
+        return model.name if model else None
 
-        A name that leaves the quantization open means the loaded one, if that is one of them. Without
-        `stores`, only the model folders count.
+    async def local_model(self, name: str, *, recent: bool = False, stores: bool = True) -> LocalModel | None:
+        """The local model that a client means. The name is never taken for a path.
+
+        One that leaves the quantization open means a loaded one, if there is any. Without `stores`, only the
+        model folders and the loaded models count.
         """
         models = await asyncio.to_thread(self._local, recent)
         if not stores:
-            roots = {Path(os.path.abspath(folder)) for folder in self.folders}
-            models = [model for model in models if model.root in roots]
+            models = [
+                model for model in models if self.is_in_folders(model) or self.engine.serves(model.name)
+            ]
         try:
             found = named(models, name, self._flags.bits)
+            if not found and name.endswith(LATEST):
+                name = name.removesuffix(LATEST)
+                found = named(models, name, self._flags.bits)
         except LoadError as error:
             raise RequestError(str(error), "model") from error
         if found and found.gguf and found.name != name and not found.problem:
-            loaded = [model for model in models if self.engine.serves(model.name)]
-            with contextlib.suppress(LoadError):
-                if loaded and loaded[0].group == found.group and named(loaded, name):
-                    return loaded[0].name
-        return found.name if found else None
+            for loaded in (each for each in models if each.group == found.group):
+                with contextlib.suppress(LoadError):
+                    if self.engine.serves(loaded.name) and named([loaded], name):
+                        return loaded
+        return found
+
+    def is_in_folders(self, model: LocalModel) -> bool:
+        return model.root in self._roots
+
+    def served(self) -> list[ModelInfo]:
+        """The models that can answer, in memory or idle, the default one first."""
+        return [model.info for model in self._pooled() if model.info and model.state in ("ready", "idle")]
+
+    def can_answer(self) -> bool:
+        """Whether the default chat model can, or on a server with none, any other."""
+        return bool(self.engine.info or (self.engine.state == "empty" and self.served()))
+
+    def loaded(self) -> list[LoadedModel]:
+        """The models in memory, the default one first."""
+        loaded = []
+        for model in self._pooled():
+            if (worker := model.worker) and worker.info:
+                usage = {"memory_bytes": worker.memory_bytes(), "gpu_bytes": worker.gpu_bytes}
+                loaded.append(LoadedModel.of(worker.info, **usage, expires_in=model.expires_in))
+        return loaded
 
     def get(self, name: str) -> LocalModel:
         models = self.listing()
@@ -101,7 +134,10 @@ class ModelManager:
         with contextlib.suppress(LoadError):  # the load will report it
             listed = find_local(model, self._flags.model_dirs, WeightChoice(self._flags.bits))
         name = listed.name if listed and listed.root else model
-        options, notes = self._merge(name, self._flags.for_model(model), {}, listed)
+        flags = self._flags.for_model(model)
+        if listed and listed.task != "generate" and model != self._flags.model:
+            flags = _beside_chat(flags)
+        options, notes = _merge(name, flags, self._remembered(name, {}, listed), {})
         _log(notes)
         return options
 
@@ -116,9 +152,12 @@ class ModelManager:
             flags = dataclasses.replace(flags, model=str(model.path))
         if model.gguf and not is_startup:  # it always says what it is
             flags = dataclasses.replace(flags, family=None)
-        options, notes = self._merge(name, flags, choices, model)
+        if model.task != "generate" and not is_startup:
+            flags = _beside_chat(flags)
+        remembered = self._remembered(name, choices, model)
+        options, notes = _merge(name, flags, remembered, choices)
         # --gptq-bits and --groupsize were not typed for this model, so they must not keep it from loading.
-        without = self._merge(name, dataclasses.replace(flags, bits=None, group_size=None), choices, model)
+        without = _merge(name, dataclasses.replace(flags, bits=None, group_size=None), remembered, choices)
         if not is_startup and options != without[0] and await self._lacks_weights(model, options):
             options, notes = without
             notes.append(f"{name} has no weights that suit --gptq-bits and --groupsize, so they are left out")
@@ -127,28 +166,27 @@ class ModelManager:
 
     async def check(self, options: LoadOptions) -> None:
         """Refuses a damaged model before the loaded one has to make way for it."""
-        if self.engine.info:
+        if self._has_models():
             await asyncio.to_thread(refuse_bad_ggufs, options)
             await asyncio.to_thread(_refuse_damaged_folder, options)
 
     async def check_thoroughly(self, name: str, options: LoadOptions) -> None:
         """Also checks its tensors and the options against them. That takes seconds for an unread model."""
-        if self.engine.info:
+        if self._has_models():
             await self.check(options)
             model = await asyncio.to_thread(self.get, name)
             if reason := await self.catalog.refusal(model.path, options):
                 raise LoadFailed(reason)
 
     async def paths_in_use(self) -> list[Path]:
-        """The real paths that the loaded model would be read from again, after idling or a crash."""
-        if not (options := self.engine.options):
-            return []
+        """The real paths that the loaded models would be read from again, after idling or a crash."""
         paths = []
-        for name in filter(None, (options.model, options.draft_model, options.tokenizer)):
-            with contextlib.suppress(LoadError):
-                bits = options.bits if name == options.model else None
-                if found := await asyncio.to_thread(find_local, name, options.model_dirs, WeightChoice(bits)):
-                    paths.append(found.path.resolve())
+        for options in [model.options for model in self._pooled()]:
+            for name in filter(None, (options.model, options.draft_model, options.tokenizer)):
+                choice = WeightChoice(options.bits if name == options.model else None)
+                with contextlib.suppress(LoadError):
+                    if found := await asyncio.to_thread(find_local, name, options.model_dirs, choice):
+                        paths.append(found.path.resolve())
         return paths
 
     async def load(self, options: LoadOptions) -> ModelInfo:
@@ -157,11 +195,18 @@ class ModelManager:
         if options.model == self._flags.model:
             self._startup = loaded = _as_loaded(options, info)
             if loaded.gguf:  # a name without a tag may come to mean another quantization
-                self.engine.rename(options, loaded.name if loaded.root else str(loaded.path))
+                self.engine.pool.residency.rename(options, loaded.name if loaded.root else str(loaded.path))
         return info
 
     def remember(self, name: str, choices: Choices) -> None:
         remembered_options.remember(name, choices, self._user_data)
+
+    def _pooled(self) -> list[Supervisor]:
+        residency = self.engine.pool.residency
+        return sorted(residency.models, key=lambda model: model is not residency.default)
+
+    def _has_models(self) -> bool:
+        return bool(self.engine.info or self.served())
 
     def _local(self, recent: bool) -> list[LocalModel]:
         """Callers that come with every request take a `recent` listing, so that many models slow none."""
@@ -183,19 +228,36 @@ class ModelManager:
                 return model.path.samefile(self._startup.path)
         return model.name == self._flags.model
 
-    def _merge(
-        self, name: str, flags: LoadOptions, choices: Choices, model: LocalModel | None
-    ) -> tuple[LoadOptions, list[str]]:
-        """The options, and what the log should say about them."""
+    def _remembered(self, name: str, choices: Choices, model: LocalModel | None) -> Choices:
+        """What is remembered for the model, of the options that its files and the choices leave open."""
         fixed = FIXED_BY_GGUF if model and model.is_quantized_gguf else ()
         unset = [key for key in remembered_options.FIELDS if key not in (*choices, *fixed)]
-        remembered = remembered_options.remembered(name, self.folders, self._user_data) if unset else {}
-        used = {
-            key: value for key, value in remembered.items() if key in unset and getattr(flags, key) is None
-        }
-        listing = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in used.items())
-        notes = [f"Using the options remembered for {name}: {listing}"] if used else []
-        return dataclasses.replace(flags, **used, **choices), notes
+        # text-generation-webui's file in a model folder has patterns, which were written for chat models.
+        folders = self.folders if model is None or model.task == "generate" else []
+        remembered = remembered_options.remembered(name, folders, self._user_data) if unset else {}
+        return {key: value for key, value in remembered.items() if key in unset}
+
+
+def _merge(
+    name: str, flags: LoadOptions, remembered: Choices, choices: Choices
+) -> tuple[LoadOptions, list[str]]:
+    """The options, and what the log should say about them."""
+    used = {key: value for key, value in remembered.items() if getattr(flags, key) is None}
+    listing = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in used.items())
+    notes = [f"Using the options remembered for {name}: {listing}"] if used else []
+    return dataclasses.replace(flags, **used, **choices), notes
+
+
+def _beside_chat(flags: LoadOptions) -> LoadOptions:
+    """An embedder's or a reranker's share of the flags: those about the machine, and none about a model."""
+    return LoadOptions(
+        model=flags.model,
+        model_dir=flags.model_dir,
+        more_model_dirs=flags.more_model_dirs,
+        kernels=flags.kernels,
+        cpu_only=flags.cpu_only or (bool(flags.gpu_layers) and not any(flags.gpu_layers)),
+        threads=flags.threads,
+    )
 
 
 def refuse_bad_ggufs(options: LoadOptions) -> None:
@@ -219,7 +281,7 @@ def _as_loaded(options: LoadOptions, info: ModelInfo) -> LocalModel:
         found = find_local(options.model, options.model_dirs, WeightChoice(options.bits))
         if found and found.gguf:
             return dataclasses.replace(as_listed(found, options.model_dirs), name=info.name)
-    return LocalModel(name=info.name, path=info.folder)
+    return LocalModel(name=info.name, path=info.folder, task=info.task)
 
 
 def _log(notes: Sequence[str]) -> None:

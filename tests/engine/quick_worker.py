@@ -26,7 +26,7 @@ class SlowTokenizer(ByteTokenizer):
 def load(options, channel):
     if options.model == "absent":
         raise LoadError("no model 'absent'")
-    channel.send(wire.Loaded(SimpleNamespace(name=options.model)))
+    channel.send(wire.Loaded(SimpleNamespace(name=options.model, task="generate")))
     decoder = SlowRunner(max_positions=2**17, pages=2**12, vocab_size=259)
     return Engine(decoder, SlowTokenizer(), name=options.model)
 

@@ -16,7 +16,7 @@ import pytest
 
 from halfbyte.modules.engine.errors import EngineUnavailable, GenerationError, LoadFailed
 from halfbyte.modules.engine.events import Delta, Finished
-from halfbyte.modules.engine.process import handle, supervisor, watchdog
+from halfbyte.modules.engine.process import handle, pool, watchdog
 from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.engine.process.handle import Worker
 from halfbyte.modules.engine.request import Request
@@ -137,7 +137,7 @@ def test_cancelling_a_load_ends_its_worker(previous):
         if previous:
             await engine.load(previous)
         loading = asyncio.create_task(engine.load(B))
-        while engine.options != B:
+        while engine.options != B or not engine.worker_pid:
             await asyncio.sleep(0)
         worker = psutil.Process(engine.worker_pid)
         loading.cancel()
@@ -153,7 +153,8 @@ def test_requests_for_two_models_take_turns_and_each_old_worker_goes_before_the_
     async def scenario(engine):
         others = set(psutil.Process().children())
         workers = []
-        engine.observers.append(lambda _: workers.append(len(set(psutil.Process().children()) - others)))
+        observers = engine.pool.residency.observers
+        observers.append(lambda _: workers.append(len(set(psutil.Process().children()) - others)))
         models = [A, A, B, None, A]
         assert await asyncio.gather(*(answer(engine, model) for model in models)) == list("aabba")
         assert max(workers) == 1
@@ -165,7 +166,7 @@ def test_a_load_lets_requests_finish_but_not_for_ever(monkeypatch):
     async def scenario(engine):
         await engine.load(A)
         assert (await asyncio.gather(answer(engine), engine.load(B), answer(engine)))[::2] == ["a", "b"]
-        monkeypatch.setattr(supervisor, "DRAIN_SECONDS", 0.05)
+        monkeypatch.setattr(pool, "DRAIN_SECONDS", 0.05)
         assert "unloaded" in await interrupted(engine, lambda: engine.load(A))
 
     with_engine(scenario)
@@ -227,7 +228,7 @@ def test_a_reader_that_catches_up_lets_other_tasks_run():
         await engine.load(A)
         async with aclosing(engine.generate_many(replace(SHORT, n=8, logprobs=1))) as events:
             await anext(events)
-            await engine._worker.idle.wait()
+            await engine.pool.residency.default.idle.wait()
             other = asyncio.create_task(asyncio.sleep(0))
             async for _ in events:
                 time.sleep(0.0001)
@@ -243,7 +244,7 @@ def test_a_reply_that_nobody_reads_is_ended(monkeypatch):
         await engine.load(A)
         events = engine.generate(ENDLESS)
         await anext(events)
-        await engine._worker.idle.wait()
+        await engine.pool.residency.default.idle.wait()
         with pytest.raises(GenerationError, match="20 of its pieces unread"):
             [event async for event in events]
 

@@ -40,7 +40,7 @@ class RecordingEngine(EngineClient):
     async def load(self, options):
         self.loads.append(options)
         folder = options.model_dir / options.model
-        return SimpleNamespace(name=folder.name, folder=folder, summary="")
+        return SimpleNamespace(name=folder.name, folder=folder, summary="", task="generate")
 
     async def generate_many(self, requests, stop, model):
         self.loads.append(model)

@@ -1,6 +1,5 @@
 """GGUFs and other programs' models, as the API lists them and resolves their loads. Nothing is loaded."""
 
-import asyncio
 from types import SimpleNamespace
 
 import httpx
@@ -18,6 +17,8 @@ from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.library.remembered_options import remember
 from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.serving.models import ModelManager
+from tests.chat.conftest import until
+from tests.engine.fake_machine import FakeMachine
 from tests.gguf_writer import tiny_llama
 from tests.loaders.stores import STUB, model_folder, ollama_pull, put
 from tests.serving.test_load_options import RecordingEngine
@@ -132,21 +133,21 @@ def test_only_the_model_folders_decide_what_is_served_unasked(user_home, tmp_pat
 async def test_a_model_comes_back_in_the_quantization_that_it_had(tmp_path, monkeypatch, typed):
     folder, started = tmp_path / ("elsewhere" if "{}" in typed else "models/Org_Name"), []
 
-    async def start_worker(options):
+    def name_of(options):
         found = as_listed(locate_model(options.model, options.model_dirs), options.model_dirs)
         started.append((found.name, found.path.name))
-        info, settled = SimpleNamespace(name=found.name), asyncio.Event()
-        settled.set()
-        engine._changed(worker := SimpleNamespace(options=options, info=info, settled=settled, failure=None))
-        return worker
+        return found.name
 
+    machine = FakeMachine(monkeypatch)
+    machine.name_of = name_of
     put(folder, "x-Q8_0.gguf", data=tiny_llama(width=32).write(tmp_path / "tiny.gguf").read_bytes())
     flags = LoadOptions(model=typed.format(tmp_path), model_dir=tmp_path / "models")
     models = ModelManager(engine := EngineClient(), flags, tmp_path)
-    monkeypatch.setattr(engine, "_replace", start_worker)
     info = await models.load(models.startup_options(flags.model))
     put(folder, "x-Q4_K_M.gguf")
-    await engine._worker_for(None)  # as after --idle-timeout, or a crash
+    machine.processes[0].exit(-9)
+    await until(lambda: len(started) == 2)
     await models.load(await models.options(info.name))
     assert started == [(info.name, "x-Q8_0.gguf")] * 3
     assert await models.local_name(flags.model) in (None, info.name)
+    await engine.close()

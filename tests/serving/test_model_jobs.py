@@ -9,6 +9,7 @@ import pytest
 
 from halfbyte.modules.cli.main import main, parse
 from halfbyte.modules.engine.errors import LoadFailed
+from halfbyte.modules.engine.process.needs import needs_of
 from halfbyte.modules.library.errors import ActionError
 from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.serving import catalog, model_jobs
@@ -55,7 +56,7 @@ async def loaded(models, scripted_model, monkeypatch):
     shutil.copytree(scripted_model, models.folder / "loaded")
     options = await models.options("loaded")
     monkeypatch.setattr(RecordingEngine, "info", await models.load(options))
-    monkeypatch.setattr(RecordingEngine, "options", options)
+    models.engine.pool.residency.add(options, needs_of(options), [], as_default=True)
     models.engine.loads.clear()
 
 

@@ -43,7 +43,7 @@ def list_offers(hub: HubModel, bits: int | None = None, group_size: int | None =
             model=f"{page}/{files.names[0] if hub.is_on_main else quote(files.names[0])}",
             format="gguf",
             size_bytes=(size := repository.size(files.names)),
-            memory_bytes=_memory(size, files.bits),
+            memory_bytes=estimated_memory(size, files.bits),
             is_default=files is default,
         )
         for label, files in zip(labels(ggufs), ggufs, strict=True)
@@ -54,7 +54,7 @@ def list_offers(hub: HubModel, bits: int | None = None, group_size: int | None =
             model=hub.repo_id if hub.is_on_main else f"{hub.repo_id}:{hub.branch}",
             format=files.extension[1:],
             size_bytes=(size := repository.size(files.names)),
-            memory_bytes=_memory(size, None),
+            memory_bytes=estimated_memory(size, None),
             is_default=True,
         )
         for files in weights
@@ -64,6 +64,6 @@ def list_offers(hub: HubModel, bits: int | None = None, group_size: int | None =
     return sorted(offers, key=lambda offer: offer.size_bytes)
 
 
-def _memory(size: int, bits: int | None) -> int:
+def estimated_memory(size: int, bits: int | None) -> int:
     weights = round(size * GROWTH.get(bits or 0, USUAL_GROWTH))
     return weights + min(weights, CONTEXT_BYTES)

@@ -21,9 +21,9 @@ def openai_routes(service: Service) -> APIRouter:
 
     @router.get("/models")
     async def models() -> Models:
-        """The loaded model, and then the other local ones."""
-        info = service.engine.info
-        names = dict.fromkeys([*([info.name] if info else []), *await service.models.local_names()])
+        """The loaded models, the default one first, and then the other local ones."""
+        served = [info.name for info in service.models.served()]
+        names = dict.fromkeys([*served, *await service.models.local_names()])
         return Models(data=[Model(id=name, created=created) for name in names])
 
     @router.get("/models/{name:path}")

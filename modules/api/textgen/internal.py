@@ -95,8 +95,9 @@ def internal_routes(service: Service) -> APIRouter:
         return "OK"
 
     @router.post("/model/unload")
-    async def model_unload(connection: HTTPConnection) -> Literal["OK"]:
-        await service.unload(connection)
+    async def model_unload(connection: HTTPConnection, model_name: str | None = None) -> Literal["OK"]:
+        """Unloads every model, or the one that is named."""
+        await service.unload(connection, model_name)
         return "OK"
 
     @router.post("/stop-generation")

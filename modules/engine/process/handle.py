@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import psutil
+
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.engine.errors import EngineUnavailable, GenerationError
 from halfbyte.modules.engine.events import Activity, Finished
@@ -24,17 +26,18 @@ MAX_UNREAD = 2**18  # items in one inbox
 
 
 class Worker:
-    """A handle on one worker. It takes requests at once, and starts on them when its model has loaded."""
+    """A handle on one worker, which it starts. It takes requests once its model has loaded."""
 
     def __init__(
         self,
-        process: asyncio.subprocess.Process,
         options: LoadOptions,
         on_change: Callable[["Worker"], None],
         on_activity: Callable[[Activity], None],
     ) -> None:
-        """`on_change` is called when it has loaded, and when it fails by itself."""
-        self.process = process
+        """`on_change` is called when it has loaded, when it becomes idle, and when it fails by itself."""
+        self.process: asyncio.subprocess.Process | None = None
+        self.activity = Activity()  # as last reported
+        self.gpu: wire.GpuMemory | None = None
         self.options = options
         self.info: ModelInfo | None = None  # stays after a failure
         self.failure: str | None = None
@@ -45,10 +48,10 @@ class Worker:
         self._on_change = on_change
         self._on_activity = on_activity
         self._next_id = 0
-        self._watchdog = Watchdog(process.pid)
+        self._watchdog: Watchdog | None = None
+        self._spawned = asyncio.Event()  # or it never will be
         self._inboxes: dict[int, Inbox] = {}
         self._reader = asyncio.create_task(self._read())
-        self.send(wire.Load(options, logging.getLogger("halfbyte").getEffectiveLevel()))
 
     @staticmethod
     async def spawn() -> asyncio.subprocess.Process:
@@ -63,6 +66,8 @@ class Worker:
 
     def open(self, inbox: Inbox, count: int) -> range:
         """New request ids, whose items go to `inbox`."""
+        if self.failure is not None:
+            raise EngineUnavailable(self.failure)
         ids = range(self._next_id, self._next_id + count)
         self._next_id = ids.stop
         self._inboxes |= dict.fromkeys(ids, inbox)
@@ -75,14 +80,34 @@ class Worker:
             self.send(wire.Cancel(request_id, abandoned=True))
 
     def send(self, command: wire.Command) -> None:
-        assert self.process.stdin is not None
+        assert self.process is not None and self.process.stdin is not None
         if not self.process.stdin.is_closing():
             self.process.stdin.write(wire.frame(command))
+
+    @property
+    def gpu_bytes(self) -> int:
+        return self.gpu.held_bytes if self.gpu else 0
+
+    def memory_bytes(self) -> int:
+        return self.resident_bytes() + self.gpu_bytes
+
+    def resident_bytes(self) -> int:
+        """The main memory that it holds, with its ranks."""
+        total = 0
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if self.process:
+                own = psutil.Process(self.process.pid)
+                for process in (own, *(own.children() if self.options.tensor_parallel > 1 else ())):
+                    total += process.memory_info().rss
+        return total
 
     async def stop(self, reason: str | None = None) -> None:
         """Open requests get EngineUnavailable. It returns once the process has gone."""
         self.stopped |= self.failure is None
         self._fail(reason or f"{self.options.model} was unloaded")
+        await self._spawned.wait()
+        if self.process is None:
+            return
         assert self.process.stdin is not None
         self.process.stdin.close()  # the worker's cue to exit
         if not (await asyncio.wait([self._reader], timeout=2))[0]:
@@ -91,24 +116,32 @@ class Worker:
         await self.process.wait()
 
     async def _read(self) -> None:
-        pipe = self.process.stdout
+        try:
+            process = self.process = await self.spawn()
+        except OSError as error:
+            return self._report_end(f"could not start: {error.strerror}")
+        finally:
+            self._spawned.set()
+        self.send(wire.Load(self.options, logging.getLogger("halfbyte").getEffectiveLevel()))
+        pipe = process.stdout
         assert pipe is not None
-        watching = asyncio.create_task(self._kill_if_hung())
+        watching = asyncio.create_task(self._kill_if_hung(process))
         with contextlib.suppress(asyncio.IncompleteReadError):
             while True:
                 (length,) = wire.LENGTH.unpack(await pipe.readexactly(wire.LENGTH.size))
                 self._receive(pickle.loads(await pipe.readexactly(length)))
-        code = await self.process.wait()
+        code = await process.wait()
         watching.cancel()
         self._report_end(_ending(code))
 
-    async def _kill_if_hung(self) -> None:
+    async def _kill_if_hung(self, process: asyncio.subprocess.Process) -> None:
         """A load is not watched: it may wait for a download, or for other machines' ranks."""
         await self.settled.wait()
+        self._watchdog = Watchdog(process.pid)
         seconds = await self._watchdog.until_hung(lambda: not self.idle.is_set())
         self._report_end(f"gave no answer for {seconds:g} seconds, and was ended")
         with contextlib.suppress(ProcessLookupError):
-            self.process.kill()
+            process.kill()
 
     def _report_end(self, ending: str) -> None:
         self._receive(wire.NotLoaded(f"The process that ran {self.options.model} {ending}"))
@@ -120,10 +153,14 @@ class Worker:
             case _ if self.failure is not None:
                 pass
             case wire.Events(items, activity):
-                self._watchdog.reset()
+                if self._watchdog:
+                    self._watchdog.reset()
+                self.activity = activity
                 self._on_activity(activity)
                 for request_id, item in items:
                     self._deliver(request_id, item)
+            case wire.GpuMemory():
+                self.gpu = report
             case wire.Loaded(info):
                 self.info = info
                 self.settled.set()
@@ -146,6 +183,8 @@ class Worker:
         del self._inboxes[request_id]
         if not self._inboxes:
             self.idle.set()
+            if self.failure is None:
+                self._on_change(self)
 
     def _fail(self, reason: str) -> None:
         if self.failure is not None:

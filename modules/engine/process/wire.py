@@ -87,12 +87,20 @@ class Events:
 
 
 @dataclass(frozen=True, slots=True)
+class GpuMemory:
+    """Summed over the GPUs that the worker uses."""
+
+    held_bytes: int
+    free_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
 class Log:
     record: dict[str, Any]  # for logging.makeLogRecord
 
 
 Command = Load | Job | Cancel
-Report = Loaded | NotLoaded | Events | Log
+Report = Loaded | NotLoaded | Events | GpuMemory | Log
 
 
 def frame(message: Command | Report) -> bytes:

@@ -12,6 +12,12 @@ from halfbyte.modules.api.errors import HttpError
 from halfbyte.modules.engine.errors import RequestError
 
 MAX_BODY_BYTES = 4 * 2**20
+MAX_LARGE_BODY_BYTES = 32 * 2**20  # as Anthropic allows. Outside its strings, MAX_BODY_BYTES still holds
+# An agent's history comes with its files and screenshots, and an index's passages by the thousand.
+LARGE_BODY_PATHS = (
+    *("/v1/chat/completions", "/v1/responses", "/v1/messages", "/api/chat", "/api/generate"),
+    *("/v1/embeddings", "/api/embed", "/v1/rerank", "/rerank"),
+)
 MAX_PAGE_BODY_BYTES = 64 * 2**20  # the page takes files
 MAX_PAGE_JSON_BYTES = 16 * 2**20  # texts, which the event loop parses
 MAX_PAGE_SYNTAX_BYTES = 2**19  # outside that JSON's strings, where a byte costs far more
@@ -49,7 +55,8 @@ async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
 
 async def checked_json(scope: Scope, receive: Receive) -> tuple[Scope, Receive]:
     """The same request, within the limits and labelled as JSON, which old clients do not say."""
-    body = await read_body(scope, receive, MAX_BODY_BYTES)
+    is_large = scope["path"].startswith(LARGE_BODY_PATHS)
+    body = await read_body(scope, receive, MAX_LARGE_BODY_BYTES if is_large else MAX_BODY_BYTES)
     await check_structure(body)
     scope = dict(scope)
     MutableHeaders(scope=scope).update({"content-type": "application/json", "content-length": str(len(body))})
@@ -78,12 +85,14 @@ async def check_structure(text: bytes, max_syntax_bytes: int = MAX_BODY_BYTES) -
     """Refuses JSON that nests too deeply or has too many parts. Other tasks run between its slices."""
     if b"\0" in text:
         raise RequestError("The body is not JSON in UTF-8; send it as that")
-    text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    piece = b""
     in_string = depth = containers = syntax_bytes = 0
     for start in range(0, len(text), SLICE_BYTES):
         if start:
             await asyncio.sleep(0)
-        parts = text[start : start + SLICE_BYTES].split(b'"')
+        open_escape = b"\\" * piece.endswith(b"\\")
+        piece = (open_escape + text[start : start + SLICE_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        parts = piece.split(b'"')
         syntax = b"".join(parts[in_string::2])
         brackets = syntax.translate(None, NOT_BRACKETS)
         depths = list(accumulate((1 if bracket in b"[{" else -1 for bracket in brackets), initial=depth))

@@ -19,6 +19,7 @@ from halfbyte.modules.api.openai.responses.routes import responses_routes
 from halfbyte.modules.api.openai.retrieval import retrieval_routes
 from halfbyte.modules.api.openai.routes import openai_routes
 from halfbyte.modules.api.service import Service
+from halfbyte.modules.api.subpath import SUBPATH
 from halfbyte.modules.api.textgen.internal import internal_routes
 from halfbyte.modules.api.textgen.legacy import legacy_routes
 from halfbyte.modules.engine.errors import EngineUnavailable
@@ -64,11 +65,11 @@ def create_app(service: Service, metrics: Metrics) -> FastAPI:
     @app.get("/docs", include_in_schema=False)
     async def docs() -> Response:
         page = get_swagger_ui_html(
-            openapi_url="/openapi.json",
+            openapi_url="openapi.json",
             title="halfbyte API",
-            swagger_js_url="/docs/swagger-ui-bundle.js",
-            swagger_css_url="/docs/swagger-ui.css",
-            swagger_favicon_url="/docs/favicon-32x32.png",
+            swagger_js_url="docs/swagger-ui-bundle.js",
+            swagger_css_url="docs/swagger-ui.css",
+            swagger_favicon_url="docs/favicon-32x32.png",
             swagger_ui_parameters={"validatorUrl": None},
         )
         page.headers["Content-Security-Policy"] = DOCS_POLICY
@@ -81,8 +82,9 @@ def create_app(service: Service, metrics: Metrics) -> FastAPI:
         return FileResponse(str(resources.files("fastapi_swagger.resources") / name))
 
     @app.get("/openapi.json", include_in_schema=False)
-    async def schema() -> Json:
+    async def schema(connection: HTTPConnection) -> Json:
         return app.openapi() | {
+            "servers": [{"url": connection.scope.get(SUBPATH, "/")}],
             "security": [{"key": []}, {}],
             "components": app.openapi()["components"] | KEY,
         }

@@ -16,6 +16,7 @@ from halfbyte.modules.api.errors import LLAMA_CPP_ROOTS, HttpError, error_respon
 from halfbyte.modules.api.limits import checked_json, checked_page_body
 from halfbyte.modules.api.login import Login
 from halfbyte.modules.api.sign_outs import SignOuts
+from halfbyte.modules.api.subpath import UnderSubpath
 from halfbyte.modules.api.throttle import Throttle, Throttled
 
 USER, IS_ADMIN, SIGNED_IN = "halfbyte.user", "halfbyte.admin", "halfbyte.signed_in"
@@ -49,11 +50,14 @@ class Guard:
         if access.origins:  # without credentials: another site's page needs a key of its own
             origins = sorted(access.origins)
             self._after_site_check = CORSMiddleware(self._admit, origins, METHODS, ("*",))
+        self._entry: ASGIApp = UnderSubpath(self._check, access.subpath) if access.subpath else self._check
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
+        await self._entry(scope, receive, send)
 
+    async def _check(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_unframed(message: Message) -> None:
             if message["type"] == "http.response.start":
                 MutableHeaders(scope=message).setdefault("X-Frame-Options", "SAMEORIGIN")

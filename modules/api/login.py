@@ -51,6 +51,7 @@ class Login:
         self._access = access
         self._credentials = Credentials(access)
         self._home = home
+        self._cookie_path = access.subpath or "/"  # so that a proxy's other sites never get them
         self._sign_outs = sign_outs
         self._throttle = throttle
 
@@ -109,7 +110,8 @@ class Login:
             await self._sign_out(request, response)
         for subject in subjects:
             name, token = _cookie(request, subject == ADMIN), self._credentials.session(subject)
-            response.set_cookie(name, token, SESSION_SECONDS, secure=request.url.is_secure, httponly=True)
+            path, secure = self._cookie_path, request.url.is_secure
+            response.set_cookie(name, token, SESSION_SECONDS, path=path, secure=secure, httponly=True)
         return response
 
     def _session(self, token: str) -> set[str]:
@@ -127,7 +129,7 @@ class Login:
     async def _sign_out(self, request: Request, response: Response) -> None:
         for name in (_cookie(request, admin) for admin in (False, True)):
             if token := request.cookies.get(name):
-                response.delete_cookie(name)
+                response.delete_cookie(name, self._cookie_path)
                 if self._session(token):
                     await asyncio.to_thread(self._sign_outs.add, token)
 

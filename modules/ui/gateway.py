@@ -82,7 +82,7 @@ class Gateway:
             if self._apps is not None:
                 gradio, ours = self._apps
                 app = ours if scope["path"].startswith("/ui/") else gradio
-                return await app(scope, receive, send_with_headers)
+                return await app(_as_proxied(scope), receive, send_with_headers)
         await self._otherwise(scope, receive, send)
 
     def _add_headers(self, scope: Scope, headers: MutableHeaders) -> None:
@@ -99,6 +99,12 @@ def _is_served(scope: Scope) -> bool:
     if scope["type"] == "websocket":
         return scope["path"].startswith("/ui/chats/")
     return scope["type"] == "http" and (scope["path"] in PATHS or scope["path"].startswith(PREFIXES))
+
+
+def _as_proxied(scope: Scope) -> Scope:
+    """With --subpath as ASGI's root path, from which Gradio learns where the browser finds it."""
+    subpath = scope.get("halfbyte.subpath", "")
+    return {**scope, "root_path": subpath, "path": subpath + scope["path"]}
 
 
 def _launch(url: str) -> None:

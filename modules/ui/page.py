@@ -13,6 +13,7 @@ from halfbyte.modules.ui.tabs.models import ModelsTab
 from halfbyte.modules.ui.tabs.settings import SettingsTab
 from halfbyte.modules.ui.visitor import Site
 
+ICON = '<link rel="icon" href="ui/static/logo.svg">'  # /favicon.ico may be a proxy's
 SCRIPTS = {"Chat": "chat/chat", "Notebook": "notebook"}
 FORMS = {"Compare": CompareTab, "Characters": CharactersTab, "Models": ModelsTab, "Settings": SettingsTab}
 
@@ -36,7 +37,7 @@ def create_page(site: Site) -> FastAPI:
         blocks.queue(api_open=False, default_concurrency_limit=None),
         "/",
         theme=_theme(),
-        head="".join(f'<link rel="stylesheet" href="ui/static/css/{name}">' for name in sheets),
+        head=ICON + "".join(f'<link rel="stylesheet" href="ui/static/css/{name}">' for name in sheets),
         favicon_path=str(STATIC / "logo.svg"),
         footer_links=[],
         run_history=False,

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 from halfbyte.loaders.sources.local.stores import OLLAMA_SERVICE
+from halfbyte.modules.cli.flags.environment import KEY_VARIABLES
 from tests.cli.scripted_model import write_scripted_model
 
 # The same examples on every run, and no failure because the machine was busy.
@@ -31,7 +32,7 @@ def empty_home(tmp_path_factory):
             "GIT_CONFIG_GLOBAL": "~/.gitconfig",
         }.items():
             patch.setenv(name, os.environ.get(name, os.path.expanduser(path)))
-        for name in STORE_VARIABLES:
+        for name in (*STORE_VARIABLES, *KEY_VARIABLES.values()):
             patch.delenv(name, raising=False)
         patch.setenv("HOME", str(home))
         if os.path.exists(OLLAMA_SERVICE):

@@ -6,9 +6,10 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from halfbyte.kernels.errors import HalfbyteError
+from halfbyte.modules.cli.flags.environment import apply_keys, take_keys
 from halfbyte.modules.cli.flags.parser import Parser, PrintVersion, UsageError
 from halfbyte.modules.cli.logs import configure_logging
 
@@ -16,6 +17,8 @@ from halfbyte.modules.cli.logs import configure_logging
 # used. `run` may return an exit status. With no command, `serve` runs.
 COMMANDS = {
     "download": "fetch a model from Hugging Face",
+    "list": "list the models on this machine",
+    "remove": "delete a model from the model folder",
     "inspect": "say what a checkpoint is and how much memory it needs",
     "quantize": "quantize a float model with GPTQ",
     "convert": "write a checkpoint in another format",
@@ -35,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # SIGTERM unwinds as Ctrl-C does, so that commands clean up after either.
     previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        args = parse(words)
+        args = parse(words, take_keys())
         verbose = args.verbose
         configure_logging(verbose)
         return args.run(args) or 0
@@ -50,7 +53,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         signal.signal(signal.SIGTERM, previous_handler)
 
 
-def parse(words: Sequence[str]) -> argparse.Namespace:
+def parse(words: Sequence[str], keys: Mapping[str, str] | None = None) -> argparse.Namespace:
+    """The command line wins over the environment's `keys`, which win over --config."""
     if words and words[0] in COMMANDS:
         name, *words = words
         parser = Parser(
@@ -76,7 +80,14 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--verbose", action="store_true", help="log more, and show an error's traceback")
     command.add_arguments(parser)
     parser.set_defaults(run=command.run)
-    return parser.parse_args(words)
+    args = parser.parse_args(words)
+    typed = parser.typed(words) if "config" in args else {}
+    if "config" in typed:
+        from halfbyte.modules.cli.flags.config import apply_config  # it imports the server's flags
+
+        apply_config(args, parser, typed)
+    apply_keys(args, keys or {}, typed)
+    return args
 
 
 def _describe(error: Exception) -> str:

@@ -35,7 +35,7 @@ def naming_file(name: object) -> Iterator[None]:
 
 def parse(text: str, newest: int = FIRST_VERSION) -> Document:
     """A JSON or YAML map; no text is an empty one. A version of ours after `newest` is refused."""
-    document = _load(_strip_paste_artifacts(text))
+    document = _load(strip_paste_artifacts(text))
     if document is None:
         return {}
     if not isinstance(document, dict):
@@ -112,7 +112,7 @@ def write_atomically(path: Path, data: bytes) -> None:
         os.fsync(file.fileno())
 
 
-def _strip_paste_artifacts(text: str) -> str:
+def strip_paste_artifacts(text: str) -> str:
     """Without what copying from a chat or a web page adds. Every line keeps its number."""
     text = re.sub(r"\A(\s*)```\w*(\n.*\n)```\s*\Z", r"\1\2", text, flags=re.DOTALL)
     text = re.sub(r"\A(\s*//.*\n)+", lambda comments: "\n" * comments[0].count("\n"), text)

@@ -6,15 +6,24 @@ import socket
 from pathlib import Path
 
 from halfbyte.modules.api.access import Access
+from halfbyte.modules.cli.flags.environment import KEY_VARIABLES
 from halfbyte.modules.cli.flags.parser import UsageError
 from halfbyte.modules.cli.text_files import read_text
 
 
 def add_access_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("access")
-    group.add_argument("--api-key", type=_key, metavar="K", help="require this key, in the API and the page")
     group.add_argument(
-        "--admin-key", type=_key, metavar="K", help="require this key for loading and downloading models"
+        "--api-key",
+        type=_key,
+        metavar="K",
+        help=f"require this key, in the API and the page (default: ${KEY_VARIABLES['api_key']})",
+    )
+    group.add_argument(
+        "--admin-key",
+        type=_key,
+        metavar="K",
+        help=f"require this key for loading and downloading models (default: ${KEY_VARIABLES['admin_key']})",
     )
     group.add_argument("--gradio-auth", metavar="U:P", help="the page's accounts, with commas between them")
     group.add_argument("--gradio-auth-path", type=Path, metavar="FILE", help="a file of such accounts")

@@ -1,7 +1,8 @@
 """The argument parser, actions and types that every command shares."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from halfbyte.kernels.errors import HalfbyteError
@@ -17,8 +18,23 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **settings)
 
+    @property
+    def pointer(self) -> str:
+        """What ends each of its errors."""
+        return f" (see {self.prog} --help)"
+
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message} (see {self.prog} --help)")
+        raise UsageError(message + self.pointer)
+
+    def flags(self) -> dict[str, argparse.Action]:
+        """The actions, by each of their spellings."""
+        return {flag: action for action in self._actions for flag in action.option_strings}
+
+    def typed(self, words: Sequence[str]) -> dict[str, object]:
+        """The values that `words` give, by dest, without the defaults."""
+        unset = argparse.Namespace(**dict.fromkeys(action.dest for action in self._actions))
+        values = vars(self.parse_args(words, unset))
+        return {dest: value for dest, value in values.items() if value is not None}
 
 
 class Replaced(argparse.Action):
@@ -43,6 +59,15 @@ class PrintVersion(argparse.Action):
 
         print(f"halfbyte {version('halfbyte')}")
         parser.exit()
+
+
+def add_config_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config",
+        type=Path,
+        metavar="FILE",
+        help="a YAML or JSON file of the server's flags, as in `model-dir: DIR`; flags given here win",
+    )
 
 
 def integer(minimum: int, maximum: int | None = None) -> Callable[[str], int]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from halfbyte.modules.api.access import Access
 from halfbyte.modules.cli.flags.access import access_settings, add_access_arguments
 from halfbyte.modules.cli.flags.loading import MODEL_HELP, add_loading_arguments, load_options
-from halfbyte.modules.cli.flags.parser import Replaced, UsageError, integer
+from halfbyte.modules.cli.flags.parser import Replaced, UsageError, add_config_argument, integer
 from halfbyte.modules.cli.flags.ui import add_ui_arguments, ui_settings
 from halfbyte.modules.model.options import DEFAULT_SPECULATION, LoadOptions
 from halfbyte.modules.ui.options import UiSettings
@@ -18,7 +18,7 @@ PORT, API_PORT, STREAMING_PORT = 7860, 5000, 5005
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
-    """All that the server's command line says."""
+    """All that the server's flags, environment and config file say."""
 
     loading: LoadOptions  # its `model` is empty if none was named
     host: str
@@ -41,6 +41,7 @@ def add_server_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-m", "--model", help=f"{MODEL_HELP} (default: the local model, if there is only one)"
     )
+    add_config_argument(parser)
     add_loading_arguments(parser)
     group = parser.add_argument_group("serving")
     group.add_argument(
@@ -106,6 +107,15 @@ def add_server_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def server_settings(args: argparse.Namespace) -> Settings:
+    try:
+        return _settings(args)
+    except UsageError as error:
+        if args.config is None:
+            raise
+        raise UsageError(f"{error} (the keys of {args.config} count as flags)") from None
+
+
+def _settings(args: argparse.Namespace) -> Settings:
     host, exposed = _host(args)
     if args.draft_model and not args.speculate:
         raise UsageError("--speculate 0 leaves --draft-model nothing to do; drop one of them")

@@ -1,0 +1,1 @@
+"""What the commands need to talk with a person in a terminal."""

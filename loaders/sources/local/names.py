@@ -37,6 +37,7 @@ def named(models: Sequence[LocalModel], name: str, bits: int | None = None) -> L
         or pick(_group(models, name), name, None, bits)
         or _only(name, [model for model in models if _has_alias(model, folded)], bits)
         or (_with(_group(models, group), group, tag, bits) if tag else None)
+        or (named(models, group, bits) if tag == "latest" else None)  # as Ollama's clients add it
     )
 
 

@@ -1,0 +1,235 @@
+"""Ollama's request bodies."""
+
+import json
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import Any
+
+from pydantic import BaseModel, Field, model_validator
+
+from halfbyte.modules.api.errors import Json
+from halfbyte.modules.api.off_loop import ListOf
+from halfbyte.modules.api.ollama.options import Options, keep_alive_seconds
+from halfbyte.modules.engine.errors import RequestError
+from halfbyte.modules.engine.request import AnyPrompt, Chat, Grammar, Infill, Message, Request, ToolCall
+
+MAX_LOGPROBS = 20
+MAX_TOOLS = 1024
+ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+THOUGHT = "thinking"  # the role under which Continue sends a thought back, before its assistant's message
+THINKING_OFF = ("false", "none")
+
+
+class Fields(BaseModel):
+    """Null stands for a default, and unknown fields pass."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        return {name: value for name, value in body.items() if value is not None}
+
+
+class ShowBody(Fields):
+    model: str = ""
+    name: str = Field("", description="The older spelling of `model`")
+
+
+class ModelBody(Fields):
+    model: str = Field("", description="A local model is loaded; other names mean the default one")
+    keep_alive: float | str | None = Field(None, description='Seconds, or such as "5m"; negative is for ever')
+
+    @model_validator(mode="after")
+    def _check_keep_alive(self) -> "ModelBody":
+        if self.keep_alive is not None:
+            keep_alive_seconds(self.keep_alive)
+        return self
+
+
+class EmbedBody(ModelBody):
+    input: str | ListOf[str] = ""
+    truncate: bool = Field(True, description="False refuses a text that is too long")
+    dimensions: int = Field(0, ge=0, description="0 is all")
+
+    @property
+    def texts(self) -> list[str]:
+        return self.input if isinstance(self.input, list) else [self.input] * bool(self.input)
+
+
+class EmbeddingBody(ModelBody):
+    prompt: str = ""
+
+
+class ReplyBody(ModelBody, ABC):
+    """The fields that chat and generate share."""
+
+    stream: bool = True
+    format: str | Json = Field("", description='"json", or a schema')
+    options: Options = Field(default_factory=Options)
+    think: bool | str | None = Field(None, description='On, off, or a level such as "low"')
+    truncate: bool = Field(True, description="False refuses a prompt that is too long")
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    system: str = ""
+    render_only: bool = Field(False, alias="_debug_render_only", description="Gives the prompt, and no reply")
+
+    @property
+    @abstractmethod
+    def is_empty(self) -> bool:
+        """Whether it only loads or unloads the model."""
+
+    @abstractmethod
+    def _prompt(self) -> AnyPrompt: ...
+
+    def to_request(self) -> Request:
+        scored = self.logprobs or self.top_logprobs
+        more: Json = {"truncate": self.truncate, "logprobs": self.top_logprobs if scored else None}
+        request = self.options.to_request(self._prompt(), None, **more)
+        if self.format == "":
+            return request
+        if request.grammar:
+            raise RequestError(
+                f"format and options.{request.grammar.param} both constrain the reply", "format"
+            )
+        if isinstance(self.format, str) and self.format != "json":
+            raise RequestError(f'format is {self.format!a:.80}; send "json" or a JSON schema', "format")
+        schema = {"type": "object"} if self.format == "json" else self.format
+        return replace(request, grammar=Grammar("json_schema", json.dumps(schema), "format"))
+
+    def ignored(self) -> list[str]:
+        """The unsupported fields that ask for something."""
+        return [*self.options.ignored(), *(["options.preset"] if self.options.preset else [])]
+
+    def _chat(self, messages: list[Message], **more: Any) -> Chat:
+        if self.system and all(message.role != "system" for message in messages):
+            messages = [Message("system", self.system), *messages]
+        word = "" if self.think is None else str(self.think).lower()
+        level = None if word in ("", "true", *THINKING_OFF) else word
+        return Chat(
+            tuple(messages),
+            drop_old_turns=self.truncate,
+            enable_thinking=word not in THINKING_OFF if word else None,
+            reasoning_effort="high" if level == "max" else level,  # no template knows a higher one
+            **more,
+        )
+
+
+class GenerateBody(ReplyBody):
+    prompt: str = ""
+    suffix: str = Field("", description="The text after the reply, which then fills in the middle")
+    raw: bool = Field(False, description="The prompt is continued as it is, with no chat template")
+    images: ListOf[str] = Field(default_factory=list, description="Refused")
+    template: str = Field("", description="Not supported")
+    context: ListOf[int] = Field(default_factory=list, description="Not supported")
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.prompt or self.suffix or self.images)
+
+    def ignored(self) -> list[str]:
+        needs_a_chat = ("system", "think") if self.raw or self.suffix else ()
+        names = [name for name in ("template", "context", *needs_a_chat) if getattr(self, name)]
+        return [*super().ignored(), *names]
+
+    def _prompt(self) -> AnyPrompt:
+        _refuse_images(self.images, "images")
+        if self.suffix:
+            return Infill(self.prompt, self.suffix)
+        return self.prompt if self.raw else self._chat([Message("user", self.prompt)])
+
+
+class CalledFunction(Fields):
+    name: str = ""
+    arguments: Json | str = Field(default_factory=dict)
+
+
+class MessageCall(Fields):
+    id: str = ""
+    function: CalledFunction
+
+    def to_call(self) -> ToolCall:
+        arguments = self.function.arguments
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        return ToolCall(self.id, self.function.name, text)
+
+
+class ChatMessage(Fields):
+    role: str
+    content: str = ""
+    thinking: str = ""
+    images: ListOf[str] = Field(default_factory=list, description="Refused")
+    tool_calls: ListOf[MessageCall] = Field(default_factory=list)
+    tool_name: str = ""
+    tool_call_id: str = ""
+
+
+class Function(Fields):
+    name: str = ""
+    description: str = ""
+    parameters: Json = Field(default_factory=dict)
+
+
+class Tool(Fields):
+    type: str = "function"
+    function: Function = Field(default_factory=Function)
+
+    @property
+    def is_usable(self) -> bool:
+        return self.type in ("function", "") and bool(self.function.name)
+
+    def to_json(self) -> Json:
+        function = self.function.model_dump(exclude_defaults=True)
+        if isinstance(properties := self.function.parameters.get("properties"), dict):
+            function["parameters"]["properties"] = {
+                name: _as_schema(each) for name, each in properties.items()
+            }
+        elif "parameters" in function:  # Go writes null for those that it lacks
+            function["parameters"].pop("properties", None)
+        return {"type": "function", "function": function}
+
+
+class ChatBody(ReplyBody):
+    messages: ListOf[ChatMessage] = Field(default_factory=list)
+    tools: ListOf[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.messages
+
+    def ignored(self) -> list[str]:
+        tools = [f"tools.{index}" for index, tool in enumerate(self.tools) if not tool.is_usable]
+        roles = dict.fromkeys(message.role.lower() for message in self.messages)
+        unknown = [f"role {role}" for role in roles if role not in (*ROLES, THOUGHT)]
+        overruled = ["system"] if self.system and {"system", "developer"} & roles.keys() else []
+        return [*super().ignored(), *tools, *unknown, *overruled]
+
+    def _prompt(self) -> Chat:
+        messages: list[Message] = []
+        thought = ""
+        for each in self.messages:
+            _refuse_images(each.images, "messages")
+            if each.role.lower() == THOUGHT:
+                thought += each.content
+                continue
+            role = ROLES.get(each.role.lower(), "user")
+            calls = tuple(call.to_call() for call in each.tool_calls)
+            answers = each.tool_call_id or None, each.tool_name or None
+            reasoning = (each.thinking or thought) if role == "assistant" else ""
+            messages.append(Message(role, each.content, calls, *answers, reasoning))
+            thought = ""
+        is_open = bool(messages) and messages[-1].role == "assistant" and not messages[-1].tool_calls
+        tools = tuple(tool.to_json() for tool in self.tools if tool.is_usable)
+        return self._chat(messages, continue_last=is_open, tools=tools)
+
+
+def _refuse_images(images: list[str], param: str) -> None:
+    if images:
+        raise RequestError("This server's models cannot see pictures; send the request without images", param)
+
+
+def _as_schema(parameter: Any) -> Any:
+    """Ollama's Python SDK writes a union as the one type "integer, string", in no fixed order."""
+    if isinstance(parameter, dict) and isinstance(kind := parameter.get("type"), str) and "," in kind:
+        return parameter | {"type": sorted(each.strip() for each in kind.split(","))}
+    return parameter

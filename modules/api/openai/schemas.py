@@ -110,5 +110,5 @@ class ChatCompletion(Generated):
 
 
 def or_stream(model: type[BaseModel]) -> dict[int | str, dict[str, Any]]:
-    stream = {"text/event-stream": {"schema": {"type": "string"}}}
+    stream: dict[str, Any] = {"text/event-stream": {}}
     return {200: {"model": model, "description": "The reply, or with `stream` its chunks", "content": stream}}

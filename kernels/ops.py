@@ -172,6 +172,27 @@ class Attention:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class EncoderAttention:
+    """Each token attends to every token of its sequence, which lies whole in the step.
+
+    It keeps nothing, reads no positions, and comes before KeepOutputRows.
+    """
+
+    qkv: Buffer  # the heads' queries, then their keys, then their values
+    out: Buffer
+    heads: int
+    scale: float
+
+    def __post_init__(self) -> None:
+        if self.heads < 1 or self.out.width % self.heads or self.qkv.width != 3 * self.out.width:
+            raise ValueError(f"{self.heads} heads do not suit {self.qkv} and {self.out}")
+
+    @property
+    def head_dim(self) -> int:
+        return self.out.width // self.heads
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Convolve:
     """out = activation(a causal convolution of each of the first columns of x along its sequence).
 
@@ -303,4 +324,4 @@ class Callback:
 
 RowOp = Linear | Normalize | Scale | Multiply | Experts  # these work on each row alone
 MixerOp = Attention | Convolve | DeltaRule  # these keep state, and come before KeepOutputRows
-Op = Lookup | RowOp | MixerOp | KeepOutputRows | Callback
+Op = Lookup | RowOp | MixerOp | EncoderAttention | KeepOutputRows | Callback

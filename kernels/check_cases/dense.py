@@ -8,6 +8,7 @@ from halfbyte.kernels.check_cases.inputs import ENTRIES, TABLE_FORMS, Case, Rand
 from halfbyte.kernels.ops import (
     Attention,
     Buffer,
+    EncoderAttention,
     KeepOutputRows,
     Linear,
     Lookup,
@@ -44,6 +45,11 @@ def dense_cases(row_counts: Sequence[int]) -> Iterator[Case]:
     yield attention("windowed attention", replace(attention_op(2, 1, 512), window=40))
     yield attention("capped attention", replace(attention_op(2, 1, 200), softcap=2.0))
     yield attention("attention with sinks", replace(attention_op(5, 1, 64), sinks=2 + random.normal(5)))
+
+    qkv, out = Buffer("qkv", 3 * 64), Buffer("out", 64)
+    ops: list[Op] = [Lookup(qkv, random.normal(ENTRIES, qkv.width)), EncoderAttention(qkv, out, 2, 32**-0.5)]
+    texts = [Span(random.tokens(count), 0, [], count) for count in (3, 65, 1, 17)]
+    yield Case("attention both ways", ops, out, [texts])
 
     # Any count of rows is a decode step if its spans are short.
     decoding = [

@@ -18,6 +18,7 @@ from halfbyte.kernels.ops import (
     Callback,
     Convolve,
     DeltaRule,
+    EncoderAttention,
     Experts,
     KeepOutputRows,
     Linear,
@@ -102,6 +103,9 @@ class CpuProgram:
                 self._record_delta_rule(op)
             case Attention():
                 self._record_attention(op)
+            case EncoderAttention():
+                qkv, out = self._pair(op.qkv), self._pair(op.out)
+                self._native.add_encoder_attention(self._handle, qkv, out, op.heads, op.scale)
             case KeepOutputRows():
                 self._native.add_keep_output_rows(self._handle, [self._pair(buffer) for buffer in op.buffers])
             case Callback():

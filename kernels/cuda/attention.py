@@ -25,15 +25,10 @@ class CudaAttention:
     _cache: Tensor  # float16 [slots, keys then values, kv_heads, width]
 
     def __init__(self, op: Attention, workspace: Workspace, lent: Mapping[str, "CudaAttention"]) -> None:
-        if op.head_dim > HEAD_WIDTHS[-1]:
-            raise BackendError(
-                f"the CUDA kernels take heads of up to {HEAD_WIDTHS[-1]} dimensions, not {op.head_dim}; "
-                "add --kernels reference"
-            )
         gpu, limits = workspace.gpu, workspace.limits
         self._gpu, self._workspace, self.op = gpu, workspace, op
         self._qkv, self._out = workspace.buffer(op.qkv), workspace.buffer(op.out)
-        self._width = op.head_dim + -op.head_dim % 8
+        self._width = stored_width(op.head_dim)
         self.windowed, self._lender = op.window is not None, _lender_of(op, lent)
         self._sizes = (op.heads, op.kv_heads, op.head_dim, self._width)
         self._decode = decode_kernel(self._width, op.heads > op.kv_heads)
@@ -105,6 +100,16 @@ class CudaAttention:
         self._gpu.launch(
             Launch(kernel.variant, "attend_prompts", grid, THREADS, kernel.shared_bytes, arguments)
         )
+
+
+def stored_width(head_dim: int) -> int:
+    """A head's float16 values, with their padding."""
+    if head_dim > HEAD_WIDTHS[-1]:
+        raise BackendError(
+            f"the CUDA kernels take heads of up to {HEAD_WIDTHS[-1]} dimensions, not {head_dim}; "
+            "add --kernels reference"
+        )
+    return head_dim + -head_dim % 8
 
 
 def _lender_of(op: Attention, lent: Mapping[str, CudaAttention]) -> CudaAttention | None:

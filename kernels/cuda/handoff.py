@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from halfbyte.kernels.cuda.attention import CudaAttention
+from halfbyte.kernels.cuda.encoder_attention import CudaEncoderAttention
 from halfbyte.kernels.cuda.experts import CudaExperts
 from halfbyte.kernels.cuda.linear import Handoff, Product
 from halfbyte.kernels.cuda.matrices import TiledMatrix, dequantized_pieces
@@ -23,7 +24,15 @@ from halfbyte.kernels.fusing import Combine
 from halfbyte.kernels.ops import Buffer
 
 # These hand nothing on, so a linear that reads what they wrote prepares its own input.
-PlainOp = CudaLookup | CudaNormalize | CudaElementwise | CudaExperts | CudaConvolve | CudaDeltaRule
+PlainOp = (
+    CudaLookup
+    | CudaNormalize
+    | CudaElementwise
+    | CudaExperts
+    | CudaConvolve
+    | CudaDeltaRule
+    | CudaEncoderAttention
+)
 CudaOp = PlainOp | Product | CudaAttention | CudaKeepOutputRows
 # Gives the moments of a buffer's present rows, and makes some launch write them. Its argument says that they
 # are for a layer norm, which wants them taken about an estimate of the mean.

@@ -10,6 +10,7 @@ from torch import Tensor
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import Batch
 from halfbyte.kernels.cuda.attention import CudaAttention
+from halfbyte.kernels.cuda.encoder_attention import CudaEncoderAttention
 from halfbyte.kernels.cuda.experts import CudaExperts
 from halfbyte.kernels.cuda.gpu import Gpu, Work
 from halfbyte.kernels.cuda.handoff import CudaOp, link
@@ -28,6 +29,7 @@ from halfbyte.kernels.ops import (
     Callback,
     Convolve,
     DeltaRule,
+    EncoderAttention,
     Experts,
     KeepOutputRows,
     Linear,
@@ -72,6 +74,7 @@ class CudaProgram:
         mixers = [op for op in self._ops if isinstance(op, CudaAttention | CudaConvolve | CudaDeltaRule)]
         windowed = {op.windowed for op in mixers if isinstance(op, CudaAttention)}
         recurrent = any(not isinstance(op, CudaAttention) for op in mixers)
+        encodes = any(isinstance(op, CudaEncoderAttention) for op in self._ops)
         self.lookups = [op for op in self._ops if isinstance(op, CudaLookup)]
         self.products = [op for op in self._ops if isinstance(op, Product)]
         self.experts = [op for op in self._ops if isinstance(op, CudaExperts)]
@@ -82,7 +85,7 @@ class CudaProgram:
         needed = scratch.missing_bytes + sum(op.cache_bytes for op in mixers)
         with explained_shortage(gpu.device, "the KV cache and workspace", needed), gpu.active(), scratch.turn:
             scratch.allocate()
-            self._step = Step(gpu, limits, windowed, recurrent, handoff_rows)
+            self._step = Step(gpu, limits, windowed, recurrent, handoff_rows, encodes)
             self._choose_paths()
             for op in mixers:
                 op.allocate()
@@ -146,7 +149,7 @@ class CudaProgram:
 
     def _build(
         self,
-        op: Lookup | RowOp | MixerOp | KeepOutputRows,
+        op: Lookup | RowOp | MixerOp | EncoderAttention | KeepOutputRows,
         repacker: Repacker,
         lent: dict[str, CudaAttention],
     ) -> Iterator[CudaOp]:
@@ -166,6 +169,8 @@ class CudaProgram:
                 if op.lends:
                     lent[op.lends] = attention
                 yield attention
+            case EncoderAttention():
+                yield CudaEncoderAttention(op, self._workspace)
             case Convolve():
                 yield CudaConvolve(op, self._workspace)
             case DeltaRule():

@@ -34,17 +34,25 @@ class _Paging:
 class Step:
     """The tensors stay where they are; `load` changes their contents and the counts.
 
-    `windowed` has False if some attention has no window, and True if some has one.
+    `windowed` has False if some attention has no window, and True if some has one. `encodes` says that
+    some looks both ways.
     """
 
     def __init__(
-        self, gpu: Gpu, limits: Limits, windowed: Collection[bool], recurrent: bool, handoff_rows: int
+        self,
+        gpu: Gpu,
+        limits: Limits,
+        windowed: Collection[bool],
+        recurrent: bool,
+        handoff_rows: int,
+        encodes: bool = False,
     ) -> None:
         self._gpu, self._limits, self._recurrent, self._handoff_rows = gpu, limits, recurrent, handoff_rows
         rows, self._fixed_words = limits.max_rows, 0
         self._tokens, self._positions, self._output_rows = (self._reserve(rows) for _ in range(3))
         self._live_rows = self._reserve(1)
         self._spans, self._saves = self._reserve(4 * rows * recurrent), self._reserve(rows * recurrent)
+        self._encodes, self._sequences = encodes, self._reserve(4 * rows * encodes)
         self._pagings = {kind: _Paging(self._reserve(4 * rows), self._reserve(rows)) for kind in windowed}
         self._page_columns = pages_for(limits.max_positions)
         table_words = len(windowed) * rows * self._page_columns
@@ -54,6 +62,7 @@ class Step:
         self.output_rows = words[self._output_rows]
         self.live_rows = words[self._live_rows]  # one count, without the padding
         self.spans, self.saves = words[self._spans], words[self._saves]  # as in csrc/recurrent.cu
+        self.sequences = words[self._sequences]  # as prompts in csrc/prompt.cu; positions are rows
         self.page_tables = words[self._fixed_words :]  # end to end
 
         self.rows = self.outputs = self.job_count = self.span_count = 0  # each with its padding
@@ -82,6 +91,9 @@ class Step:
         if self._recurrent:
             self._check_slots(batch, counts)
             self._plan_recurrence(batch, counts, fixed)
+        if self._encodes:
+            sequences = fixed[self._sequences].reshape(-1, 4)[: len(counts)]
+            sequences[:, :2], sequences[:, 3] = batch.starts[:-1, None], counts
         tables: list[Words] = []
         for windowed, paging in self._pagings.items():
             table = (batch.window_table if windowed else batch.page_table)[:, : self._page_columns]
@@ -91,7 +103,7 @@ class Step:
             tables.append(table.ravel())
 
         self.rows, self.outputs = rows, outputs
-        self.replayable = outputs == rows <= GRAPH_ROWS and not self.prompt_count
+        self.replayable = outputs == rows <= GRAPH_ROWS and not (self.prompt_count or self._encodes)
         if self.replayable:
             padded = min(1 << (rows - 1).bit_length(), self._limits.max_rows)
             self.rows = self.outputs = self.job_count = self.span_count = self.longest_span = padded

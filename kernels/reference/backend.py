@@ -18,6 +18,7 @@ from halfbyte.kernels.ops import (
     Callback,
     Convolve,
     DeltaRule,
+    EncoderAttention,
     Experts,
     KeepOutputRows,
     Linear,
@@ -94,7 +95,7 @@ class ReferenceProgram:
                 case _:
                     self.buffer(op.out)[:rows] = self._result(op, batch, rows)
 
-    def _result(self, op: Lookup | RowOp | MixerOp, batch: Batch, rows: int) -> Tensor:
+    def _result(self, op: Lookup | RowOp | MixerOp | EncoderAttention, batch: Batch, rows: int) -> Tensor:
         match op:
             case Lookup() if op.by_position:
                 return self.buffer(op.out)[:rows] + functions.rows_of(op.table, self._tensor(batch.positions))
@@ -104,6 +105,9 @@ class ReferenceProgram:
                 return functions.row_result(op, lambda buffer: self.buffer(buffer)[:rows])
             case Attention():
                 return self._attention(op, batch)
+            case EncoderAttention():
+                sequences = self.buffer(op.qkv)[:rows].split(np.diff(batch.starts).tolist())
+                return torch.cat([functions.attend_both_ways(qkv, op) for qkv in sequences])
             case Convolve() | DeltaRule():
                 return self._recur(op, batch)
             case _:

@@ -11,6 +11,7 @@ from halfbyte.kernels.ops import (
     Activation,
     Attention,
     Buffer,
+    EncoderAttention,
     Expert,
     Experts,
     Linear,
@@ -171,3 +172,10 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, op: Attention) -> Tens
         scores = torch.cat([scores, op.sinks.float()[:, None, None].expand(-1, len(queries), 1)], -1)
     weights = scores.softmax(-1)[..., : len(keys)]
     return torch.einsum("hqk,khd->qhd", weights, values).flatten(1)
+
+
+def attend_both_ways(qkv: Tensor, op: EncoderAttention) -> Tensor:
+    """One whole sequence. Gives [tokens, heads * head_dim]."""
+    queries, keys, values = qkv.unflatten(1, (3, op.heads, op.head_dim)).permute(1, 2, 0, 3)
+    heads = [(q @ k.T * op.scale).softmax(-1) @ v for q, k, v in zip(queries, keys, values, strict=True)]
+    return torch.cat(heads, dim=1)

@@ -14,6 +14,7 @@ from halfbyte.kernels.ops import (
     Callback,
     Convolve,
     DeltaRule,
+    EncoderAttention,
     Experts,
     KeepOutputRows,
     Linear,
@@ -74,8 +75,8 @@ def window_ops(ops: Iterable[Op]) -> Iterator[WindowOp]:
                 yield op
             case KeepOutputRows():  # calibration needs every row
                 pass
-            case Lookup() | Callback():
-                raise AssertionError(f"a layer on one device has no {type(op).__name__}")
+            case Lookup() | EncoderAttention() | Callback():
+                raise AssertionError(f"a decoder's layer on one device has no {type(op).__name__}")
             case _:
                 assert_never(op)
 

@@ -114,6 +114,7 @@ PyMethodDef functions[] = {
     FUNCTION(add_multiply),
     FUNCTION(add_experts),
     FUNCTION(add_attention),
+    FUNCTION(add_encoder_attention),
     FUNCTION(add_convolve),
     FUNCTION(add_delta_rule),
     FUNCTION(run),

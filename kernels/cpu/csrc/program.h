@@ -111,8 +111,8 @@ struct KeepOutputRows {
 // Ends one stretch of ops and starts the next. The caller has its turn between them.
 struct Pause {};
 
-using Op = std::variant<Lookup, Linear, Normalize, Scale, Multiply, Experts, Attention, Convolve, DeltaRule,
-                        KeepOutputRows, Pause>;
+using Op = std::variant<Lookup, Linear, Normalize, Scale, Multiply, Experts, Attention, EncoderAttention,
+                        Convolve, DeltaRule, KeepOutputRows, Pause>;
 
 // `batch.rows` is how many are left. The ops that keep state come before any are dropped.
 void run_op(Team& team, const Linear& op, const Batch& batch);
@@ -121,6 +121,7 @@ void run_op(Team& team, const Scale& op, const Batch& batch);
 void run_op(Team& team, const Multiply& op, const Batch& batch);
 void run_op(Team& team, const Experts& op, const Batch& batch);
 void run_op(Team& team, const Attention& op, const Batch& batch);
+void run_op(Team& team, const EncoderAttention& op, const Batch& batch);
 void run_op(Team& team, const Convolve& op, const Batch& batch);
 void run_op(Team& team, const DeltaRule& op, const Batch& batch);
 

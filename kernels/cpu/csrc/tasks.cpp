@@ -7,6 +7,7 @@ namespace {
 constexpr int kTasksPerThread = 4;  // fewer leave threads idle at the end of a loop
 constexpr int kFewestRows = 16;     // that are worth a pass over the weights of their own
 constexpr int kQueriesPerTile = 48;
+constexpr int kEncoderQueries = 256;      // in one task, which copies its head's keys and values
 constexpr int kPointwiseColumns = 8192;  // in one task
 
 // A linear's rows in tiles of equal height but for the last, laid out in the team's shared scratch memory.
@@ -189,6 +190,22 @@ void run_op(Team& team, const Attention& op, const Batch& batch) {
         team.kernels.attend(op, tile, first_segment(op, tile), end_segment(tile), states,
                             scratch + state_bytes);
         team.kernels.finish_tile(op, tile, states, 1);
+    });
+}
+
+void run_op(Team& team, const EncoderAttention& op, const Batch& batch) {
+    std::vector<EncoderTile> tiles;
+    int longest = 0;
+    for (int head = 0; head < op.heads; ++head)
+        for (int sequence = 0; sequence < batch.sequences; ++sequence) {
+            const int first = batch.starts[sequence], end = batch.starts[sequence + 1];
+            longest = std::max(longest, end - first);
+            for (int row = first; row < end; row += kEncoderQueries)
+                tiles.push_back({head, row, std::min(end, row + kEncoderQueries), first, end});
+        }
+    team.reserve_scratch(op.scratch_floats(longest) * sizeof(float));
+    team.pool.for_each(int(tiles.size()), [&](int task, int thread) {
+        team.kernels.attend_both_ways(op, tiles[task], team.floats(thread));
     });
 }
 

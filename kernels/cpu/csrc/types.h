@@ -181,6 +181,20 @@ struct QueryTile {
     const int32_t* pages;
 };
 
+struct EncoderAttention {
+    Buffer qkv, out;
+    int heads, head_dim;
+    float scale;
+
+    // A head's keys and values, a panel of scores for each key, and a panel of queries.
+    size_t scratch_floats(size_t tokens) const { return tokens * (2 * head_dim + kPanel) + head_dim * kPanel; }
+};
+
+// One head of some consecutive queries, and the rows of their whole sequence.
+struct EncoderTile {
+    int head, first_query, end_query, first_row, end_row;
+};
+
 // One op's part of every slot of recurrent state.
 struct States {
     float* first = nullptr;
@@ -242,6 +256,7 @@ struct Kernels {
                    void* scratch);
     // Merges `parts` consecutive sets of states and writes the tile's output.
     void (*finish_tile)(const Attention&, const QueryTile&, float* states, int parts);
+    void (*attend_both_ways)(const EncoderAttention&, const EncoderTile&, void* scratch);
     void (*add_scaled)(const float* x, float factor, int count, float* out);
     void (*scale)(float factor, float cap, int count, float* out);  // a cap of 0 is none
     // `by` is one value unless it is `wide`.

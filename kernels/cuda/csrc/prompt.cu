@@ -105,6 +105,7 @@ DEVICE void score_tile(float (&scores)[TOKENS / 8][4], const char* queries, cons
 }
 
 // A prompt is its first row, that row's position, where its pages start in `page_table`, and its count of rows.
+// With a window of 0, every query sees its whole prompt and no more, as the last one would with a window that long.
 extern "C" __global__ void __launch_bounds__(kThreads, WIDTH == 64 ? 3 : 2)
     attend_prompts(const int* prompts, const int* page_table, const unsigned short* queries,
                    const unsigned short* cache, float* out, int heads, int kv_heads, int head_dim, int width,
@@ -113,7 +114,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, WIDTH == 64 ? 3 : 2)
     const int group = heads / kv_heads, kv_head = blockIdx.x % kv_heads, last_query = prompt.w * group - 1;
     const int first_query = (gridDim.x - 1 - blockIdx.x) / kv_heads * kQueries;  // the longest blocks start first
     if (first_query > last_query) return;
-    const auto position_of = [=](int query) { return prompt.y + min(query, last_query) / group; };
+    const int least_query = window ? 0 : last_query;
+    if (!window) window = prompt.w;
+    const auto position_of = [=](int query) { return prompt.y + min(max(query, least_query), last_query) / group; };
     const auto head_of = [=](int query) { return kv_head * group + query % group; };
     const auto place_of = [=](int query) { return (long long)(prompt.x + query / group) * heads + head_of(query); };
 

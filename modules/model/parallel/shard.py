@@ -14,6 +14,7 @@ from halfbyte.kernels.ops import (
     Callback,
     Convolve,
     DeltaRule,
+    EncoderAttention,
     Experts,
     KeepOutputRows,
     Linear,
@@ -132,7 +133,7 @@ def _touched(op: Op) -> tuple[Buffer, ...]:
             return op.x, op.logits, op.out
         case Multiply():
             return op.by, op.out
-        case Attention():
+        case Attention() | EncoderAttention():
             return op.qkv, op.out
         case DeltaRule():
             return op.qkv, op.gates, op.out

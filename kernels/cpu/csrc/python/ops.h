@@ -223,6 +223,19 @@ PyObject* add_attention(PyObject* arguments) {
     return PyLong_FromSize_t(owner.program.ops.size() - 1);
 }
 
+PyObject* add_encoder_attention(PyObject* arguments) {
+    PyObject *handle, *qkv, *out;
+    int heads;
+    float scale;
+    parse(arguments, "OOOif", &handle, &qkv, &out, &heads, &scale);
+    auto& owner = unwrap<ProgramHandle>(handle);
+    const Buffer from = owner.buffer(qkv), to = owner.buffer(out);
+    require(heads > 0 && to.width % heads == 0 && from.width == 3 * to.width,
+            "attention's buffers have the wrong width");
+    owner.program.ops.emplace_back(EncoderAttention{from, to, heads, to.width / heads, scale});
+    Py_RETURN_NONE;
+}
+
 PyObject* add_convolve(PyObject* arguments) {
     PyObject *handle, *x, *out, *weight, *bias;
     int taps, activation;

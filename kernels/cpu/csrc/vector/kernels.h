@@ -29,6 +29,7 @@
 #include "linear.h"
 #include "pointwise.h"
 #include "attention.h"
+#include "encoder_attention.h"
 #include "routing.h"
 #include "recurrent.h"
 
@@ -44,6 +45,7 @@ constexpr Kernels kKernels{kName,
                            append_token,
                            attend,
                            finish_tile,
+                           attend_both_ways,
                            add_scaled,
                            scale,
                            multiply,

@@ -105,6 +105,11 @@ def round_projection(part: Projection, bits: int, group_size: int | None, search
         ) from error
 
 
+def round_block(block: BlockWeights, bits: int, group_size: int) -> BlockWeights:
+    linears = {role: round_projection(part, bits, group_size) for role, part in block.linears.items()}
+    return replace(block, linears=linears)
+
+
 @dataclass(frozen=True, slots=True)
 class RoundedWeights:
     """A WeightReader that rounds each layer's linears as they are read."""
@@ -117,13 +122,9 @@ class RoundedWeights:
         return self.source.inputs()
 
     def layer(self, index: int) -> LayerWeights:
-        return LayerWeights(*map(self._rounded, self.source.layer(index)))
+        return LayerWeights(
+            *(round_block(one, self.bits, self.group_size) for one in self.source.layer(index))
+        )
 
     def outputs(self) -> OutputWeights:
         return self.source.outputs()
-
-    def _rounded(self, block: BlockWeights) -> BlockWeights:
-        linears = {
-            role: round_projection(part, self.bits, self.group_size) for role, part in block.linears.items()
-        }
-        return replace(block, linears=linears)

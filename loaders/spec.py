@@ -69,6 +69,7 @@ class DecoderSpec:
     logit_scale: float = 1.0
     logit_cap: float | None = None
     long_rotary: LongRotary | None = None
+    headless: bool = False  # it gives its final hidden states in place of logits
 
     def for_context(self, context_size: int) -> Self:
         """The spec to run with. Cached keys stay rotated, so the context's size chooses LongRoPE's table."""

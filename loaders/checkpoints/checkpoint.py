@@ -14,7 +14,7 @@ from torch import Tensor
 from halfbyte.kernels.ops import Projection
 from halfbyte.kernels.weight import Weight
 from halfbyte.loaders.errors import LoadError
-from halfbyte.loaders.formats import awq, find_linear
+from halfbyte.loaders.formats import awq, find_linear, floats, ggml
 from halfbyte.loaders.formats.floats import require_finite
 from halfbyte.loaders.formats.format import FLOAT_TYPES, LazyLinear, LinearName, QuantizeConfig
 from halfbyte.loaders.ggml_types import GGML_TYPES
@@ -159,6 +159,19 @@ class Checkpoint(ABC):
         self.quantization = self._usual_quantization()
         self._check_groups()
         self._check_biases()
+
+    def _find_table(self, table: LinearName) -> LazyLinear:
+        """Of the quantized formats, only a GGUF's suit a lookup."""
+        store, config = self.store, self._quantize_config
+        if any(f"{table.name}.{suffix}" in store for suffix in ("qweight", "weight_packed")):
+            raise LoadError(
+                f"{store.path}: the embeddings {table.name} are quantized; "
+                "choose a copy of the model that leaves them as floats, or a GGUF"
+            )
+        store[f"{table.name}.weight"]  # refuses a file without it
+        found = ggml.find(store, table, config) or floats.find(store, table, config)
+        assert found
+        return found
 
     def _check_groups(self) -> None:
         """Refuses a layer whose groups differ from the rest, in formats where only the scales give them."""

@@ -14,10 +14,8 @@ from halfbyte.loaders.blocks import Block
 from halfbyte.loaders.blocks.block import BlockWeights, Shapes
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
 from halfbyte.loaders.checkpoints.naming import TOWER_PREFIXES, fit_names
-from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.families import Architecture
-from halfbyte.loaders.formats import floats, ggml
-from halfbyte.loaders.formats.format import FLOAT_TYPES, LazyLinear, LinearName, QuantizeConfig
+from halfbyte.loaders.formats.format import FLOAT_TYPES, LinearName, QuantizeConfig
 from halfbyte.loaders.sources.source import Source
 from halfbyte.loaders.spec import DecoderSpec, InputWeights, LayerInputWeights, LayerWeights, OutputWeights
 
@@ -54,6 +52,9 @@ class NativeCheckpoint(Checkpoint):
 
         # Writers keep either name of a tied pair.
         self.token_table, head = self.base + layout.tokens, layout.head
+        retrieves = source.task != "generate"  # such a model needs no head, or has a classifier instead
+        if retrieves and not any(name.startswith(f"{head}.") for name in store):
+            self.layout = layout = replace(layout, tied=True)
         if layout.tied and not any(name.startswith(f"{head}.") and name != f"{head}.bias" for name in store):
             head = self.token_table
         elif layout.tied and f"{self.token_table}.weight" not in store:
@@ -82,6 +83,7 @@ class NativeCheckpoint(Checkpoint):
             store.expect(name, *(store[name].shape if fits else shape), dtypes=FLOAT_TYPES)
             self._plain_tensors.add(name)
         layers = f"{self.base}{layout.layers}."
+        modules |= {"score"} if retrieves else set()
         self._report_unused(modules, layers, (*TOWER_PREFIXES, *(layers + name for name in layout.spare)))
         if self.quantization.format == "marlin":
             self._report_dropped_biases()
@@ -219,19 +221,6 @@ class NativeCheckpoint(Checkpoint):
             LinearName(self.token_table, spec.vocab_size, self.embedding_size),
             LinearName(self.base + layout.positions, rows, spec.hidden_size) if layout.positions else None,
         )
-
-    def _find_table(self, table: LinearName) -> LazyLinear:
-        """Of the quantized formats, only a GGUF's suit a lookup."""
-        store, config = self.store, self._quantize_config
-        if any(f"{table.name}.{suffix}" in store for suffix in ("qweight", "weight_packed")):
-            raise LoadError(
-                f"{store.path}: the embeddings {table.name} are quantized; "
-                "choose a copy of the model that leaves them as floats, or a GGUF"
-            )
-        store[f"{table.name}.weight"]  # refuses a file without it
-        found = ggml.find(store, table, config) or floats.find(store, table, config)
-        assert found
-        return found
 
     def _norm_tensors(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         """The names and shapes of the norms."""

@@ -8,11 +8,14 @@ from pathlib import Path
 
 from halfbyte.kernels.weight import SUPPORTED_BITS
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
+from halfbyte.loaders.checkpoints.encoder import EncoderCheckpoint
 from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.errors import LoadError, PointerFileError, UnsupportedError
 from halfbyte.loaders.families import describe_model, falls_back, has_no_family
+from halfbyte.loaders.families.bert import describe_encoder
 from halfbyte.loaders.formats.format import QuantizeConfig
 from halfbyte.loaders.sources.choice import ANY_WEIGHTS, WeightChoice
+from halfbyte.loaders.sources.local.tasks import is_encoder
 from halfbyte.loaders.sources.registry import find_sources
 from halfbyte.loaders.sources.source import Source
 
@@ -57,6 +60,8 @@ def _native_opener(source: Source, family: str | None) -> Opener:
 
 
 def _opener(source: Source, family: str | None) -> Opener:
+    if is_encoder(source.config.values):
+        return partial(EncoderCheckpoint, describe_encoder(source.config))
     if has_no_family(source.config, source.name, family):
         return _transformers_opener(source)
     try:

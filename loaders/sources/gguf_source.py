@@ -18,7 +18,10 @@ from halfbyte.loaders.sources.gguf.model import GgufModel, read_model
 from halfbyte.loaders.sources.gguf.modules import Module, Order
 from halfbyte.loaders.sources.gguf.shards import is_gguf, model_stem
 from halfbyte.loaders.sources.gguf.stored import View
+from halfbyte.loaders.sources.local.tasks import gguf_purpose
+from halfbyte.loaders.sources.recipe import Recipe, gguf_recipe
 from halfbyte.loaders.sources.source import Source
+from halfbyte.loaders.task import Task
 from halfbyte.loaders.tensors import LazyTensor, TensorStore, tensor_at
 from halfbyte.loaders.tokenizer.gguf import gguf_sampling_defaults
 
@@ -110,7 +113,7 @@ class GgufSource(Source):
         self.name = model_stem(first.path.name) or first.path.name
         self.file_type, self.tensor_types = first.file_type, _type_totals(model.headers)
         self._store = GgufStore(model)
-        self._metadata = first.metadata
+        self._header = first
 
     @property
     def tensors(self) -> TensorStore:
@@ -122,12 +125,19 @@ class GgufSource(Source):
         return QuantizeConfig.read(self.path, self.config)
 
     @property
+    def task(self) -> Task:
+        return gguf_purpose(self.path, self._header.metadata, self._header.tensors).task
+
+    def recipe(self) -> Recipe:
+        return gguf_recipe(self._header)
+
+    @property
     def paths(self) -> list[Path]:
         """The files alone, since their folder may be the one that holds every model."""
         return list(self._store.files)
 
     def sampling_defaults(self) -> dict[str, float]:
-        return gguf_sampling_defaults(self._metadata, self.path)
+        return gguf_sampling_defaults(self._header.metadata, self.path)
 
     def save_tokenizer(self, folder: Path) -> None:
         """A generation_config.json in the same folder is another model's too."""

@@ -1,5 +1,6 @@
 """The small files that a download or a copy brings beside the weights and the tokenizer's own."""
 
+import json
 import re
 from collections.abc import Collection
 
@@ -15,6 +16,14 @@ ROOT_FILES = (
 TEMPLATES = re.compile(r"additional_chat_templates/\w[\w .-]*\.jinja")
 MODULE_FOLDER = re.compile(r"\w[\w .-]*")  # so that no path leads out of the model's folder
 MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # the first is preferred
+
+
+def module_list(document: bytes) -> list[tuple[str, str]]:
+    """The class and the subfolder of each entry of sentence-transformers' modules.json; none if damaged."""
+    try:
+        return [(entry["type"].rpartition(".")[2], str(entry["path"])) for entry in json.loads(document)]
+    except (ValueError, RecursionError, TypeError, KeyError, AttributeError):
+        return []
 
 
 def side_files(names: Collection[str], module_folders: Collection[str]) -> list[str]:

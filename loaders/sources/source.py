@@ -9,11 +9,14 @@ from halfbyte.loaders.formats.format import QuantizeConfig
 from halfbyte.loaders.ggml_types import TypeTotal
 from halfbyte.loaders.sources.gguf.header import Header
 from halfbyte.loaders.sources.gguf.shards import is_gguf, read_shards
-from halfbyte.loaders.sources.local.tasks import module_list
+from halfbyte.loaders.sources.local.tasks import folder_purpose
 from halfbyte.loaders.sources.local.walk import read_start
-from halfbyte.loaders.sources.side_files import MODULES_FILE, side_files
+from halfbyte.loaders.sources.recipe import Recipe, folder_recipe
+from halfbyte.loaders.sources.side_files import MODULES_FILE, module_list, side_files
+from halfbyte.loaders.task import Task
 from halfbyte.loaders.tensors import TensorStore
 from halfbyte.loaders.tokenizer.gguf import gguf_tokenizer, save_gguf_tokenizer
+from halfbyte.loaders.tokenizer.gguf.embedding import embedding_tokenizer
 from halfbyte.loaders.tokenizer.tokenizer import Tokenizer, load_tokenizer
 from halfbyte.loaders.tokenizer.vocabulary import TOKENIZER_FILES, has_vocabulary
 
@@ -44,6 +47,14 @@ class Source(ABC):
         return QuantizeConfig.read(self.folder, self.config)
 
     @property
+    def task(self) -> Task:
+        return folder_purpose(self.folder, self.config.values).task
+
+    def recipe(self) -> Recipe:
+        """What an embedder or a reranker does before and after its layers."""
+        return folder_recipe(self.folder)
+
+    @property
     def paths(self) -> list[Path]:
         """Where the model lies, for a writer to keep away from."""
         return [self.folder, *self.tensors.files]
@@ -56,7 +67,8 @@ class Source(ABC):
 
     def tokenizer(self) -> Tokenizer:
         if gguf := self._tokenizer_gguf():
-            return gguf_tokenizer(gguf.metadata, gguf.path, self._embedding_rows)
+            read = gguf_tokenizer if self.task == "generate" else embedding_tokenizer
+            return read(gguf.metadata, gguf.path, self._embedding_rows)
         return load_tokenizer(self.tokenizer_folder, self.config)
 
     def sampling_defaults(self) -> dict[str, float]:

@@ -53,7 +53,7 @@ def read_model(path: Path) -> GgufModel:
     first = headers[0]
     architecture = _architecture(first)
     settings, stored = Settings(first), StoredTensors(headers)
-    settings.refuse_features()
+    settings.refuse_features(pools=architecture.pools, looks_both_ways=architecture.looks_both_ways)
     tokens = stored.entry("token_embd.weight").shape[0]
     sizes = Sizes.read(settings, tokens, drafts=architecture.drafts, kv_by_layer=architecture.kv_by_layer)
     stored.pass_over(range(sizes.layers, sizes.layers + sizes.draft_layers))

@@ -15,7 +15,7 @@ IRRELEVANT = re.compile(
     r"vocab_size|tensor_data_layout|expert_used_count|expert_shared_feed_forward_length"
     r"|rope\.(scaling\.finetuned|dimension_sections|mrope_section|mrope_interleaved)|mrope_sections"
     r"|(vision|audio|mm)\..*|(image|video|vision_start|vision_end)_token_(id|index)"
-    r"|spatial_merge_size|deepstack_mapping"
+    r"|spatial_merge_size|deepstack_mapping|classifier\.output_labels"
     r"|attention\.layer_norm(_rms)?_epsilon"  # of the kind of norm that the architecture does not have
 )
 # What llama.cpp applies to every architecture, each with the value at which it changes nothing.
@@ -27,9 +27,10 @@ NEUTRAL = {
     "rope.scaling.attn_factor": 1,
 }
 FEATURES = {
-    "attention.causal": "models that look both ways",
-    "pooling_type": "embedding and reranking models",
+    "attention.causal": "decoders that look both ways",
+    "pooling_type": "embedding and reranking models of this architecture",
 }
+LAST_POOLING_TYPE = 4  # after none, mean, first token and last token, a reranker's
 OLLAMA_SPELLINGS = {
     "attention.temperature_scale": "rope.scaling_beta",
     "expert_weights_norm": "norm_top_k_prob",
@@ -103,10 +104,13 @@ class Settings:
     def wrong(self, key: str, expected: str) -> LoadError:
         return LoadError(f"{self.path}: {self._stated(key)}, but should be {expected}")
 
-    def refuse_features(self) -> None:
+    def refuse_features(self, *, pools: bool, looks_both_ways: bool) -> None:
         """Refuses a kind of model that does not run, before its other settings can give a lesser reason."""
+        if pools:
+            self.count("pooling_type", 0, least=0, most=LAST_POOLING_TYPE)
+        allowed = {"attention.causal": looks_both_ways, "pooling_type": pools}
         for key, feature in FEATURES.items():
-            if key in self and not self._is_neutral(key):
+            if key in self and not allowed[key] and not self._is_neutral(key):
                 raise LoadError(f"{self.path}: {self._stated(key)}, and halfbyte does not run {feature}")
 
     def unread(self) -> list[str]:

@@ -17,10 +17,9 @@ from halfbyte.loaders.sources.hub import http
 from halfbyte.loaders.sources.hub.id import HubModel
 from halfbyte.loaders.sources.hub.repository import Repository, hub_errors, open_repository
 from halfbyte.loaders.sources.hub.transfer import fetch, is_intact
-from halfbyte.loaders.sources.local.tasks import module_list
 from halfbyte.loaders.sources.model_folders import is_model
 from halfbyte.loaders.sources.quantizations import GgufFiles, choose
-from halfbyte.loaders.sources.side_files import MODULES_FILE, side_files
+from halfbyte.loaders.sources.side_files import MODULES_FILE, module_list, side_files
 from halfbyte.loaders.sources.weight_files import by_preference
 from halfbyte.loaders.tokenizer.vocabulary import TOKENIZER_FILES
 

@@ -1,6 +1,5 @@
 """Tells what a model is for, from its small files or the start of its GGUF. It imports no torch."""
 
-import json
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -12,6 +11,7 @@ from halfbyte.loaders.sources.gguf.cursor import shown
 from halfbyte.loaders.sources.gguf.header import read_header, read_leading_keys
 from halfbyte.loaders.sources.gguf.metadata import Metadata
 from halfbyte.loaders.sources.local.walk import read_object, read_start
+from halfbyte.loaders.sources.side_files import MODULES_FILE, module_list
 from halfbyte.loaders.task import Task
 
 ENCODERS = ("bert", "roberta", "xlm-roberta", "camembert")  # by model_type; in a GGUF all are bert
@@ -43,11 +43,14 @@ def purpose_of(path: Path) -> Purpose:
     return Purpose()
 
 
+def is_encoder(config: Mapping[str, Any]) -> bool:
+    return config.get("model_type") in ENCODERS and not config.get("is_decoder")
+
+
 def folder_purpose(folder: Path, config: Mapping[str, Any]) -> Purpose:
     model_type, classes = str(config.get("model_type")), config.get("architectures")
-    is_encoder = model_type in ENCODERS and not config.get("is_decoder")
     problem = _refusal(folder, model_type) if OTHER_ENCODERS.fullmatch(model_type) else None
-    kinds = [kind for kind, _ in module_list(read_start(folder / "modules.json"))]
+    kinds = [kind for kind, _ in module_list(read_start(folder / MODULES_FILE))]
     if "Pooling" in kinds:
         return Purpose("embed", problem)
     if "LogitScore" in kinds:
@@ -55,9 +58,9 @@ def folder_purpose(folder: Path, config: Mapping[str, Any]) -> Purpose:
     if isinstance(classes, list) and classes and str(classes[0]).endswith(CLASSIFIER):
         labels = config.get("id2label")
         count = len(labels) if isinstance(labels, dict) else config.get("num_labels", 2)
-        if is_encoder or problem or model_type == "qwen3":
+        if is_encoder(config) or problem or model_type == "qwen3":
             return Purpose("rerank", problem, is_stated=count == 1)
-    if is_encoder or problem:
+    if is_encoder(config) or problem:
         return Purpose("embed", problem, is_stated=False)
     if model_type == "qwen3":
         own_name = folder.parts[-3] if folder.parent.name == "snapshots" else folder.name
@@ -74,14 +77,6 @@ def gguf_purpose(path: Path, metadata: Metadata, tensors: Collection[str]) -> Pu
     if pooling == POOLING_RANK or not {"cls.weight", "cls.output.weight"}.isdisjoint(tensors):
         return Purpose("rerank", problem)
     return Purpose("embed", problem) if pooling or problem or name == "bert" else Purpose()
-
-
-def module_list(document: bytes) -> list[tuple[str, str]]:
-    """The class and the subfolder of each entry of sentence-transformers' modules.json; none if damaged."""
-    try:
-        return [(entry["type"].rpartition(".")[2], str(entry["path"])) for entry in json.loads(document)]
-    except (ValueError, RecursionError, TypeError, KeyError, AttributeError):
-        return []
 
 
 def _refusal(path: Path, family: str) -> str:

@@ -67,6 +67,7 @@ _NAMES = {
     "default": Rule((r"[\p{P}$+<=>^~|]+", GPT2_WORDS, r"\p{N}+", "[0-9]{3}")),
     "falcon": Rule((r"[\p{P}$+<=>^~|`]+", GPT2_WORDS, "[0-9]{3}")),
     "gpt-2 phi-2 mpt olmo jais trillion granite-docling exaone4 gigachat a.x-4.0 mellum": Rule((GPT2_WORDS,)),
+    "roberta-bpe": Rule((GPT2_WORDS,)),
     "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": Rule((DIGIT, GPT2_WORDS)),
     "bloom poro-chat gpt3-finnish": Rule((BLOOM_WORDS,)),
     "viking": Rule((BLOOM_WORDS, DIGIT)),

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from halfbyte.loaders.sources.gguf.architectures import (
+    bert,
     gemma,
     gemma4,
     glm4,
@@ -24,7 +25,7 @@ ARCHITECTURES: Mapping[str, Architecture] = MappingProxyType(
         "mistral3": Architecture(llama.mistral3),
         "smollm3": Architecture(llama.smollm3),
         "qwen2": Architecture(llama.qwen2),
-        "qwen3": Architecture(llama.qwen3),
+        "qwen3": Architecture(llama.qwen3, pools=True),
         "qwen3moe": Architecture(llama.qwen3_moe),
         "qwen35": Architecture(qwen3_5.dense, drafts=True, kv_by_layer=True),
         "qwen35moe": Architecture(qwen3_5.moe, drafts=True, kv_by_layer=True),
@@ -43,5 +44,6 @@ ARCHITECTURES: Mapping[str, Architecture] = MappingProxyType(
         "glm4moe": Architecture(glm4.moe, drafts=True),
         "gptneox": Architecture(gpt.gptneox),
         "gpt2": Architecture(gpt.gpt2),
+        "bert": Architecture(bert.bert, pools=True, looks_both_ways=True),
     }
 )

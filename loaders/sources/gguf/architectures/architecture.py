@@ -28,3 +28,5 @@ class Architecture:
     _: KW_ONLY
     drafts: bool = False  # its last layers may be draft layers
     kv_by_layer: bool = False  # its layers may differ in their KV heads
+    pools: bool = False  # it may be an embedder or a reranker
+    looks_both_ways: bool = False

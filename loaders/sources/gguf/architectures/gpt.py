@@ -15,7 +15,7 @@ from halfbyte.loaders.sources.gguf.stored import StoredTensors
 EPSILON = "attention.layer_norm_epsilon"
 
 
-def _require_plain_heads(settings: Settings, sizes: Sizes) -> None:
+def require_plain_heads(settings: Settings, sizes: Sizes) -> None:
     if sizes.kv_heads != sizes.heads:
         raise settings.wrong(KV_HEADS, f"the number of heads, {sizes.heads}")
     if sizes.queries != sizes.hidden:
@@ -23,7 +23,7 @@ def _require_plain_heads(settings: Settings, sizes: Sizes) -> None:
 
 
 def gptneox(settings: Settings, sizes: Sizes, stored: StoredTensors) -> Description:
-    _require_plain_heads(settings, sizes)
+    require_plain_heads(settings, sizes)
     hidden, width = sizes.hidden, settings.count("feed_forward_length")
     rotated = rope.rotated_dimensions(settings, sizes)
     config = {
@@ -67,7 +67,7 @@ def _conv1d(name: str, outputs: int, inputs: int) -> Module:
 
 
 def gpt2(settings: Settings, sizes: Sizes, stored: StoredTensors) -> Description:
-    _require_plain_heads(settings, sizes)
+    require_plain_heads(settings, sizes)
     hidden, width = sizes.hidden, settings.count("feed_forward_length")
     config = {
         "model_type": "gpt2",

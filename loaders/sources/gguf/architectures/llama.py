@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from halfbyte.loaders.sources.gguf import rope
 from halfbyte.loaders.sources.gguf.architectures import common
 from halfbyte.loaders.sources.gguf.architectures.architecture import Description, Fields
-from halfbyte.loaders.sources.gguf.modules import Module, Modules
+from halfbyte.loaders.sources.gguf.modules import Module, Modules, linear
 from halfbyte.loaders.sources.gguf.settings import Settings
 from halfbyte.loaders.sources.gguf.sizes import ExpertSizes, Sizes
 from halfbyte.loaders.sources.gguf.stored import StoredTensors
@@ -120,7 +122,12 @@ def qwen2(settings: Settings, sizes: Sizes, stored: StoredTensors) -> Descriptio
 
 def qwen3(settings: Settings, sizes: Sizes, stored: StoredTensors) -> Description:
     config = common.model("qwen3", "Qwen3") | llama_fields(settings, sizes, stored) | _window(settings, sizes)
-    return dense(config, common.attention(sizes) | common.qk_norms(sizes), settings, sizes, stored)
+    description = dense(config, common.attention(sizes) | common.qk_norms(sizes), settings, sizes, stored)
+    if "cls.output.weight" not in stored:
+        return description
+    # A reranker's rows are those of yes and of no, where a classifier has its positive label last.
+    score = replace(linear("score", 2, sizes.hidden), row_order=lambda: np.array([1, 0]))
+    return replace(description, outer={**description.outer, "cls.output": score})
 
 
 def qwen3_moe(settings: Settings, sizes: Sizes, stored: StoredTensors) -> Description:

@@ -33,7 +33,7 @@ class DecoderGraph:
         self.spec = spec
         self.hidden = Buffer("hidden", spec.hidden_size)
         self.embedded = Buffer("embedded", spec.word_embed_proj_dim or spec.hidden_size)
-        self.logits = Buffer("logits", spec.vocab_size)
+        self.logits = Buffer("logits", spec.hidden_size if spec.headless else spec.vocab_size)
         # The buffers that cross from layer to layer. Of these, layers change `hidden` alone.
         self.carried = (self.hidden, spec.layer_input.inputs) if spec.layer_input else (self.hidden,)
 
@@ -78,6 +78,10 @@ class DecoderGraph:
 
     def output_ops(self, weights: OutputWeights) -> Iterator[Op]:
         x, norm, scale = self.hidden, weights.norm, self.spec.logit_scale
+        if self.spec.headless:
+            assert norm
+            yield Normalize(x, self.logits, norm)
+            return
         if scale != 1 and norm and weights.project_out is None and weights.head.bias is None:
             norm, scale = _scaled(norm, scale), 1.0
         if weights.project_out is not None:

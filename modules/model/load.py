@@ -10,8 +10,10 @@ from halfbyte.kernels.backend import Backend
 from halfbyte.kernels.choice import choose_backend
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
+from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.local.modelfile import Modelfile, read_modelfile
 from halfbyte.loaders.sources.locate import ModelDirs, as_listed, find_tokenizer, locate_model
+from halfbyte.loaders.task import wrong_task
 from halfbyte.loaders.tokenizer.infill import infill_tokens
 from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
 from halfbyte.modules.model.info import ChatDefaults, ModelInfo
@@ -49,13 +51,15 @@ def load_model(
     """
     backend, request = first_backend(plan.backend), plan.model
     found = as_listed(locate_model(request.name, plan.model_dirs, request.weights), plan.model_dirs)
+    if found.task != "generate":
+        raise LoadError(wrong_task(request.name, found.task, "generate"))
     started = time.perf_counter()
     ranks = plan.placement.ranks if isinstance(plan.placement, TensorParallel) else 1
     model = CheckpointModel(request, found.path, ranks, found.name)
     checkpoint, rounding, quantization = model.checkpoint, model.rounding, model.quantization
     spec, name = checkpoint.spec, checkpoint.name
     context_size = choose_context(spec, plan.context_size, checkpoint.steady_positions)
-    tokenizer = _tokenizer(checkpoint, plan.tokenizer, plan.model_dirs)
+    tokenizer = chosen_tokenizer(checkpoint, plan.tokenizer, plan.model_dirs)
     if plan.chat_template:
         tokenizer.replace_template(plan.chat_template)
     if rounding:
@@ -131,7 +135,7 @@ def first_backend(choice: BackendChoice) -> Backend:
     return choose_backend(choice.kernels, choice.threads, choice.cpu_only)
 
 
-def _tokenizer(checkpoint: Checkpoint, other: str | None, model_dirs: ModelDirs) -> Tokenizer:
+def chosen_tokenizer(checkpoint: Checkpoint, other: str | None, model_dirs: ModelDirs) -> Tokenizer:
     if other:
         checkpoint.source.tokenizer_folder = find_tokenizer(other, model_dirs)
     tokenizer = checkpoint.source.tokenizer()

@@ -177,7 +177,7 @@ def test_a_config_cannot_choose_code_to_run(tmp_path):
     ("changes", "message"),
     [
         ({"model_type": "t5"}, "not a decoder-only"),
-        ({"model_type": "bert"}, "not a decoder-only"),
+        ({"model_type": "bert"}, "is an embedding model"),
         ({"hidden_size": "wide"}, "config.json"),
         ({"num_hidden_layers": 1}, "has no place"),
         ({"intermediate_size": 512}, "has shape"),

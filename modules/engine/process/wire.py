@@ -28,7 +28,8 @@ class Load:
 class Job:
     """Work for one of the engine's methods, in a thread. It stays pickled until that thread takes it.
 
-    `prepare` starts a generation under each id. The others have one id, and give an Answer.
+    `prepare` starts a generation under each id. The others have one id, and give an Answer:
+    `embed` and `rerank` after the steps that they need, which a Cancel cuts short.
     """
 
     ids: range

@@ -8,20 +8,26 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import BinaryIO, NamedTuple, NoReturn
 
 from halfbyte.kernels.batch import PAGE_TOKENS
 from halfbyte.kernels.errors import HalfbyteError
+from halfbyte.loaders.task import Task, wrong_task
 from halfbyte.modules.engine.core import Engine
-from halfbyte.modules.engine.errors import GenerationError
+from halfbyte.modules.engine.embedding.core import EmbeddingEngine
+from halfbyte.modules.engine.embedding.request import Embeddings, Ranking
+from halfbyte.modules.engine.embedding.steps import Job
+from halfbyte.modules.engine.errors import GenerationError, RequestError
 from halfbyte.modules.engine.events import Delta
 from halfbyte.modules.engine.generation import Generation
 from halfbyte.modules.engine.process import wire
 from halfbyte.modules.engine.process.lanes import SWITCH_SECONDS, Lanes
+from halfbyte.modules.model.info import ModelInfo
 from halfbyte.modules.model.options import LoadOptions
-from halfbyte.modules.model.plan import plan_load
+from halfbyte.modules.model.plan import LoadPlan, plan_load
 
 logger = logging.getLogger("halfbyte.modules.engine.process.worker")  # __name__ is "__main__" here
 
@@ -30,13 +36,25 @@ SEQUENCES = 16  # KV pages for this many full contexts, if memory allows
 # So tokens that come faster than a screen refreshes are sent together.
 REPORT_SECONDS = 0.02
 STACK_BYTES = 8 * 2**20  # llguidance recurses along a grammar
+# The methods that only one kind of model has, and those of them whose work is done in steps.
+TASKS: Mapping[wire.Method, Task] = {
+    "prepare": "generate",
+    "render": "generate",
+    "embed": "embed",
+    "rerank": "rerank",
+}
+QUEUED = ("prepare", "embed", "rerank")
+
+
+Work = list[Generation] | Job  # for the engine's queue
+Outcome = Work | wire.Answer | HalfbyteError
 
 
 class Prepared(NamedTuple):
     """The outcome of a Job, from the thread that worked on it."""
 
     ids: range
-    result: list[Generation] | wire.Answer | HalfbyteError
+    result: Outcome
 
 
 class Channel(logging.Handler):
@@ -98,7 +116,7 @@ def main() -> NoReturn:
         channel.send(wire.NotLoaded(str(error) if isinstance(error, HalfbyteError) else unforeseen))
         _exit(1)
     try:
-        Loop(engine, channel).run()
+        Loop(engine, channel, command.options.model).run()
     except HalfbyteError as error:
         channel.give_up(error)
     except Exception:
@@ -106,21 +124,38 @@ def main() -> NoReturn:
         _exit(1)
 
 
-def _load(options: LoadOptions, channel: Channel) -> Engine:
+def _load(options: LoadOptions, channel: Channel) -> Engine | EmbeddingEngine:
     # These take seconds to import, and by now the worker can already notice that its parent has gone.
     gc.disable()  # they make many objects and no garbage, so collecting would only add half a second
     import torch
 
-    from halfbyte.modules.model.draft import load_draft, suits
-    from halfbyte.modules.model.load import load_model
+    from halfbyte.loaders.sources.locate import as_listed, locate_model
+    from halfbyte.modules.model.embedding.load import load_retriever
 
     gc.freeze()
     gc.enable()
     plan = plan_load(options)
+    found = as_listed(locate_model(plan.model.name, plan.model_dirs, plan.model.weights), plan.model_dirs)
+    engine: Engine | EmbeddingEngine
+    if found.task == "generate":
+        engine, info = _load_generator(plan, channel)
+    else:
+        retriever = load_retriever(plan, found)
+        engine, info = EmbeddingEngine(retriever), retriever.info
+    if any(stage.startswith("cpu") for stage in info.kernels.split(" + ")):
+        torch.set_num_threads(1)  # the native kernels have their own threads
+    gc.collect()
+    gc.freeze()  # a full collection would otherwise walk all of torch and transformers in mid-stream
+    channel.send(wire.Loaded(info))
+    return engine
+
+
+def _load_generator(plan: LoadPlan, channel: Channel) -> tuple[Engine, ModelInfo]:
+    from halfbyte.modules.model.draft import load_draft, suits
+    from halfbyte.modules.model.load import load_model
+
     draft = plan.draft and load_draft(plan.draft)  # first, since the model's KV pages take what is left
     model = load_model(plan, sequences=SEQUENCES, on_loss=channel.give_up)
-    if any(stage.startswith("cpu") for stage in model.info.kernels.split(" + ")):
-        torch.set_num_threads(1)  # the native kernels have their own threads
     guessing = draft.runner if draft and suits(draft, model) else None
     engine = Engine(
         model.runner,
@@ -134,17 +169,15 @@ def _load(options: LoadOptions, channel: Channel) -> Engine:
     if defaults := model.info.sampling_defaults:
         logger.info("The model's sampling defaults: %s", ", ".join(f"{k} {v}" for k, v in defaults.items()))
     logger.info("KV budget: %d tokens, %d MiB", engine.pool.pages * PAGE_TOKENS, engine.cache_bytes >> 20)
-    gc.collect()
-    gc.freeze()  # a full collection would otherwise walk all of torch and transformers in mid-stream
-    channel.send(wire.Loaded(model.info))
-    return engine
+    return engine, model.info
 
 
 class Loop:
     """Steps the engine. Templates, tokenizing and grammars run in other threads, and stall no stream."""
 
-    def __init__(self, engine: Engine, channel: Channel) -> None:
+    def __init__(self, engine: Engine | EmbeddingEngine, channel: Channel, name: str) -> None:
         self._engine = engine
+        self._name = name
         self._channel = channel
         # A grammar's size says little of its cost, so those have lanes of their own.
         self._lanes, self._grammar_lanes = Lanes(), Lanes()
@@ -162,7 +195,7 @@ class Loop:
                 if self._held:
                     self._report()
                     self._next_report = 0.0  # a first token never waits
-            events = self._engine.step()
+            events = [(request_id, _item(event)) for request_id, event in self._engine.step()]
             self._held += events
             if time.perf_counter() >= self._next_report or not all(isinstance(e, Delta) for _, e in events):
                 self._report()
@@ -189,29 +222,46 @@ class Loop:
             case wire.Cancel(request_id):
                 self._held += [(request_id, event) for event in self._engine.cancel(request_id)]
             case Prepared(ids, result):
-                self._held += zip(
-                    ids, self._engine.admit(result) if isinstance(result, list) else [result], strict=False
-                )
+                self._held += zip(ids, self._admit(result), strict=False)
                 for request_id in ids:
                     del self._preparing[request_id]
                     if request_id in self._cancelled:
                         self._cancelled.remove(request_id)
                         self._obey(wire.Cancel(request_id))
 
+    def _admit(self, result: Outcome) -> Sequence[wire.Item]:
+        """What can be reported at once."""
+        if isinstance(result, list):
+            assert isinstance(self._engine, Engine)
+            return self._engine.admit(result)
+        if isinstance(result, Job):
+            assert isinstance(self._engine, EmbeddingEngine)
+            self._engine.admit(result)
+            return []
+        return [result]
+
+    def _call(self, job: wire.Job) -> Work | wire.Answer:
+        engine = self._engine
+        task = engine.task if isinstance(engine, EmbeddingEngine) else "generate"
+        if (wanted := TASKS.get(job.method, task)) != task:
+            raise RequestError(wrong_task(self._name, task, wanted), "model")
+        method, arguments = getattr(engine, job.method), pickle.loads(job.arguments)
+        return method(job.ids.start, *arguments) if job.method in QUEUED else wire.Answer(method(*arguments))
+
     def _prepare(self, job: wire.Job) -> None:
-        result: list[Generation] | wire.Answer | HalfbyteError
+        result: Outcome
         try:
-            arguments = pickle.loads(job.arguments)
-            if job.method == "prepare":
-                result = self._engine.prepare(job.ids.start, *arguments)
-            else:
-                result = wire.Answer(getattr(self._engine, job.method)(*arguments))
+            result = self._call(job)
         except HalfbyteError as error:
             result = error
         except BaseException as error:  # a panic in a Rust library is no Exception, and must be answered too
             logger.exception("A request could not be started")
             result = GenerationError(f"The request could not be started: {error!r}")
         self._channel.commands.put(Prepared(job.ids, result))
+
+
+def _item(event: wire.Item | Embeddings | Ranking) -> wire.Item:
+    return wire.Answer(event) if isinstance(event, Embeddings | Ranking) else event
 
 
 def _exit(status: int) -> NoReturn:

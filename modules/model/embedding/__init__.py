@@ -1,0 +1,1 @@
+"""Embedders and rerankers: runners that give hidden states, and what turns those into vectors and scores."""

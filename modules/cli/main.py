@@ -16,6 +16,7 @@ from halfbyte.modules.cli.logs import configure_logging
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`, imported only when it is
 # used. `run` may return an exit status. With no command, `serve` runs.
 COMMANDS = {
+    "chat": "talk with a model in the terminal",
     "download": "fetch a model from Hugging Face",
     "list": "list the models on this machine",
     "remove": "delete a model from the model folder",

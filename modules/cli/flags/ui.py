@@ -17,13 +17,7 @@ def add_ui_arguments(parser: argparse.ArgumentParser) -> None:
     first.add_argument("--notebook", action="store_true", help="open on the Notebook tab")
     group.add_argument("--no-stream", action="store_true", help="show a reply in the page once it is whole")
     group.add_argument("--auto-launch", action="store_true", help="open the page in the default browser")
-    group.add_argument(
-        "--user-data-dir",
-        type=Path,
-        default=data_folder() / "user_data",
-        metavar="DIR",
-        help="the folder of chats, characters and presets (default: %(default)s)",
-    )
+    add_user_data_argument(group)
     group.add_argument(
         "--settings",
         type=Path,
@@ -32,6 +26,16 @@ def add_ui_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--multi-user", action="store_true", help="give each browser its own chats, and save none to disk"
+    )
+
+
+def add_user_data_argument(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--user-data-dir",
+        type=Path,
+        default=data_folder() / "user_data",
+        metavar="DIR",
+        help="the folder of chats, characters and saved options (default: %(default)s)",
     )
 
 

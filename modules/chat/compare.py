@@ -1,7 +1,8 @@
 """Compares two models on one prompt. Decoding is greedy, so that any difference is the models' own."""
 
 import asyncio
-from collections.abc import Sequence
+import contextlib
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
 import psutil
@@ -63,23 +64,34 @@ class Comparison:
 
     async def _take_turns(self) -> None:
         for side in self.sides:
-            engine = self._serving if _is_served(side, self._serving) else EngineClient()
+            side.begun = True
             try:
-                await self._answer(side, engine)
+                async with self._engine_for(side) as engine:
+                    await self._answer(side, engine)
             except HalfbyteError as error:
                 side.error = str(error)
+
+    @contextlib.asynccontextmanager
+    async def _engine_for(self, side: Side) -> AsyncIterator[EngineClient]:
+        """The server's own copy of the model if it has one, so that no second need be in memory."""
+        served = self._serving.pool.residency.named(side.name)
+        if served and served.info and _precision(served.options) == _precision(side.options):
+            async with self._serving.hold(side.name) as engine:
+                yield engine
+        else:
+            try:
+                yield (engine := EngineClient())
             finally:
-                if side.generation:
-                    side.generation.stop()
-                    await side.generation.wait()
-                if engine is not self._serving:
-                    await asyncio.shield(engine.close())
+                await asyncio.shield(engine.close())
 
     async def _answer(self, side: Side, engine: EngineClient) -> None:
-        side.begun = True
         info = side.info = engine.info or await engine.load(side.options)
         generation = side.generation = Generation(engine, self._request)
-        await generation.wait()
+        try:
+            await generation.wait()
+        finally:
+            generation.stop()
+            await generation.wait()
         side.error = generation.error
         await asyncio.to_thread(self._account.record_speed, generation, model_label(info))
         if engine.worker_pid:
@@ -108,9 +120,5 @@ def _token_at(reply: Sequence[TokenChoice], character: int) -> int | None:
     return len(reply) - 1 if reply and not reply[-1].text else None
 
 
-def _is_served(side: Side, serving: EngineClient) -> bool:
-    """Then no second copy of it need be in memory."""
-    info, served = serving.info, serving.options
-    if info is None or served is None or info.name != side.name:
-        return False
-    return (served.bits, served.group_size) == (side.options.bits, side.options.group_size)
+def _precision(options: LoadOptions) -> tuple[int | None, int | None]:
+    return options.bits, options.group_size

@@ -112,7 +112,7 @@ class ModelJobs:
         return self.jobs.start(f"Delete {name}", work)
 
     async def _require_unused(self, model: LocalModel) -> None:
-        if any(each.state == "loading" for each in self._models.engine.pool.residency.models):
+        if any(each.state == "loading" for each in self._models.pooled()):
             raise ActionError("A model is loading; try again when it has loaded")
         if any(path.is_relative_to(model.path.resolve()) for path in await self._models.paths_in_use()):
             raise ActionError(f"{model.name} is in use; unload the model first")

@@ -103,9 +103,14 @@ class ModelManager:
     def is_in_folders(self, model: LocalModel) -> bool:
         return model.root in self._roots
 
+    def pooled(self) -> list[Supervisor]:
+        """The models that have been loaded and not unloaded, in any state, the default one first."""
+        residency = self.engine.pool.residency
+        return sorted(residency.models, key=lambda model: model is not residency.default)
+
     def served(self) -> list[ModelInfo]:
         """The models that can answer, in memory or idle, the default one first."""
-        return [model.info for model in self._pooled() if model.info and model.state in ("ready", "idle")]
+        return [model.info for model in self.pooled() if model.info and model.state in ("ready", "idle")]
 
     def can_answer(self) -> bool:
         """Whether the default chat model can, or on a server with none, any other."""
@@ -114,7 +119,7 @@ class ModelManager:
     def loaded(self) -> list[LoadedModel]:
         """The models in memory, the default one first."""
         loaded = []
-        for model in self._pooled():
+        for model in self.pooled():
             if (worker := model.worker) and worker.info:
                 usage = {"memory_bytes": worker.memory_bytes(), "gpu_bytes": worker.gpu_bytes}
                 loaded.append(LoadedModel.of(worker.info, **usage, expires_in=model.expires_in))
@@ -181,7 +186,7 @@ class ModelManager:
     async def paths_in_use(self) -> list[Path]:
         """The real paths that the loaded models would be read from again, after idling or a crash."""
         paths = []
-        for options in [model.options for model in self._pooled()]:
+        for options in [model.options for model in self.pooled()]:
             for name in filter(None, (options.model, options.draft_model, options.tokenizer)):
                 choice = WeightChoice(options.bits if name == options.model else None)
                 with contextlib.suppress(LoadError):
@@ -200,10 +205,6 @@ class ModelManager:
 
     def remember(self, name: str, choices: Choices) -> None:
         remembered_options.remember(name, choices, self._user_data)
-
-    def _pooled(self) -> list[Supervisor]:
-        residency = self.engine.pool.residency
-        return sorted(residency.models, key=lambda model: model is not residency.default)
 
     def _has_models(self) -> bool:
         return bool(self.engine.info or self.served())

@@ -221,6 +221,9 @@ def test_a_load_changes_the_default_and_takes_a_model_that_is_in_memory_as_it_is
         assert [each.model for each in bench.machine.started] == bench.machine.names == ["a", "b"]
         await engine.load(replace(options("b"), bits=4))
         assert (engine.options.bits, bench.machine.names) == (4, ["a", "b"])
+        engine.pool.make_default("a")
+        assert await bench.ask() == "a" and len(bench.machine.started) == 3
+        engine.pool.make_default("b")
         await engine.unload("b")
         assert await bench.ask() == "a" and bench.machine.names == ["a"]
 

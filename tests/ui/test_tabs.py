@@ -166,7 +166,7 @@ def test_switching_to_a_model_with_no_template_and_back(page, home):
     expect(page.locator(".meter")).to_contain_text("/ 500 tokens")
 
     open_tab(page, "Models")
-    button(page, "Unload").click()
+    button(page, "Unload plain").click()
     expect(page.locator("#model")).to_have_text("No model")
     button(page, "Load scripted").click()
     expect(page.locator("#model")).to_have_text("scripted16-bit")

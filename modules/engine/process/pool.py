@@ -102,6 +102,13 @@ class Pool:
             raise (LoadInterrupted if worker.stopped else LoadFailed)(worker.failure)
         return worker.info
 
+    def make_default(self, name: str) -> None:
+        model = self.residency.named(name)
+        if model is None or model.needs.task != "generate":
+            raise EngineUnavailable(f"{name} is no loaded chat model")
+        self.residency.default = model
+        self._dispatch()
+
     async def unload(self, name: str | None = None) -> None:
         """Unloads one model or all, and returns once they have gone. Open requests get EngineUnavailable."""
         models = [model for model in self.residency.models if name is None or model.serves(name)]

@@ -62,6 +62,7 @@ def _status_routes(site: Site) -> APIRouter:
             "status": engine.status,
             "model": info
             and {"name": info.name, "precision": info.precision, "summary": info.summary, "context": limit},
+            "pooled": [f"{model.name} {model.state}" for model in models.pooled()],
             "local": None if info else await asyncio.to_thread(models.names, recent=True),
             "recommended": RECOMMENDED,
             "jobs": [dataclasses.asdict(job) for job in model_jobs.jobs.listing() if visitor.admin],

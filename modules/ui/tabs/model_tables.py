@@ -4,9 +4,10 @@ from collections.abc import Collection, Sequence
 from html import escape
 
 from halfbyte.loaders.sources.local.model import LocalModel
-from halfbyte.modules.model.info import ModelInfo
+from halfbyte.modules.engine.process.supervisor import Supervisor
 from halfbyte.modules.serving.catalog import CatalogEntry
 from halfbyte.modules.serving.model_jobs import RepositoryOffers
+from halfbyte.modules.serving.naming import NOUNS
 from halfbyte.modules.serving.page_advice import for_page
 from halfbyte.modules.ui.formatting import bar, size
 
@@ -19,16 +20,21 @@ def model_row(
     model: LocalModel,
     origin: str | None,
     entry: CatalogEntry | str | None,
-    loaded: ModelInfo | None,
+    pooled: Supervisor | None,
+    is_default: bool,
     free: int,
     may_delete: bool,
 ) -> str:
-    """`entry` is None while the model is still being read."""
+    """`entry` is None while the model is still being read, and `pooled` unless it has been loaded."""
     name = escape(model.name)
-    notes = f'<small class="origin">{escape(origin)}</small>' if origin else ""
-    if info := loaded if loaded and loaded.name == model.name else None:
-        notes += f'<small class="loaded">Loaded as {escape(info.summary)}</small>'
-        action = '<button class="button" data-name="">Unload</button>'
+    role = None if model.task == "generate" else NOUNS[model.task].capitalize()
+    about = " · ".join(filter(None, (role, origin)))
+    notes = f'<small class="origin">{escape(about)}</small>' if about else ""
+    if pooled:
+        notes += f'<small class="loaded">{escape(_presence(pooled, is_default))}</small>'
+        action = _button("Unload", model.name, model.name)
+        if pooled.info and pooled.needs.task == "generate" and not is_default:
+            action = _button("Use", model.name, f"{model.name} in the chat", "plain") + action
     else:
         action = _button("Load", model.name, model.name)
     if problem := model.problem or (isinstance(entry, str) and entry.replace(str(model.path), model.name)):
@@ -37,13 +43,15 @@ def model_row(
         kind = f"GGUF {model.gguf.tag or entry.file_type or ''}".strip() if model.gguf else entry.format
         texts = entry.family, kind, f"{entry.bits}-bit", size(entry.size_bytes)
         cells = "".join(f"<td>{escape(text)}</td>" for text in texts)
-        is_short = entry.memory_bytes > free and not info
+        is_short = entry.memory_bytes > free and not pooled
         need = bar(entry.memory_bytes / max(free, 1)) + size(entry.memory_bytes) + ", too much" * is_short
+        if pooled and pooled.worker and pooled.worker.info:
+            need = f"{size(pooled.worker.memory_bytes())} in use"
         cells += f'<td class="need{" failure" * is_short}">{need}</td>'
     else:
         cells = '<td colspan="5" class="quiet">Reading…</td>'
-    action = "" if model.problem and not info else action
-    if may_delete and not info:
+    action = "" if model.problem and not pooled else action
+    if may_delete and not pooled:
         action = _delete_button(model) + action
     return f'<tr><th scope="row">{name}{notes}</th>{cells}<td class="action">{action}</td></tr>'
 
@@ -70,9 +78,20 @@ def offers_table(repository: RepositoryOffers, here: Collection[str], free: int)
     )
 
 
-def _button(verb: str, name: str, label: str) -> str:
-    attributes = f'data-name="{escape(name)}" aria-label="{verb} {escape(label)}"'
-    return f'<button class="button" {attributes}>{verb}</button>'
+def _presence(model: Supervisor, is_default: bool) -> str:
+    if model.state == "loading" or model.info is None:
+        return "Loading…"
+    words = {
+        "ready": f"Loaded as {model.info.summary}",
+        "idle": "Idle, and loads again when it is asked",
+        "failed": f"It did not load again: {for_page(model.failure or '')}",
+    }
+    return words[model.state] + " · used in the chat" * is_default
+
+
+def _button(verb: str, name: str, label: str, style: str = "button") -> str:
+    attributes = f'data-name="{escape(name)}" data-action="{verb.lower()}"'
+    return f'<button class="{style}" {attributes} aria-label="{verb} {escape(label)}">{verb}</button>'
 
 
 def _delete_button(model: LocalModel) -> str:

@@ -193,27 +193,35 @@ class ModelsTab:
         self._as_admin(self._model_jobs.download)(interaction, str(interaction.data["name"]), True, True)
 
     async def _act_on_row(self, interaction: Interaction) -> Updates:
-        """Deletes or loads the model that is named, or else unloads."""
         interaction.visitor.require_admin()
-        if name := str(interaction.data["name"]):
-            start: Any = self._model_jobs.load
-            if interaction.data.get("action") == "delete":
+        name = str(interaction.data["name"])
+        match interaction.data.get("action"):
+            case "unload":
+                await self._engine.unload(name)
+                interaction.notify(f"Unloaded {name}")
+            case "use":
+                self._engine.pool.make_default(name)
+                interaction.notify(f"The chat now uses {name}")
+            case "delete":
                 interaction.visitor.require_may_delete_models()
-                start = self._model_jobs.delete
-            self._as_admin(start)(interaction, name)
-            return {}
-        await self._engine.unload()
-        interaction.notify("Unloaded the model")
+                self._as_admin(self._model_jobs.delete)(interaction, name)
+                return {}
+            case _:
+                self._as_admin(self._model_jobs.load)(interaction, name)
+                return {}
         return {self.table: self._table(interaction, await asyncio.to_thread(self._models.listing))}
 
     def _table(self, interaction: Interaction, models: dict[str, LocalModel]) -> str:
-        free, info, catalog = available_memory(), self._engine.info, self._models.catalog
+        free, residency, catalog = available_memory(), self._engine.pool.residency, self._models.catalog
         is_admin, folders = interaction.visitor.admin, self._models.folders
         own, rows = Path(os.path.abspath(self._models.folder)), []
         for model in models.values():
             may_delete = interaction.visitor.may_delete_models and model.root == own and not model.store
             origin = self._origin(model, is_admin)
-            rows.append(model_row(model, origin, catalog.cached(model.path), info, free, may_delete))
+            entry, pooled = catalog.cached(model.path), residency.named(model.name)
+            rows.append(
+                model_row(model, origin, entry, pooled, pooled is residency.default, free, may_delete)
+            )
         if not is_admin:
             note = 'Changing models needs the admin key. <a href="login?admin=1">Enter it</a>'
         elif any(model.store for model in models.values()) or len(folders) > 1:

@@ -35,7 +35,7 @@ function newRow(job) {
 // In the Models tab. A "submit" event asks for the models to be listed again, and "select" for a replacement.
 export function mount(element, trigger) {
     const list = element.appendChild(make("div.jobs"));
-    const summary = status => [status?.state, status?.model?.summary, status?.model?.name, status?.jobsEnded].join();
+    const summary = status => [status?.state, status?.model?.summary, status?.pooled, status?.jobsEnded].join();
     function replace(name) {
         const question = `Download ${name} again?\n\nIts folder or GGUF is replaced once the new one is whole.`;
         if (confirm(question)) trigger("select", { name });

@@ -82,8 +82,8 @@ class Service:
         """What a request's `model` asks the pool for. A name such as "gpt-4o" gives None, the default."""
         is_admin, residency = bool(connection.scope.get(IS_ADMIN)), self.engine.pool.residency
         try:
-            # Clients send any name, so one that Ollama happens to hold must not get them refused.
-            meant = await model_meant(self.models, name, task, stores=is_admin)
+            # Chat clients send any name, so one that Ollama happens to hold must not get them refused.
+            meant = await model_meant(self.models, name, task, stores=is_admin or task != "generate")
         except NotFound as error:
             raise HttpError(404, str(error), "model_not_found") from error
         if meant is None:

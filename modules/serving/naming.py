@@ -20,8 +20,11 @@ EXAMPLES: dict[Task, str] = {
 async def model_meant(models: ModelManager, name: str | None, task: Task, stores: bool) -> str | None:
     """A loaded or local model's name, or None for the default chat model.
 
-    Clients send any name, such as "gpt-4o". One that is not known means the task's loaded model, or for
-    embedding and reranking the only local one. Without `stores`, other programs' models are not known.
+    Clients send any name, such as "gpt-4o". For embedding and reranking, one that is not known means the
+    model that was loaded on purpose, or else the only local one. It never means one that another request
+    happened to load, since an index cannot mix two models' vectors.
+
+    Without `stores`, the names of other programs' models are not known.
     """
     if found := await model_known(models, name, stores):
         known, its_task = found
@@ -34,12 +37,10 @@ async def model_meant(models: ModelManager, name: str | None, task: Task, stores
         return known
     if task == "generate":
         return None
-    pooled = [model for model in models.engine.pool.residency.models if model.needs.task == task]
-    names = [model.name for model in pooled if model.worker] or [model.name for model in pooled]
+    names = [model.name for model in models.pooled() if model.needs.task == task and model.is_chosen]
     if not names:
         local = await _local(models, task)
-        names = [model.name for model in local if models.is_in_folders(model)]
-        names = names or [model.name for model in local if stores]
+        names = [model.name for model in [*filter(models.is_in_folders, local)] or local]
     if len(names) == 1:
         return names[0]
     which = f"There is no {NOUNS[task]} {name[:200]!r}" if name else f"The request names no {NOUNS[task]}"

@@ -56,7 +56,7 @@ async def loaded(models, scripted_model, monkeypatch):
     shutil.copytree(scripted_model, models.folder / "loaded")
     options = await models.options("loaded")
     monkeypatch.setattr(RecordingEngine, "info", await models.load(options))
-    models.engine.pool.residency.add(options, needs_of(options), [], as_default=True)
+    models.engine.pool.residency.add(options, needs_of(options), [], is_chosen=True)
     models.engine.loads.clear()
 
 

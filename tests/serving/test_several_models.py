@@ -24,10 +24,12 @@ from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.serving.models import ModelManager
 from tests.chat.conftest import until
 from tests.engine.fake_machine import FakeMachine
+from tests.loaders.stores import cache_snapshot
 
 pytestmark = pytest.mark.anyio
 
 ADMIN, USER = (SimpleNamespace(scope={IS_ADMIN: is_admin}) for is_admin in (True, False))
+MODULES = json.dumps([{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]).encode()
 CONFIGS = {
     "chat": {"model_type": "llama"},
     "embedder": {"model_type": "bert"},
@@ -89,10 +91,11 @@ async def test_an_unknown_name_never_picks_among_several_embedders(serve):
     server = await serve("-m chat --max-models 3", "chat embedder embedder2")
     with pytest.raises(HttpError, match="no embedder 'ada'; set model to one of embedder, embedder2"):
         await server.meant("ada", "embed")
-    assert await server.meant("embedder2", "embed") == await server.meant("ada", "embed") == "embedder2"
     await server.meant("embedder", "embed")
-    with pytest.raises(HttpError, match="no embedder 'ada'; set model to one of embedder2, embedder"):
+    with pytest.raises(HttpError, match="no embedder 'ada'"):  # another client's choice is not this one's
         await server.meant("ada", "embed")
+    await server.service.load(ADMIN, "embedder2", {})
+    assert [await server.meant(name, "embed") for name in ("embedder", "ada")] == ["embedder", "embedder2"]
     with pytest.raises(HttpError, match=r"names no reranker; add one, as with `halfbyte download cross"):
         await server.meant(None, "rerank")
 
@@ -127,6 +130,16 @@ async def test_without_the_admin_key_a_client_uses_what_is_loaded_and_changes_no
     await until(lambda: server.machine.names == ["chat", "chat2"])
     assert [await server.meant(name, caller=USER) for name in ("chat2", "gpt-4o")] == ["chat2", "chat"]
     assert await server.meant("ada", "embed", USER) == "embedder"
+
+
+async def test_a_stores_embedder_is_never_taken_for_another(serve, user_home):
+    files = {"config.json": b'{"model_type": "bert"}', "modules.json": MODULES}
+    files |= dict.fromkeys(("model.safetensors", "tokenizer.json"), b"{}")
+    cache_snapshot(user_home / ".cache/huggingface/hub", "Org/Cached", "a", files)
+    server = await serve("-m chat")
+    assert await server.meant("ada", "embed") == "embedder"
+    with pytest.raises(HttpError, match="Loading Org/Cached takes the admin key"):
+        await server.meant("Org/Cached", "embed", USER)
 
 
 async def test_keeping_sets_one_models_time_until_it_leaves(serve):

@@ -97,14 +97,15 @@ class Residency:
                 self.models.remove(model)
 
     def add(
-        self, options: LoadOptions, needs: Needs, replaced: Sequence[Supervisor], as_default: bool
+        self, options: LoadOptions, needs: Needs, replaced: Sequence[Supervisor], is_chosen: bool
     ) -> Supervisor:
         model = Supervisor(options, needs, self._idle_seconds, self._rest)
+        model.is_chosen = is_chosen
         self._fallbacks[model] = list(replaced), self.default
         self.models = [*(each for each in self.models if each not in replaced), model]
         if self.default in replaced:
             self.default = None
-        if needs.task == "generate" and (as_default or self.default is None):
+        if needs.task == "generate" and (is_chosen or self.default is None):
             self.default, self.failure = model, None
         return model
 

@@ -33,6 +33,7 @@ class Supervisor:
         self.worker: Worker | None = None
         self.info: ModelInfo | None = None  # once it has loaded
         self.failure: str | None = None  # why it did not load again
+        self.is_chosen = False  # it was loaded on purpose, and not because a request named it
         self.is_returning = False  # it waits to load again, though no request has asked
         self.holds = 0  # callers that have been given it, and may have no request open yet
         self.idle = asyncio.Event()  # it is not busy

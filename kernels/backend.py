@@ -1,7 +1,7 @@
 """What every backend provides."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from torch import Tensor
@@ -12,6 +12,17 @@ from halfbyte.kernels.step_profile import StepProfile
 
 
 @dataclass(frozen=True, slots=True)
+class PageMemory:
+    """A memory that `Limits.pages` take room in as they come into use, and that others may fill meanwhile."""
+
+    page_bytes: int
+    free_bytes: Callable[[], int]  # any thread may call it
+    on_gpu: bool = False  # a page takes its room there once a step names it, and not once it is written
+    growth_pages: int = 1  # take their room together
+    copied_bytes: int = 0  # of a page, which are held twice while the pages grow
+
+
+@dataclass(frozen=True, slots=True)
 class Limits:
     max_rows: int  # tokens in one step
     max_positions: int  # tokens in one sequence
@@ -19,6 +30,12 @@ class Limits:
     max_outputs: int | None = None  # rows that get logits in one step, if that is fewer than `max_rows`
     window_pages: int | None = None  # for attention with a window, if that is not `pages`
     slots: int = 1  # recurrent states
+    promised_pages: int = 0  # of `pages`, which are never denied memory; a GPU holds them from the start
+    memories: tuple[PageMemory, ...] = field(default=(), compare=False)  # those that this process can watch
+
+    def grows(self, window: int | None) -> bool:
+        """Whether an attention op with this window has `pages`, and not `window_pages`."""
+        return window is None or self.window_pages is None
 
     def pages_of(self, window: int | None) -> int:
         """The pages that an attention op with this window has."""

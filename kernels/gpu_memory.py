@@ -12,15 +12,18 @@ from halfbyte.kernels.host import GIB, available_memory
 PLANNED_SHARE = 0.95  # the rest covers padding, repeated scales and the allocator's rounding
 
 
+def unclaimed_bytes(device: torch.device) -> int:
+    """What no process holds of a device's memory. It changes nothing, so any thread may ask."""
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
+
+
 def free_gpu_bytes(device: torch.device) -> int:
-    if device.type == "cpu":  # standing in for a GPU
-        return available_memory()
     torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0]
+    return unclaimed_bytes(device)
 
 
 def spare_gpu_bytes(device: torch.device, headroom_bytes: int) -> int:
-    """What weights and KV pages may take. Unlike on the CPU, pages cost memory before they are used."""
+    """What weights and KV pages may take."""
     return max(0, int((free_gpu_bytes(device) - headroom_bytes) * PLANNED_SHARE))
 
 

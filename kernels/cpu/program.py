@@ -31,7 +31,7 @@ from halfbyte.kernels.ops import (
     Rotary,
     Scale,
 )
-from halfbyte.kernels.rotary import rotary_table
+from halfbyte.kernels.rotary_tables import RotaryTables
 from halfbyte.kernels.weight import QuantizedWeight, Weight
 
 TABLE_TYPES = (torch.float16, torch.bfloat16, torch.float32)  # as in csrc/program.h
@@ -50,7 +50,7 @@ class CpuProgram:
             team, limits.max_rows, limits.max_positions, limits.pages, limits.pages_of(window=1), limits.slots
         )
         self._buffers: dict[Buffer, Tensor] = {}
-        self._rotary_tables: dict[Rotary, Tensor] = {}
+        self._rotary_tables = RotaryTables(limits.max_positions, torch.empty)
         self._callbacks: list[Callback] = []  # each ends a stretch of native ops
         self._tied: dict[Weight, PackedMatrix] = {}  # by identity, while recording
         self._lenders: dict[str, int] = {}  # the native op that has each name's pages
@@ -65,6 +65,7 @@ class CpuProgram:
         return self._buffers[buffer]
 
     def run(self, batch: Batch) -> None:
+        self._rotary_tables.cover(batch)
         arrays = (
             batch.tokens,
             batch.positions,
@@ -163,8 +164,6 @@ class CpuProgram:
 
     def _record_attention(self, op: Attention) -> None:
         rotary = op.rotary or Rotary(())
-        if rotary not in self._rotary_tables:
-            self._rotary_tables[rotary] = rotary_table(rotary, torch.arange(self._limits.max_positions))
         if op.borrows and op.borrows not in self._lenders:
             raise ValueError(f"no earlier attention of this program lends the pages {op.borrows!r}")
         growth = op.query_growth or QueryGrowth(0.0, 1)
@@ -177,7 +176,7 @@ class CpuProgram:
             op.head_dim,
             op.scale,
             min(op.window or self._limits.max_positions, self._limits.max_positions),
-            self._rotary_tables[rotary].numpy(),
+            self._rotary_tables.of(rotary).numpy(),
             len(rotary.frequencies),
             rotary.interleaved,
             _norm(op.query_norm),

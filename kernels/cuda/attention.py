@@ -14,6 +14,7 @@ from halfbyte.kernels.cuda.step import Step
 from halfbyte.kernels.cuda.variants import APPEND, HEAD_WIDTHS, THREADS, decode_kernel, prompt_kernel
 from halfbyte.kernels.cuda.workspace import MOST_SPLIT_BLOCKS, Destination, Moments, Workspace, next_arguments
 from halfbyte.kernels.errors import BackendError
+from halfbyte.kernels.kv_growth import held_pages, lengthened
 from halfbyte.kernels.ops import Attention
 
 MOST_SPLITS = 32
@@ -22,7 +23,7 @@ MOST_SPLITS = 32
 class CudaAttention:
     """`lent` has the program's earlier ops that lend their pages, by name."""
 
-    _cache: Tensor  # float16 [slots, keys then values, kv_heads, width]
+    _own_cache: Tensor  # float16 [slots, keys then values, kv_heads, width]
 
     def __init__(self, op: Attention, workspace: Workspace, lent: Mapping[str, "CudaAttention"]) -> None:
         gpu, limits = workspace.gpu, workspace.limits
@@ -43,7 +44,7 @@ class CudaAttention:
         )
         rotary = op.rotary
         turn = (
-            (workspace.rotary(rotary), len(rotary.frequencies), rotary.interleaved)
+            (workspace.rotary_tables.of(rotary), len(rotary.frequencies), rotary.interleaved)
             if rotary
             else (None, 0, 0)
         )
@@ -51,14 +52,24 @@ class CudaAttention:
         norms = (norm_arguments(CudaNorm.of(gpu, one)) for one in (op.query_norm, op.key_norm, op.value_norm))
         self._conversion = (self._lender is None, *turn, *growth, *chain(*norms))
         self.out, self.destination, self._moments = op.out, Destination(), Moments()
-        self._cache_shape = limits.pages_of(op.window) * PAGE_TOKENS, 2, op.kv_heads, self._width
-        self.cache_bytes = 0 if self._lender else 2 * math.prod(self._cache_shape)
+        self.grows = limits.grows(op.window) and not self._lender
+        pages = limits.pages_of(op.window)
+        pages = held_pages(limits.promised_pages, pages) if self.grows else pages
+        self._cache_shape = 0 if self._lender else pages * PAGE_TOKENS, 2, op.kv_heads, self._width
+        self.cache_bytes = 2 * math.prod(self._cache_shape)
         workspace.halves.reserve(limits.max_rows * op.heads * self._width)
         workspace.sums.reserve(self._most_blocks * self._decode.heads * (self._width + 4))
 
     def allocate(self) -> None:
-        lender = self._lender
-        self._cache = lender._cache if lender else self._gpu.empty(*self._cache_shape, dtype=torch.float16)
+        self._own_cache = self._gpu.empty(*self._cache_shape, dtype=torch.float16)
+
+    def grow(self, pages: int) -> None:
+        """Moves the cache, so no graph that was recorded before may be replayed."""
+        self._own_cache = lengthened(self._own_cache, pages * PAGE_TOKENS, self._gpu.empty)
+
+    @property
+    def _cache(self) -> Tensor:
+        return self._lender._cache if self._lender else self._own_cache
 
     def measure_output(self, centered: bool) -> Moments:
         """Makes decode steps write the moments of their results, always about zero."""

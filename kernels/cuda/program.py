@@ -23,6 +23,7 @@ from halfbyte.kernels.cuda.step import Step, most_outputs
 from halfbyte.kernels.cuda.variants import fused_rows
 from halfbyte.kernels.cuda.workspace import Scratch, Workspace
 from halfbyte.kernels.gpu_memory import explained_shortage
+from halfbyte.kernels.kv_growth import held_pages
 from halfbyte.kernels.ops import (
     Attention,
     Buffer,
@@ -91,6 +92,7 @@ class CudaProgram:
                 op.allocate()
         self._graphs: dict[tuple[int, int], Work] = {}  # by stretch and rows
         self._graphs_moves = scratch.moves
+        self._held_pages = held_pages(limits.promised_pages, limits.pages)
 
     def buffer(self, buffer: Buffer) -> Tensor:
         return self._workspace.buffer(buffer)
@@ -99,6 +101,9 @@ class CudaProgram:
         step = self._step
         with explained_shortage(self._gpu.device, "a step"):
             step.load(batch)
+            self._workspace.rotary_tables.cover(batch)
+            if step.used_pages > self._held_pages:
+                self._grow(held_pages(step.used_pages, self._workspace.limits.pages))
             for lookup in self.lookups:
                 entries = batch.positions if lookup.by_position else batch.tokens
                 if entries.view(np.uint32).max() >= lookup.entries:
@@ -115,6 +120,15 @@ class CudaProgram:
                 if callback is None or not rows:
                     return
                 callback.function(self.buffer(callback.buffer)[:rows])
+
+    def _grow(self, pages: int) -> None:
+        """One layer at a time, so that only one is held twice."""
+        self._graphs = {}
+        with explained_shortage(self._gpu.device, "a longer KV cache"), self._scratch.turn:
+            for op in self._ops:
+                if isinstance(op, CudaAttention) and op.grows:
+                    op.grow(pages)
+        self._held_pages = pages
 
     def _run_stretch(self, index: int, rows: int) -> None:
         if self._graphs_moves != self._scratch.moves:  # a later program needed more

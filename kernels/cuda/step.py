@@ -16,6 +16,7 @@ Words = NDArray[np.int32]
 
 GRAPH_ROWS = 64  # up to here a step that keeps every row is padded to a power of two, and replayed
 SHORT_SPAN = 16  # up to this many new tokens of a sequence attend row by row
+SHORT_TABLE = 256  # up to this many pages, every row of a step may be a sequence with a table of its own
 
 
 def most_outputs(limits: Limits) -> int:
@@ -55,7 +56,9 @@ class Step:
         self._encodes, self._sequences = encodes, self._reserve(4 * rows * encodes)
         self._pagings = {kind: _Paging(self._reserve(4 * rows), self._reserve(rows)) for kind in windowed}
         self._page_columns = pages_for(limits.max_positions)
-        table_words = len(windowed) * rows * self._page_columns
+        short_tables = rows * min(self._page_columns, SHORT_TABLE)
+        self._table_words = max(short_tables, most_outputs(limits) * self._page_columns)
+        table_words = len(windowed) * self._table_words
         words = self._words = gpu.empty(self._fixed_words + table_words, dtype=torch.int32)
 
         self.tokens, self.positions = words[self._tokens], words[self._positions]
@@ -69,6 +72,7 @@ class Step:
         self.replayable = False  # if so, the launches depend on `rows` alone
         self.hands_on = False  # each launch prepares the input of the next (handoff.py)
         self.prompt_count = self.longest_span = 0
+        self.used_pages = 0  # of `Limits.pages`: one more than the highest that any step has named
 
     def jobs(self, windowed: bool) -> Tensor:
         return self._words[self._pagings[windowed].jobs]
@@ -166,8 +170,13 @@ class Step:
     def _check_pages(self, batch: Batch, table: Words, windowed: bool) -> None:
         if batch.positions.max() // PAGE_TOKENS >= table.shape[1]:
             raise ValueError("a sequence has too few KV pages")
-        if table.view(np.uint32).max() >= self._limits.pages_of(1 if windowed else None):
+        if table.size > self._table_words:
+            raise ValueError("the batch has too many sequences for so long a one")
+        highest, window = int(table.view(np.uint32).max()), 1 if windowed else None
+        if highest >= self._limits.pages_of(window):
             raise ValueError("no such KV page")
+        if self._limits.grows(window):
+            self.used_pages = max(self.used_pages, highest + 1)
 
     def _check_slots(self, batch: Batch, counts: Words) -> None:
         saving = batch.saves != -1

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.cuda.gpu import Argument, Gpu
-from halfbyte.kernels.ops import Buffer, Rotary
-from halfbyte.kernels.rotary import rotary_table
+from halfbyte.kernels.ops import Buffer
+from halfbyte.kernels.rotary_tables import RotaryTables
 
 MOST_SPLIT_BLOCKS = 16  # for each multiprocessor, in a launch whose blocks add up their results
 
@@ -103,10 +103,10 @@ class Workspace:
         self.halves, self.weights, self.sums = scratch.halves, scratch.weights, scratch.sums
         self.row_scales = gpu.empty(limits.max_rows)
         self.tickets = gpu.empty(MOST_SPLIT_BLOCKS * gpu.card.processors, dtype=torch.int32).zero_()
+        self.rotary_tables = RotaryTables(limits.max_positions, gpu.empty)
         self._handoff_rows = min(handoff_rows, limits.max_rows)
         self._buffers: dict[Buffer, Tensor] = {}
         self._handed: dict[tuple[Buffer, int, bytes], Tensor] = {}
-        self._rotary_tables: dict[Rotary, Tensor] = {}
         self._dispatches: dict[tuple[int, int, int], Dispatch] = {}
 
     def buffer(self, buffer: Buffer) -> Tensor:
@@ -137,9 +137,3 @@ class Workspace:
                 scales=self.gpu.empty(choices),
             )
         return self._dispatches[experts, chosen, rows]
-
-    def rotary(self, rotary: Rotary) -> Tensor:
-        if rotary not in self._rotary_tables:
-            table = rotary_table(rotary, torch.arange(self.limits.max_positions))
-            self._rotary_tables[rotary] = self.gpu.keep(table)
-        return self._rotary_tables[rotary]

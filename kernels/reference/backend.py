@@ -1,6 +1,7 @@
 """Interprets ops one by one, dequantizing each weight as it is used."""
 
 from collections.abc import Iterable
+from functools import partial
 from itertools import pairwise
 from typing import assert_never
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import PAGE_TOKENS, Batch
 from halfbyte.kernels.host import available_memory
+from halfbyte.kernels.kv_growth import held_pages, lengthened
 from halfbyte.kernels.ops import (
     Attention,
     Buffer,
@@ -63,13 +65,17 @@ class ReferenceProgram:
         self._limits = limits
         self._buffers: dict[Buffer, Tensor] = {}
         self._caches: dict[Op, Tensor] = {}
-        lent: dict[str | None, Tensor] = {}
+        self._owners: dict[Op, Op] = {}  # of each attention's pages
+        lenders: dict[str | None, Op] = {}
         for op in self._ops:
             if isinstance(op, Attention) and op.borrows:
-                self._caches[op] = lent[op.borrows]
+                self._owners[op] = lenders[op.borrows]
             elif isinstance(op, Attention):
-                shape = 2, limits.pages_of(op.window) * PAGE_TOKENS, op.kv_heads, op.head_dim
-                self._caches[op] = lent[op.lends] = torch.empty(shape, dtype=cache_type, device=device)
+                pages = limits.pages_of(op.window)
+                pages = held_pages(limits.promised_pages, pages) if limits.grows(op.window) else pages
+                shape = 2, pages * PAGE_TOKENS, op.kv_heads, op.head_dim
+                self._caches[op] = torch.empty(shape, dtype=cache_type, device=device)
+                self._owners[op] = lenders[op.lends] = op
             elif isinstance(op, Convolve | DeltaRule):
                 self._caches[op] = torch.empty(limits.slots, *recurrent.state_shape(op), device=device)
         self.weight_bytes = sum(map(_bytes_read, self._ops))
@@ -116,7 +122,10 @@ class ReferenceProgram:
     def _attention(self, op: Attention, batch: Batch) -> Tensor:
         positions = self._tensor(batch.positions)
         queries, keys, values = functions.split_heads(self.buffer(op.qkv)[: len(positions)], positions, op)
-        cache, table = self._caches[op], batch.page_table if op.window is None else batch.window_table
+        owner, table = self._owners[op], batch.page_table if op.window is None else batch.window_table
+        length = held_pages(int(table.max()) + 1, self._limits.pages_of(op.window)) * PAGE_TOKENS
+        empty = partial(torch.empty, device=self.device)
+        cache = self._caches[owner] = lengthened(self._caches[owner], length, empty, dim=1)
         largest = torch.finfo(cache.dtype).max
         new = torch.stack([keys, values]).clamp(-largest, largest).to(cache.dtype)
         results = []

@@ -189,7 +189,7 @@ class Engine:
         else:
             plan = self._scheduler.plan()
             if not plan:
-                return []
+                return self._refuse_oldest() if self._scheduler.waiting else []
             if guesses := self._guess(plan):
                 return self._check_guesses(plan[0][0], guesses)
             step = start_step(self._runner, [(self._generations[own.request_id], span) for own, span in plan])
@@ -216,6 +216,12 @@ class Engine:
         if self.state.takes_snapshots and isinstance(request.prompt, Chat) and self._tokenizer:
             return replace(prompt, breaks=chat_breaks(request.prompt, prompt, self._tokenizer))
         return prompt
+
+    def _refuse_oldest(self) -> list[Outcome]:
+        error, request_id = self._scheduler.shortage(), self._scheduler.waiting[0].request_id
+        logger.error("%s", error)
+        self._end(self._generations[request_id], self._generations[request_id].timings(), "error")
+        return [(request_id, error)]
 
     def _release_choices(self) -> None:
         for choices in self._choices:

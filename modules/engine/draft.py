@@ -1,5 +1,6 @@
 """Guesses with a smaller model that has the same vocabulary."""
 
+import logging
 import operator
 from array import array
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ import numpy as np
 from halfbyte.kernels.batch import Batch, Span
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.engine.cache.sequence import Sequence
+from halfbyte.modules.engine.errors import Overloaded
 from halfbyte.modules.engine.sampling.penalties import Floats
 from halfbyte.modules.engine.scheduler import Scheduler
 from halfbyte.modules.engine.speculation import LEARNING_RATE, Pick, guess_cost, outcomes, worthwhile_guesses
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from halfbyte.modules.model.runner import Runner
+
+logger = logging.getLogger(__name__)
 
 FIRST_HIT_RATE = 0.7
 RECOVERY_RATE = 0.003  # for each step without a guess, so that a poor start is not final
@@ -48,7 +52,9 @@ class DraftModel:
         if right:
             self._scheduler.advance(own, right)
         while True:
-            [(_, span)] = self._scheduler.plan()
+            if not (plan := self._scheduler.plan()):
+                raise self._scheduler.shortage()
+            [(_, span)] = plan
             logits = self._run(span)
             self._scheduler.advance(own, len(span.tokens))
             if span.outputs:
@@ -99,6 +105,7 @@ class Drafter:
         self._sequence = sequence
         self._pick = pick
         self._hit_rate = FIRST_HIT_RATE
+        self._context_size = model.context_size
         self._previous: tuple[int, list[int]] = (0, [])  # position, guesses
 
     def guess(self, most: int) -> list[int]:
@@ -108,7 +115,7 @@ class Drafter:
             self._hit_rate += RECOVERY_RATE * (1 - self._hit_rate)
 
         known = len(self._sequence.tokens)
-        most = min(most, self._model.context_size - known)
+        most = min(most, self._context_size - known)
         guesses: list[int] = []
         for _ in range(worthwhile_guesses([self._hit_rate] * most, self._model.cost)):
             tokens = self._sequence.tokens + array("i", guesses)
@@ -120,6 +127,10 @@ class Drafter:
                 else:
                     break
                 guesses.append(self._pick(logits, tokens))
+            except Overloaded as error:
+                logger.warning("The draft model guesses no more for this request: %s", error)
+                self._context_size = 0
+                break
             except HalfbyteError:  # a draft's broken logits fail no request
                 break
         self._previous = (known, guesses)

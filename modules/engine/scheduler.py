@@ -5,10 +5,12 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from halfbyte.kernels.batch import PAGE_TOKENS, Span, pages_for
+from halfbyte.modules.engine.cache.headroom import Headroom
 from halfbyte.modules.engine.cache.pages import PagePool
 from halfbyte.modules.engine.cache.sequence import Sequence
 from halfbyte.modules.engine.cache.state import StateCache
-from halfbyte.modules.model.cache_size import SNAPSHOT_BYTES
+from halfbyte.modules.engine.errors import Overloaded
+from halfbyte.modules.model.cache_size import SNAPSHOT_BYTES, USUAL_CONTEXT, page_bytes, snapshot_bytes
 
 if TYPE_CHECKING:
     from halfbyte.modules.model.runner import Runner
@@ -16,24 +18,34 @@ if TYPE_CHECKING:
 MAX_RUNNING = 64
 LOOK_AHEAD = 16  # waiting sequences, among which a short prompt is sought to run beside a long one
 SCORED_ROWS = 64  # each takes a whole row of logits, so a step scores only so many prompt tokens
-# Finished requests' pages are recycled before they outgrow both this and one context.
-IDLE_KV_BYTES = 256 * 2**20
+IDLE_KV_BYTES = 256 * 2**20  # of finished requests' pages are kept, however short they were
+KEY_BYTES = 4096  # is charged for a page that holds nothing, which bounds the keys that are remembered
 
 
 class Scheduler:
-    """Plans steps, first come, first served. The first to start never loses its pages, so all end."""
+    """Plans steps, first come, first served. The first to start loses its pages to no other, so all end."""
 
     def __init__(self, runner: "Runner", reuse_prefixes: bool) -> None:
         limits = runner.limits
         self.running: list[Sequence] = []  # in the order in which they started
         self.waiting: deque[Sequence] = deque()  # oldest first; they have no pages
         self.preemptions = 0
-        self.pool = PagePool(limits.pages, _idle_pages_kept(runner))
+        self._headroom = Headroom(limits)
+        self.pool = PagePool(limits.pages, _idle_pages_kept(runner, 0), self._headroom.spares)
         self.state = StateCache(runner.spec.cache, limits, self.pool, reuse_prefixes)
+        self._runner = runner
         self._max_rows = limits.max_rows
         self._prefill_rows_beside_decode = runner.profile.prefill_rows_beside_decode
         self._max_running = min(MAX_RUNNING, limits.max_rows)
         self._reuse_prefixes = reuse_prefixes
+
+    def shortage(self) -> Overloaded:
+        """Why the plan is empty though a sequence waits: memory does not hold the oldest, even alone."""
+        return Overloaded(
+            f"The text has {len(self.waiting[0].tokens):,} tokens, but free memory now holds "
+            f"{self._headroom.most_pages() * PAGE_TOKENS:,}; close other programs, unload another model "
+            "or shorten the prompt"
+        )
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -46,7 +58,11 @@ class Scheduler:
             self.waiting.remove(sequence)
 
     def plan(self) -> list[tuple[Sequence, Span]]:
-        """The next step. It is empty only if there are no sequences. Rows not yet recorded are taken back."""
+        """The next step, which is empty only with no sequences or in a `shortage`.
+
+        Rows not yet recorded are taken back.
+        """
+        self._headroom.begin_step(self.pool.touched_pages)
         self.state.forget_saves(self.running)
         self._grow()
         work = [(sequence, 1) for sequence in self.running if sequence.pending_tokens == 1]
@@ -79,6 +95,7 @@ class Scheduler:
         full_pages = sequence.cached_tokens // PAGE_TOKENS
         sequence.cached_tokens += rows
         sequence.next_output = max(sequence.next_output, sequence.cached_tokens)
+        self._headroom.note_written(sequence.pages[full_pages : pages_for(sequence.cached_tokens)])
         self._publish(sequence, full_pages)
         self.state.advance(sequence, rows)
 
@@ -111,7 +128,7 @@ class Scheduler:
                 break
             add(sequence, rows_left - kept, scored_rows_left - scored_kept)
         while rows_left and scored_rows_left:
-            if not (sequence := prefilling.popleft() if prefilling else self._admit()):
+            if not (sequence := prefilling.popleft() if prefilling else self._admit_oldest()):
                 break
             add(sequence, rows_left, scored_rows_left)
         return work
@@ -125,8 +142,9 @@ class Scheduler:
             prefilling.remove(running)
             return running
         for index, sequence in enumerate(islice(self.waiting, LOOK_AHEAD)):
-            if len(sequence.tokens) - self._match(sequence) * PAGE_TOKENS <= most:
-                return self._admit(index)
+            matched_pages = self._match(sequence)
+            if len(sequence.tokens) - matched_pages * PAGE_TOKENS <= most:
+                return self._admit(index, matched_pages)
         return None
 
     def _grow(self) -> None:
@@ -144,28 +162,41 @@ class Scheduler:
 
     def _take_pages(self, sequence: Sequence, tokens: int) -> int:
         """Takes free pages for its first so many tokens, and says how many of them have one."""
-        while len(sequence.pages) * PAGE_TOKENS < tokens and self.pool.free_pages:
+        while len(sequence.pages) * PAGE_TOKENS < tokens and self._has_room(1):
             sequence.pages.append(self.pool.take())
         return min(tokens, len(sequence.pages) * PAGE_TOKENS)
+
+    def _has_room(self, pages: int) -> bool:
+        return pages <= self.pool.free_pages and self._headroom.allows(self.pool.used_pages + pages)
+
+    def _has_room_for_state(self) -> bool:
+        """Whether one more sequence's windows and slots fit. If not, snapshots take no more either."""
+        if not self.state.is_needed:
+            return True
+        is_short = not self._headroom.spares_state(2 * snapshot_bytes(self._runner.spec.cache))
+        self.state.limit_snapshots(is_short)
+        return not (is_short and self.running)
 
     def _match(self, sequence: Sequence) -> int:
         """How many of a waiting sequence's first pages are in the cache."""
         reusable_pages = sequence.next_output // PAGE_TOKENS if self._reuse_prefixes else 0
         return self.pool.match(map(sequence.page_key, range(reusable_pages)))
 
-    def _admit(self, index: int = 0) -> Sequence | None:
-        """Starts a waiting sequence, by default the oldest, if there are pages for all of its tokens."""
-        if not self.waiting or len(self.running) == self._max_running:
+    def _admit_oldest(self) -> Sequence | None:
+        return self._admit(0, self._match(self.waiting[0])) if self.waiting else None
+
+    def _admit(self, index: int, matched_pages: int) -> Sequence | None:
+        """Starts a waiting sequence, if there are pages for all of its tokens."""
+        if len(self.running) == self._max_running or not self._has_room_for_state():
             return None
         sequence = self.waiting[index]
-        matched_pages = self._match(sequence)
         reused_pages = self.state.resumable_pages(sequence, matched_pages)
         if not self.state.admits(sequence, reused_pages):
             return None
         shared = self.pool.share(map(sequence.page_key, range(reused_pages)))
         missing_pages = pages_for(len(sequence.tokens)) - reused_pages
         # A page is left for each running sequence, or the newcomer would soon be preempted again.
-        if missing_pages + len(self.running) > self.pool.free_pages:
+        if not self._has_room(missing_pages + len(self.running)):
             self.pool.release(shared)
             return None
         sequence.pages = shared + [self.pool.take() for _ in range(missing_pages)]
@@ -183,15 +214,19 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self._publish(sequence, sequence.reused_tokens // PAGE_TOKENS)  # another's copies may have gone idle
         self.pool.release(sequence.pages)
+        kept = _idle_pages_kept(self._runner, sequence.cached_tokens // PAGE_TOKENS)
+        self.pool.idle_pages_kept = max(self.pool.idle_pages_kept, kept)
         self.state.release(sequence)
         sequence.pages, sequence.cached_tokens = [], 0
 
 
-def _idle_pages_kept(runner: "Runner") -> int:
+def _idle_pages_kept(runner: "Runner", longest_pages: int) -> int:
+    """How many pages of finished requests to keep, if the longest of them has had so many.
+
+    An agent comes back to its conversation after side requests, and after a subagent's as long as its own.
+    """
     cache, limits = runner.spec.cache, runner.limits
-    token_bytes = cache.full_bytes + (0 if limits.window_pages else cache.window_bytes)
-    if not token_bytes:
-        return limits.pages
     # A snapshot is lost with the last page before it, where a dense model would lose only that page.
     idle_bytes = SNAPSHOT_BYTES if limits.window_pages or cache.state_bytes else IDLE_KV_BYTES
-    return max(idle_bytes // (token_bytes * PAGE_TOKENS), pages_for(limits.max_positions))
+    usual_pages = pages_for(min(limits.max_positions, USUAL_CONTEXT))
+    return max(idle_bytes // (page_bytes(cache, limits) or KEY_BYTES), usual_pages + 2 * longest_pages)

@@ -9,6 +9,7 @@ from halfbyte.loaders.cache_shape import CacheShape
 if TYPE_CHECKING:
     from halfbyte.kernels.backend import Limits
 
+USUAL_CONTEXT = 8192  # a model's layers are placed for this, unless --ctx-size is given
 SNAPSHOT_BYTES = GIB
 TURN_SNAPSHOTS = 3  # of one turn of a chat: before its last message, before the reply, and after it
 
@@ -20,8 +21,13 @@ def window_pages_for(window: int, rows: int) -> int:
 
 def cache_bytes(cache: CacheShape, limits: "Limits") -> int:
     """What a layer, some layers or a whole model take under the model's limits."""
-    page_bytes = limits.pages * cache.full_bytes + (limits.window_pages or limits.pages) * cache.window_bytes
-    return page_bytes * PAGE_TOKENS + limits.slots * cache.state_bytes
+    window_bytes = (limits.window_pages or 0) * PAGE_TOKENS * cache.window_bytes
+    return limits.pages * page_bytes(cache, limits) + window_bytes + limits.slots * cache.state_bytes
+
+
+def page_bytes(cache: CacheShape, limits: "Limits") -> int:
+    """What one more of the limits' `pages` takes. Windows count if they have no pages of their own."""
+    return PAGE_TOKENS * (cache.full_bytes + (0 if limits.window_pages else cache.window_bytes))
 
 
 def snapshot_bytes(cache: CacheShape) -> int:

@@ -29,6 +29,10 @@ def suits(draft: Model, target: Model) -> bool:
     elif draft.info.weight_bytes >= target.info.weight_bytes:
         fault = "is no smaller than"
     else:
+        if draft.info.context_size < target.info.context_size:
+            logger.info(
+                "%s guesses only within a text's first %d tokens", draft.info.name, draft.info.context_size
+            )
         return True
     logger.warning(
         "--draft-model %s %s %s; guessing by prompt lookup", draft.info.name, fault, target.info.name

@@ -26,6 +26,8 @@ class ModelInfo:
     file_type: str | None = None  # a GGUF's name for its mix of types, such as Q4_K_M
     kernels: str  # the backend's description
     context_size: int
+    max_context_size: int | None = None  # the model's own
+    context_note: str = ""  # why the default context is shorter than that, and the way out
     vocab_size: int
     weight_bytes: int  # what one step reads
     sampling_defaults: Mapping[str, float] = field(default_factory=dict)  # for what a request leaves unset

@@ -16,6 +16,7 @@ from halfbyte.loaders.sources.locate import ModelDirs, as_listed, find_tokenizer
 from halfbyte.loaders.task import wrong_task
 from halfbyte.loaders.tokenizer.infill import infill_tokens
 from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
+from halfbyte.modules.model.context import explain_cut, plan_capacity
 from halfbyte.modules.model.info import ChatDefaults, ModelInfo
 from halfbyte.modules.model.lazy_model import CheckpointModel, LazyModel, RandomModel
 from halfbyte.modules.model.memory import Capacity, choose_context
@@ -48,6 +49,7 @@ def load_model(
     """Loads the model that `plan` names.
 
     It has KV pages for `sequences` contexts if memory allows. `max_rows` overrides the backend's step size.
+    A model for one sequence is a draft or is being measured, so a context that is cut gets no warning.
     """
     backend, request = first_backend(plan.backend), plan.model
     found = as_listed(locate_model(request.name, plan.model_dirs, request.weights), plan.model_dirs)
@@ -58,8 +60,8 @@ def load_model(
     model = CheckpointModel(request, found.path, ranks, found.name)
     checkpoint, rounding, quantization = model.checkpoint, model.rounding, model.quantization
     spec, name = checkpoint.spec, checkpoint.name
-    context_size = choose_context(spec, plan.context_size, checkpoint.steady_positions)
     tokenizer = chosen_tokenizer(checkpoint, plan.tokenizer, plan.model_dirs)
+    capacity = plan_capacity(spec, plan.context_size, checkpoint.steady_positions, max_rows, sequences)
     if plan.chat_template:
         tokenizer.replace_template(plan.chat_template)
     if rounding:
@@ -70,7 +72,7 @@ def load_model(
             rounding.bits,
             rounding,
         )
-    runner = build_runner(model, plan, backend, Capacity(context_size, max_rows, sequences), on_loss)
+    runner = build_runner(model, plan, backend, capacity, on_loss)
     modelfile = read_modelfile(found.manifest) if found.manifest else Modelfile()
     info = ModelInfo(
         name=name,
@@ -81,7 +83,9 @@ def load_model(
         group_size=quantization.group_size,
         file_type=quantization.file_type,
         kernels=runner.kernels,
-        context_size=context_size,
+        context_size=runner.limits.max_positions,
+        max_context_size=spec.max_position_embeddings,
+        context_note=explain_cut(spec, capacity, runner.limits),
         vocab_size=spec.vocab_size,
         weight_bytes=runner.weight_bytes,
         sampling_defaults=checkpoint.source.sampling_defaults() | modelfile.sampling,
@@ -96,9 +100,11 @@ def load_model(
         name,
         seconds,
         info.summary,
-        context_size,
+        info.context_size,
         info.kernels,
     )
+    if info.context_note and sequences > 1:
+        logger.warning("%s", info.context_note)
     return Model(runner, tokenizer, info)
 
 

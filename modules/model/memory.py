@@ -19,6 +19,7 @@ from halfbyte.loaders.formats.format import LazyLinear, LinearName
 from halfbyte.loaders.spec import ModelShape
 from halfbyte.modules.model.cache_size import (
     TURN_SNAPSHOTS,
+    USUAL_CONTEXT,
     cache_bytes,
     snapshot_budget,
     snapshot_bytes,
@@ -28,7 +29,6 @@ from halfbyte.modules.model.head import HEAD_BITS
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_CONTEXT_CAP = 8192
 ENGINE_OUTPUTS = 128  # the most rows of logits in a step of the engine: its streams, and scored prompt tokens
 GUESS_SLOTS = 7
 BLOCK_INPUTS = 32
@@ -36,9 +36,10 @@ GROUP_BYTES = 4  # a scale and a zero-point
 
 
 def choose_context(spec: ModelShape, requested: int | None, usual_cap: int | None = None) -> int:
+    """The context that a model is placed for. `fit_context` lengthens one that was not requested."""
     longest = spec.max_position_embeddings
     if requested is None:
-        return min(longest, DEFAULT_CONTEXT_CAP, usual_cap or longest)
+        return min(longest, USUAL_CONTEXT, usual_cap or longest)
     if not 1 <= requested <= longest:
         raise LoadError(
             f"--ctx-size {requested} does not suit a model with {longest} positions; give 1 to {longest}"
@@ -53,6 +54,7 @@ class Capacity:
     context_size: int
     max_rows: int | None  # tokens in a step, all with logits; None suits the engine and the backend
     sequences: int  # full contexts, if memory allows
+    own_context: int | None = None  # what a context that nobody asked for becomes, as far as memory allows
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -156,7 +158,7 @@ def fit_limits_across(
     all get the same share of what they could use.
     """
     least = least_limits(cache, capacity, profile)
-    alone, most = _most_limits(cache, least, 1), _most_limits(cache, least, capacity.sequences)
+    alone, most = most_limits(cache, least, 1), most_limits(cache, least, capacity.sequences)
     is_short = any(cache_bytes(part, alone) > max(0, spare_bytes) for part, spare_bytes in memories)
     low, high = (least, alone) if is_short else (alone, most)
     share, safe_tokens = Fraction(1), capacity.context_size
@@ -185,7 +187,7 @@ def fit_limits_across(
     )
 
 
-def _most_limits(cache: CacheShape, least: Limits, sequences: int) -> Limits:
+def most_limits(cache: CacheShape, least: Limits, sequences: int) -> Limits:
     """Room for so many contexts, and for their snapshots."""
     most = replace(least, pages=least.pages * sequences)
     affordable = snapshot_budget(cache) // max(1, snapshot_bytes(cache))

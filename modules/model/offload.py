@@ -19,10 +19,11 @@ from halfbyte.loaders.cache_shape import CacheShape
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.spec import DecoderSpec
 from halfbyte.modules.model.cache_size import cache_bytes
+from halfbyte.modules.model.context import Memory, fit_context
 from halfbyte.modules.model.cpu_experts import CpuExpertsBackend
 from halfbyte.modules.model.graph import DecoderGraph
 from halfbyte.modules.model.lazy_model import LazyModel
-from halfbyte.modules.model.memory import Capacity, fit_limits_across, least_limits
+from halfbyte.modules.model.memory import Capacity, least_limits
 from halfbyte.modules.model.offload_sizes import footprint_of, layer_caches, routed_bytes
 from halfbyte.modules.model.placement import Stage, describe_stages, plan_stages
 from halfbyte.modules.model.plan import BackendChoice, Offload
@@ -109,13 +110,10 @@ def place_model(
         for line in describe_stages(stages):
             logger.info("%s", line)
 
-    memories = [
-        (sum((caches[index] for index in stage.layers), CacheShape()), spare)
-        for stage, spare in zip(stages, devices.spare_bytes(stages, model), strict=True)
-    ]
+    memories = devices.memories(stages, caches, model)
     placed = [(devices.backend(stage), stage.layers) for stage in stages]
     profile = _profile(placed) if model.divisible else CPU_STEPS
-    limits = fit_limits_across(spec.cache, capacity, profile, memories)
+    limits = fit_context(spec, capacity, profile, memories)
     if len(placed) == 1:
         return model.runner(placed[0][0], limits)
     return OffloadRunner(model, placed, limits)
@@ -196,19 +194,37 @@ class _Devices:
         gpu = self.gpus[stage.gpu]
         return CpuExpertsBackend(gpu, self._cpu_backend()) if stage.cpu_expert_bytes else gpu
 
-    def spare_bytes(self, stages: Sequence[Stage], model: LazyModel) -> list[int]:
+    def memories(
+        self, stages: Sequence[Stage], caches: Sequence[CacheShape], model: LazyModel
+    ) -> list[Memory]:
         """What the weights leave for each stage's cache. Raises LoadError if those on the CPU do not fit."""
         on_cpu = sum(stage.weight_bytes if stage.gpu is None else stage.cpu_expert_bytes for stage in stages)
-        cpu_spare, gpu_bytes = self._cpu_spare(on_cpu, model) if on_cpu else 0, self._gpu_bytes()
-        return [
-            cpu_spare if stage.gpu is None else gpu_bytes[stage.gpu] - stage.weight_bytes for stage in stages
-        ]
+        if on_cpu:
+            self._require_cpu_memory(on_cpu, model)
+
+        def memory(stage: Stage) -> Memory:
+            if stage.gpu is None:
+                backend, weight_bytes, allowed = self._cpu_backend(), on_cpu, self._offload.cpu_memory or None
+            else:
+                backend, weight_bytes = self.gpus[stage.gpu], stage.weight_bytes
+                allowed = self._offload.gpu_memory[stage.gpu] if self._offload.gpu_memory else None
+            return Memory(
+                sum((caches[index] for index in stage.layers), CacheShape()),
+                backend.free_bytes() - weight_bytes,
+                weight_bytes,
+                on_gpu=stage.gpu is not None,
+                allowed_bytes=None if allowed is None else allowed - weight_bytes,
+                is_plain_torch=backend.name == "reference" or not model.divisible,
+                device=device_of(backend),
+            )
+
+        return list(map(memory, stages))
 
     def _cpu_backend(self) -> Backend:
         self._cpu = self._cpu or choose_backend("auto", self._choice.threads, cpu_only=True)
         return self._cpu
 
-    def _cpu_spare(self, weight_bytes: int, model: LazyModel) -> int:
+    def _require_cpu_memory(self, weight_bytes: int, model: LazyModel) -> None:
         free, allowed = self._cpu_backend().free_bytes(), self._offload.cpu_memory
         capped = allowed is not None and allowed < free
         free = min(free, allowed or free)
@@ -219,7 +235,6 @@ class _Devices:
                 f"{model.name} needs {weight_bytes / GIB:.2f} GiB of memory, "
                 f"but {free / GIB:.2f} GiB is {way_out} or {other}"
             )
-        return free - weight_bytes
 
     def _gpu_bytes(self) -> list[int]:
         free, allowed = [gpu.free_bytes() for gpu in self.gpus], self._offload.gpu_memory

@@ -45,7 +45,13 @@ class PagedRunner:
 
     def __init__(self, *, max_rows=64, max_positions=256, pages=32, vocab_size=300):
         self.limits = SimpleNamespace(
-            max_rows=max_rows, max_positions=max_positions, pages=pages, window_pages=None, slots=1
+            max_rows=max_rows,
+            max_positions=max_positions,
+            pages=pages,
+            window_pages=None,
+            slots=1,
+            promised_pages=0,
+            memories=(),
         )
         self.spec = SimpleNamespace(vocab_size=vocab_size, cache=CacheShape(full_bytes=4))
         self.profile = CPU_STEPS

@@ -60,7 +60,7 @@ def test_only_a_quantized_models_head_is_rounded_and_never_on_the_reference(llam
 
 def test_context_size(llama):
     edit_json(llama / "config.json", max_position_embeddings=20000)
-    assert load(llama).info.context_size == 8192
+    assert load(llama).info.context_size == 20000
     assert load(llama, context_size=20000).runner.limits.max_positions == 20000
     with pytest.raises(LoadError, match=r"20001 .* 20000"):
         load(llama, context_size=20001)

@@ -6,6 +6,7 @@ It lies beside the checkpoint because only filling it shows how much a model kee
 import inspect
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from halfbyte.kernels.batch import PAGE_TOKENS
+from halfbyte.kernels.kv_growth import held_pages, lengthened
 from halfbyte.loaders.cache_shape import CacheShape
 
 CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")  # its name in a forward pass, the latest first
@@ -28,13 +30,16 @@ class PagedCache(Cache):
     def __init__(self, config: Any, pages: int, dtype: torch.dtype) -> None:
         layers: list[Any] = list(DynamicCache(config=config).layers)
         layers += [DynamicLayer() for _ in range(len(layers), config.get_text_config().num_hidden_layers)]
-        super().__init__(layers=[_paged(layer, _Pages(pages * PAGE_TOKENS, dtype)) for layer in layers])
+        super().__init__(layers=[_paged(layer, _Pages(dtype)) for layer in layers])
+        self._most_pages = pages
 
     def run(self, model: Any, tokens: Tensor, cached_tokens: int, pages: Tensor, outputs: int) -> Tensor:
         """Runs a sequence's next tokens, and gives the logits of at least the last `outputs`."""
         positions = torch.arange(cached_tokens + len(tokens), device=pages.device)
         places = pages[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+        capacity = held_pages(int(pages.max()) + 1, self._most_pages) * PAGE_TOKENS
         for layer in self._paged_layers():
+            layer.pages.capacity = max(layer.pages.capacity, capacity)
             layer.pages.select(places, cached_tokens)
         arguments = inspect.signature(model.forward).parameters
         name = next((name for name in CACHE_ARGUMENTS if name in arguments), CACHE_ARGUMENTS[-1])
@@ -70,8 +75,8 @@ class PagedCache(Cache):
 class _Pages:
     """One layer's pages, and where the sequence that is running lies in them."""
 
-    def __init__(self, capacity: int, dtype: torch.dtype) -> None:
-        self.capacity, self._dtype = capacity, dtype
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.capacity, self._dtype = 0, dtype  # in tokens; the stores follow it as they are written
         self.stores: dict[str, Tensor] = {}
         self.select(torch.empty(0, dtype=torch.int64), 0)
 
@@ -87,8 +92,9 @@ class _Pages:
     def write(self, name: str, rows: Tensor, group_size: int = 1) -> None:
         """Stores a row for each group of tokens that the new ones complete. Any further rows are dropped."""
         if name not in self.stores:
-            count = self.capacity // math.gcd(group_size, PAGE_TOKENS)
-            self.stores[name] = rows.new_empty((count, *rows.shape[1:]), dtype=self._dtype)
+            self.stores[name] = rows.new_empty((0, *rows.shape[1:]), dtype=self._dtype)
+        count = self.capacity // math.gcd(group_size, PAGE_TOKENS)
+        self.stores[name] = lengthened(self.stores[name], count, partial(torch.empty, device=rows.device))
         places = self._group_places(group_size)[self.cached_tokens // group_size :]
         largest = torch.finfo(self._dtype).max
         self.stores[name][places] = rows[: len(places)].clamp(-largest, largest).to(self._dtype)

@@ -3,7 +3,7 @@
 import hashlib
 import heapq
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
 
 
@@ -17,14 +17,18 @@ class PagePool:
 
     A page is in use, idle (unused, but findable by its key), empty, or fresh (never handed out).
 
-    On the CPU a page costs memory only once it is touched. So fresh pages go out in ascending order,
-    and only while fewer than `idle_pages_kept` pages are idle; past that the oldest idle one is recycled.
+    A page costs memory only once it is touched. So fresh pages go out in ascending order, and only
+    while fewer than `idle_pages_kept` pages are idle and memory `spares` so many pages in all;
+    past that the oldest idle one is recycled.
     """
 
-    def __init__(self, pages: int, idle_pages_kept: int) -> None:
+    def __init__(
+        self, pages: int, idle_pages_kept: int, spares: Callable[[int], bool] = lambda pages: True
+    ) -> None:
         self.pages = pages
         self.touched_pages = 0
-        self._idle_pages_kept = idle_pages_kept
+        self.idle_pages_kept = idle_pages_kept
+        self._spares = spares
         self._users: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # oldest first
         self._empty: list[int] = []  # a heap
@@ -35,11 +39,21 @@ class PagePool:
     def free_pages(self) -> int:
         return self.pages - len(self._users)
 
+    @property
+    def used_pages(self) -> int:
+        return len(self._users)
+
     def take(self) -> int:
         assert self.free_pages
-        if self._empty:
+        # An empty page may never have been written, if its prompt was cancelled.
+        if self._empty and (not self._idle or self._spares(self._empty[0] + 1)):
             page = heapq.heappop(self._empty)
-        elif self._idle and (len(self._idle) >= self._idle_pages_kept or self.touched_pages == self.pages):
+        elif self._idle and (
+            self._empty
+            or len(self._idle) >= self.idle_pages_kept
+            or self.touched_pages == self.pages
+            or not self._spares(self.touched_pages + 1)
+        ):
             page, _ = self._idle.popitem(last=False)
             del self._page_by_key[self._key_by_page.pop(page)]
         else:

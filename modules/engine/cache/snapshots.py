@@ -39,6 +39,7 @@ class Snapshots:
         self, pool: PagePool, window_pages: SharedPool, slots: SharedPool, window: int, budget_bytes: int
     ) -> None:
         self.budget_bytes = budget_bytes
+        self.short_bytes: int | None = None  # a lower budget, while memory is short
         self._pool, self._window_pages, self._slots, self._window = pool, window_pages, slots, window
         self._by_key: OrderedDict[bytes, Snapshot] = OrderedDict()  # least recently used first
         self._window_page_by_key: dict[bytes, int] = {}
@@ -108,7 +109,7 @@ class Snapshots:
         return pool.take() if pool.free else None
 
     def trim(self) -> None:
-        while self.retained_bytes > self.budget_bytes:
+        while self.retained_bytes > min(self.budget_bytes, self.short_bytes or self.budget_bytes):
             self._evict(self._window_pages, self._slots)
 
     def _evict(self, *pools: SharedPool) -> None:

@@ -10,7 +10,12 @@ from halfbyte.modules.engine.cache.pages import PagePool
 from halfbyte.modules.engine.cache.sequence import Sequence
 from halfbyte.modules.engine.cache.shared_pool import SharedPool
 from halfbyte.modules.engine.cache.snapshots import Snapshot, Snapshots, first_seen_page
-from halfbyte.modules.model.cache_size import TURN_SNAPSHOTS, snapshot_budget, window_pages_for
+from halfbyte.modules.model.cache_size import (
+    TURN_SNAPSHOTS,
+    snapshot_budget,
+    snapshot_bytes,
+    window_pages_for,
+)
 
 if TYPE_CHECKING:
     from halfbyte.kernels.backend import Limits
@@ -50,8 +55,14 @@ class StateCache:
         self.window_pages = SharedPool(limits.window_pages or 0, PAGE_TOKENS * cache.window_bytes)
         self.slots = SharedPool(limits.slots, cache.state_bytes)
         self.snapshots = Snapshots(pool, self.window_pages, self.slots, self._window, snapshot_budget(cache))
+        self._cache = cache
         self._step_pages = pages_for(limits.max_rows)
         self._held: dict[Sequence, _Held] = {}
+
+    def limit_snapshots(self, memory_is_short: bool) -> None:
+        """While memory is short they keep what they have, and room for one turn of a chat."""
+        held = max(self.snapshots.retained_bytes, TURN_SNAPSHOTS * snapshot_bytes(self._cache))
+        self.snapshots.short_bytes = held if memory_is_short else None
 
     def resumable_pages(self, sequence: Sequence, matched_pages: int) -> int:
         """The last boundary, within the pages that match, from which the sequence can go on."""

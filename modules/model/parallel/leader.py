@@ -14,13 +14,15 @@ from torch import Tensor, distributed
 
 from halfbyte.kernels.backend import Backend
 from halfbyte.kernels.batch import Batch
+from halfbyte.kernels.choice import device_of
 from halfbyte.kernels.host import GIB
 from halfbyte.kernels.step_profile import CPU_STEPS, combine_profiles
 from halfbyte.loaders.cache_shape import CacheShape
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.locate import ModelDirs
+from halfbyte.modules.model.context import Memory, fit_context
 from halfbyte.modules.model.lazy_model import LazyModel
-from halfbyte.modules.model.memory import Capacity, fit_limits_across
+from halfbyte.modules.model.memory import Capacity
 from halfbyte.modules.model.parallel.follower import end_follower, start_follower
 from halfbyte.modules.model.parallel.heartbeat import BEAT_SECONDS, Heartbeat
 from halfbyte.modules.model.parallel.peers import RankLost
@@ -123,10 +125,18 @@ class ParallelRunner:
             if report.model != reports[0].model:
                 raise LoadError(f"rank {index} has another {model.name} than rank 0; copy one to all")
         nccl = uses_nccl(reports)
-        memories = spare_memories(model.name, reports, NCCL_BYTES * nccl)
+        spares = spare_memories(model.name, reports, NCCL_BYTES * nccl)
+        memories = [
+            Memory(
+                cache, spare, one.weight_bytes, one.on_gpu, is_plain_torch=one.kernels.startswith("reference")
+            )
+            for (cache, spare), one in zip(spares, reports, strict=True)
+        ]
+        memories[0] = replace(memories[0], device=device_of(backend))  # the others' fill at the same pace
         # Without NCCL the ranks' sums and logits pass through the host, which then sets the pace.
         self.profile = combine_profiles([backend.profile], logits_on_gpu=True) if nccl else CPU_STEPS
-        self.limits = limits = fit_limits_across(self.spec.cache, capacity, self.profile, memories)
+        self.limits = fit_context(self.spec, capacity, self.profile, memories)
+        limits = replace(self.limits, memories=())
         self.rank_bytes: list[int] = group.ask(
             {"limits": asdict(limits), "nccl": nccl}, lambda: rank.load(limits, nccl)
         )

@@ -136,7 +136,7 @@ def test_running_out_of_memory_gives_the_need_the_free_and_a_way_out(compiler, m
 
     monkeypatch.setattr(gpu_memory, "free_gpu_bytes", lambda device: 1 << 29)
     with pytest.raises(BackendError, match=rf"needs {need}.* 0.50 GiB is free; .*--ctx-size"):
-        CudaBackend(SmallGpu(compiler)).compile([op], Limits(1, 64, 1 << 17))
+        CudaBackend(SmallGpu(compiler)).compile([op], Limits(1, 64, 1 << 17, promised_pages=1 << 17))
 
 
 def test_planning_leaves_headroom(compiler, monkeypatch):

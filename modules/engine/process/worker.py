@@ -24,6 +24,7 @@ from halfbyte.modules.engine.errors import GenerationError, RequestError
 from halfbyte.modules.engine.events import Delta
 from halfbyte.modules.engine.generation import Generation
 from halfbyte.modules.engine.process import wire
+from halfbyte.modules.engine.process.gpu_reports import report_gpu_memory
 from halfbyte.modules.engine.process.lanes import SWITCH_SECONDS, Lanes
 from halfbyte.modules.model.info import ModelInfo
 from halfbyte.modules.model.options import LoadOptions
@@ -146,6 +147,7 @@ def _load(options: LoadOptions, channel: Channel) -> Engine | EmbeddingEngine:
         torch.set_num_threads(1)  # the native kernels have their own threads
     gc.collect()
     gc.freeze()  # a full collection would otherwise walk all of torch and transformers in mid-stream
+    report_gpu_memory(channel.send)
     channel.send(wire.Loaded(info))
     return engine
 

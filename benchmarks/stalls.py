@@ -18,6 +18,7 @@ from PIL import Image, PngImagePlugin
 from halfbyte.modules.api.limits import (
     MAX_BODY_BYTES,
     MAX_CONTAINERS,
+    MAX_LARGE_BODY_BYTES,
     MAX_PAGE_BODY_BYTES,
     MAX_PAGE_JSON_BYTES,
 )
@@ -95,6 +96,8 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "n 128 of a 4 MiB prompt, from 3 clients", together(post(COMPLETIONS, many | {"prompt": text}), 3)
     yield "4 MiB of token ids", post(COMPLETIONS, many | {"prompt": [7] * (ROOM // 2)})
     yield "tokenizing 4 MiB", post("/v1/internal/encode", {"text": text})
+    largest = [{"role": "user", "content": words(MAX_LARGE_BODY_BYTES - 2**10)}]
+    yield "a chat of 32 MiB", post(CHAT, {"messages": largest})
     turns = [{"role": role, "content": "Go on."} for role in ("user", "assistant")] * (
         MAX_CONTAINERS // 2 - 4
     )

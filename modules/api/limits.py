@@ -18,6 +18,7 @@ LARGE_BODY_PATHS = (
     *("/v1/chat/completions", "/v1/responses", "/v1/messages", "/api/chat", "/api/generate"),
     *("/v1/embeddings", "/api/embed", "/v1/rerank", "/rerank"),
 )
+MAX_PROMPT_CHARACTERS = 5_000_000  # about a million tokens; tokenizing takes some 200 bytes a character
 MAX_PAGE_BODY_BYTES = 64 * 2**20  # the page takes files
 MAX_PAGE_JSON_BYTES = 16 * 2**20  # texts, which the event loop parses
 MAX_PAGE_SYNTAX_BYTES = 2**19  # outside that JSON's strings, where a byte costs far more
@@ -25,6 +26,13 @@ MAX_NESTING = 64
 MAX_CONTAINERS = 100_000
 SLICE_BYTES = 2**15
 NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+
+
+def check_prompt_size(characters: int) -> None:
+    """A large body may hold pictures or many passages, but not one prompt of that size."""
+    if characters > MAX_PROMPT_CHARACTERS:
+        message = f"The prompt is over the limit of {MAX_PROMPT_CHARACTERS} characters; send less"
+        raise HttpError(413, message, "body_too_large")
 
 
 def capped(scope: Scope, receive: Receive, limit: int) -> Receive:
@@ -55,6 +63,8 @@ async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
 
 async def checked_json(scope: Scope, receive: Receive) -> tuple[Scope, Receive]:
     """The same request, within the limits and labelled as JSON, which old clients do not say."""
+    if Headers(scope=scope).get("content-encoding", "identity").lower() not in ("identity", "utf-8"):
+        raise HttpError(415, "The body is compressed; send it with no Content-Encoding", "content_encoding")
     is_large = scope["path"].startswith(LARGE_BODY_PATHS)
     body = await read_body(scope, receive, MAX_LARGE_BODY_BYTES if is_large else MAX_BODY_BYTES)
     await check_structure(body)

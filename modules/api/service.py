@@ -11,6 +11,7 @@ from starlette.requests import HTTPConnection
 from halfbyte.loaders.task import Task
 from halfbyte.modules.api.errors import HttpError
 from halfbyte.modules.api.guard import IS_ADMIN, require_admin
+from halfbyte.modules.api.limits import check_prompt_size
 from halfbyte.modules.engine.errors import EngineUnavailable, RequestError
 from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.engine.process.pool import Wanted
@@ -126,7 +127,7 @@ class Service:
         self, connection: HTTPConnection, request: Request, model: str | None = None
     ) -> Events:
         """The events of a request, from the model that its `model` means."""
-        _require_admin_for_templates(connection, request)
+        _check(connection, request)
         wanted, stop = await self.model_named(connection, model), asyncio.Event()
         self._stops[stop] = _address(connection)
         try:
@@ -137,7 +138,7 @@ class Service:
             del self._stops[stop]
 
     async def render(self, connection: HTTPConnection, request: Request, model: str | None = None) -> Prompt:
-        _require_admin_for_templates(connection, request)
+        _check(connection, request)
         if not model:
             return await self.engine.render(request)
         async with self.engine_for(connection, model) as (engine, _):
@@ -164,8 +165,9 @@ class Service:
         return residency.named(known[0])
 
 
-def _require_admin_for_templates(connection: HTTPConnection, request: Request) -> None:
-    """The sandbox does not bound the memory that a template takes."""
+def _check(connection: HTTPConnection, request: Request) -> None:
+    """Bounds the memory that a prompt takes, which the sandbox does not do for a template."""
+    check_prompt_size(request.size)
     if isinstance(request.prompt, Chat) and request.prompt.template:
         require_admin(connection, "instruction_template_str")
 

@@ -1,5 +1,6 @@
 """The guard's refusals in each protocol, its limits on real clients' bodies, and --subpath."""
 
+import gzip
 import json
 
 import pytest
@@ -9,10 +10,18 @@ from starlette.responses import JSONResponse
 
 from halfbyte.modules.api.access import Access
 from halfbyte.modules.api.guard import API_ROOTS, Guard
-from halfbyte.modules.api.limits import MAX_BODY_BYTES, MAX_LARGE_BODY_BYTES, MAX_NESTING
+from halfbyte.modules.api.limits import (
+    MAX_BODY_BYTES,
+    MAX_LARGE_BODY_BYTES,
+    MAX_NESTING,
+    MAX_PROMPT_CHARACTERS,
+)
 from halfbyte.modules.api.throttle import MOST_GUESSES
+from halfbyte.modules.engine.embedding.request import MAX_CHARACTERS, EmbedRequest, RerankRequest
+from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.engine.process.client import EngineClient
 from tests.api.conftest import app_of, bearer
+from tests.api.test_large_bodies import MESSAGES, Recording
 
 HTML = {"Accept": "text/html"}
 # Where each protocol's clients look for the message, and what else they need beside it.
@@ -54,6 +63,7 @@ def test_each_refusal_has_the_protocols_shape(path, subpath):
         (400, key | {"Host": "other.example"}, ""),
         (403, key | {"Origin": "http://other.example"}, ""),
         (413, key | {"Content-Length": str(MAX_LARGE_BODY_BYTES + 1)}, ""),
+        (415, key | {"Content-Encoding": "gzip"}, gzip.compress(b"{}")),
         (400, key, "[" * (MAX_NESTING + 1)),
         *((401, bearer(f"guess {number}"), "") for number in range(MOST_GUESSES)),
         (429, key, ""),
@@ -84,6 +94,33 @@ def test_a_long_agent_session_and_a_large_index_get_through():
 def test_a_large_body_may_be_large_only_in_its_strings():
     response = client(echo).post("/v1/embeddings", content="[" + "7," * (MAX_BODY_BYTES // 2) + "7]")
     assert response.status_code == 400 and "outside its strings" in response.text
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["/v1/chat/completions", "/v1/messages", "/v1/messages/count_tokens", "/v1/responses", "/api/chat"],
+)
+def test_a_prompt_too_long_to_tokenize_never_reaches_the_engine(path, tmp_path):
+    messages = [{"role": "user", "content": "a" * (MAX_PROMPT_CHARACTERS // 2)}] * 2
+    body = {"model": "m", "max_tokens": 1, "input" if "responses" in path else "messages": messages}
+    response = TestClient(app_of(EngineClient(), tmp_path)).post(path, json=body)
+    assert response.status_code == 413 and "5000000 characters" in response.text
+
+
+def test_a_passage_too_long_to_tokenize_is_refused():
+    long = "a" * (MAX_CHARACTERS + 1)
+    assert EmbedRequest(texts=[long[1:]] * 2).size > 2 * MAX_CHARACTERS
+    with pytest.raises(RequestError, match="input has a text of over 5,000,000"):
+        EmbedRequest(texts=["a", long])
+    with pytest.raises(RequestError, match="query has a text of over"):
+        RerankRequest(query=long, documents=["a"])
+
+
+def test_an_agent_may_bring_the_tools_of_many_servers(tmp_path):
+    tools = [{"type": "function", "function": {"name": f"mcp__tool_{number}"}} for number in range(1024)]
+    http = TestClient(app_of(engine := Recording(), tmp_path))
+    assert http.post("/v1/chat/completions", json={"messages": MESSAGES, "tools": tools}).status_code == 200
+    assert len(engine.request.prompt.tools) == 1024
 
 
 @pytest.mark.parametrize("prefix", ["/a/llm", ""], ids=["passed on", "stripped"])

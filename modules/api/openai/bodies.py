@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt
 from halfbyte.modules.api.errors import Json
 from halfbyte.modules.api.fields import GenerationFields
 from halfbyte.modules.api.off_loop import ListOf
+from halfbyte.modules.api.open_bodies import MAX_TOOLS
 from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.engine.request import Chat, Grammar, Message, ToolCall, ToolChoice, require_between
 from halfbyte.modules.library.cards import Character
@@ -142,7 +143,7 @@ class ChatBody(Body):
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    tools: ListOf[Tool] = Field(default_factory=list, max_length=128)
+    tools: ListOf[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     continue_: bool = Field(False, description="Go on with the last message, which is the assistant's")

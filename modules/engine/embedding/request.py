@@ -10,6 +10,7 @@ from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.engine.request import require_unicode
 
 MAX_TEXTS = 8192  # in one request; OpenAI takes 2,048
+MAX_CHARACTERS = 5_000_000  # in one text, and in those that are tokenized at once
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -46,8 +47,8 @@ class RerankRequest:
     instruction: str | None = None  # what relevant means, for a model that takes one
 
     def __post_init__(self) -> None:
-        require_unicode(self.query, "query")
-        require_unicode(self.instruction or "", "instruction")
+        _check_texts([self.query], "query")
+        _check_texts([self.instruction or ""], "instruction")
         _check_texts(self.documents, "documents")
 
     @property
@@ -72,4 +73,6 @@ def _check_texts(texts: Sequence[str], param: str) -> None:
     if len(texts) > MAX_TEXTS:
         raise RequestError(f"{param} has {len(texts):,} texts; send at most {MAX_TEXTS:,} at a time", param)
     for text in texts:
+        if len(text) > MAX_CHARACTERS:
+            raise RequestError(f"{param} has a text of over {MAX_CHARACTERS:,} characters; split it", param)
         require_unicode(text, param)

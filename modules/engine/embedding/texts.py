@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from halfbyte.modules.engine.embedding.request import EmbedRequest, RerankRequest
+from halfbyte.modules.engine.embedding.request import MAX_CHARACTERS, EmbedRequest, RerankRequest
 from halfbyte.modules.engine.errors import RequestError
 
 if TYPE_CHECKING:
@@ -89,8 +89,10 @@ class TextReader:
 
     def _encode(self, texts: Sequence[str], prefix: str = "") -> Iterator[Ids]:
         backend, rows = self._model.tokenizer.backend, self._model.info.vocab_size
-        for first in range(0, len(texts), TEXTS_AT_ONCE):
-            some = [prefix + text for text in texts[first : first + TEXTS_AT_ONCE]]
+        longest = max(map(len, texts), default=0)
+        at_once = min(TEXTS_AT_ONCE, max(1, MAX_CHARACTERS // (longest + 1)))
+        for first in range(0, len(texts), at_once):
+            some = [prefix + text for text in texts[first : first + at_once]]
             some = [text.lower() for text in some] if self._recipe.lower_case else some
             for encoding in backend.encode_batch_fast(some, add_special_tokens=False):
                 ids = np.array(encoding.ids, np.int32)

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from halfbyte.modules.api.fields import GenerationFields
 
 ANY_SEED = 2**32 - 1  # -1, unsigned
+NAMES = {"repetition_penalty": "repeat_penalty", "repetition_penalty_range": "repeat_last_n"}
 FRACTIONS = ("top_p", "min_p", "typical_p", "xtc_threshold", "xtc_probability")
 PENALTIES_OFF: Mapping[str, float] = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 

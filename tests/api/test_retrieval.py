@@ -1,8 +1,10 @@
 """/v1/embeddings and /v1/rerank, through a real server and real clients."""
 
 import numpy as np
+import ollama
 import openai
 import pytest
+from langchain_ollama import OllamaEmbeddings
 from langchain_openai import OpenAIEmbeddings
 
 from tests.server_process import ServerProcess
@@ -70,6 +72,42 @@ def test_langchain_is_told_how_to_send_text(server, models):
     for ids in ([[791, 4062], [39935]], [791, 4062]):  # tiktoken, which would make them, needs the network
         with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
             OpenAIEmbeddings(**options).client.create(model="embedder", input=ids)
+
+
+def test_ollamas_routes_give_the_same_vectors(server, models):
+    expected = expected_vectors(models / "embedder", TEXTS)
+    with ollama.Client(server.url, trust_env=False) as sdk:
+        reply = sdk.embed("embedder:latest", TEXTS, options={"num_ctx": 8})
+        np.testing.assert_allclose(reply.embeddings, expected, atol=5e-3)
+        assert reply.model == "embedder:latest" and reply.total_duration > reply.load_duration > 0
+        assert reply.prompt_eval_count == sum(len(encode(models / "embedder", text)) for text in TEXTS)
+        np.testing.assert_allclose(sdk.embeddings("embedder", TEXTS[0]).embedding, expected[0], atol=5e-3)
+        (cut,) = sdk.embed("embedder", TEXTS[0], dimensions=8).embeddings
+        np.testing.assert_allclose(cut, expected[0, :8] / np.linalg.norm(expected[0, :8]), atol=1e-2)
+        assert sdk.embed("embedder").embeddings == sdk.embeddings("embedder").embedding == []
+        assert sdk.generate("embedder").done_reason == "load"
+        assert [sdk.show(name).capabilities for name in ("embedder", "reranker")] == [
+            ["embedding"],
+            ["reranking"],
+        ]
+        with pytest.raises(ollama.ResponseError, match=r"has 202 tokens.*400"):
+            sdk.embed("embedder", "fox " * 200, truncate=False)
+    langchain = OllamaEmbeddings(model="embedder", base_url=server.url, client_kwargs={"trust_env": False})
+    np.testing.assert_allclose(langchain.embed_documents(TEXTS), expected, atol=5e-3)
+    other = server.http.post("/api/embed", json={"model": "nomic-embed-text", "input": "fox " * 200}).json()
+    assert other["model"] == "embedder"
+    assert "'nomic-embed-text'" in other["warnings"][0] and "has 202 tokens" in other["warnings"][1]
+
+
+@pytest.mark.parametrize("named", [{}, {"model": "embedder"}])
+def test_llama_cpps_routes_know_an_embedders_tokens(server, models, named):
+    text = "the lazy dog"
+    tokens = server.http.post("/tokenize", json={"content": text, "add_special": True, **named}).json()[
+        "tokens"
+    ]
+    assert tokens == encode(models / "embedder", text).ids
+    assert server.http.post("/detokenize", json={"tokens": tokens[1:-1], **named}).json() == {"content": text}
+    assert server.http.get("/props", params=named).json()["default_generation_settings"]["n_ctx"] == POSITIONS
 
 
 def test_a_long_text_is_cut_with_a_warning_or_else_refused(client, models):

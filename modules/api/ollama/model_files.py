@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from halfbyte.loaders.errors import LoadError
+from halfbyte.loaders.ggml_types import FILE_TYPES
 from halfbyte.loaders.sources.gguf.header import read_header, read_leading_keys
 from halfbyte.loaders.sources.gguf.shards import shard_paths
 from halfbyte.loaders.sources.local.model import LocalModel
@@ -60,12 +61,13 @@ def read_prompting(model: LocalModel) -> Prompting:
 
 def _gguf_summary(model: LocalModel) -> Summary:
     metadata = read_leading_keys(model.path)
-    family = metadata.text("general.architecture") or ""
+    family, file_type = metadata.text("general.architecture") or "", metadata.integer("general.file_type")
+    stated = None if file_type is None else FILE_TYPES.get(file_type)
     return Summary(
         "gguf",
         family,
         metadata.text("general.size_label") or "",
-        model.gguf.tag if model.gguf else "",
+        (model.gguf.tag if model.gguf else "") or stated or "",
         metadata.integer(f"{family}.context_length") or 0,
         metadata.integer(f"{family}.embedding_length") or 0,
         *_size_and_time(shard_paths(model.path)),

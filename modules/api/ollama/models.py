@@ -11,46 +11,32 @@ from dataclasses import replace
 from halfbyte.loaders.sources.local.model import LocalModel
 from halfbyte.loaders.task import Task
 from halfbyte.modules.api.errors import HttpError, Json
+from halfbyte.modules.api.llamacpp.samplers import NAMES
 from halfbyte.modules.api.ollama.model_files import Prompting, Summary, read_prompting, read_summary
 from halfbyte.modules.api.ollama.options import CENTURY_SECONDS
 from halfbyte.modules.api.ollama.replies import timestamp
 from halfbyte.modules.api.service import Service
 from halfbyte.modules.model.info import ModelInfo
 from halfbyte.modules.serving.loaded import LoadedModel
+from halfbyte.modules.serving.models import LATEST
+from halfbyte.modules.serving.naming import model_known
 
-LATEST = ":latest"
 CAPABILITIES = {"generate": ("completion", "tools"), "embed": ("embedding",), "rerank": ("reranking",)}
 THINKS = re.compile(r"think|reasoning", re.IGNORECASE)  # in a template
 SUFFIX_HINT = "{# .Suffix #}"  # Continue fills in the middle only if a template has this word
-PARAMETER_NAMES = {"repetition_penalty": "repeat_penalty", "repetition_penalty_range": "repeat_last_n"}
 
 
 class Models:
     def __init__(self, service: Service) -> None:
         self._service = service
 
-    async def find(self, name: str) -> str | None:
-        """Our name for the model that a client means, if there is one."""
-        spellings = name, name.removesuffix(LATEST)
-        if found := next(filter(self._loaded().__contains__, spellings), None):
+    async def require(self, name: str) -> tuple[str, Task]:
+        """Our name for the model that a client means, and its task. No name is the default model."""
+        if found := await model_known(self._service.models, name, stores=True):
             return found
-        if found := await self._service.models.local_name(name, recent=True):
-            return found
-        listing = await asyncio.to_thread(self._service.models.listing, recent=True)  # with --model's path
-        return next(filter(listing.__contains__, spellings), None)
-
-    async def task_of(self, name: str) -> Task:
-        if info := self._loaded().get(name):
-            return info.task
-        return (await asyncio.to_thread(self._service.models.get, name)).task
-
-    async def require(self, name: str) -> str:
-        """As `find`, where no name is the default model."""
-        default = self._service.engine.info
-        found = await self.find(name) if name else default.name if default else None
-        if found is None:
-            raise HttpError(404, f"model {name!a:.200} not found; /api/tags lists the local ones")
-        return found
+        if not name and (default := self._service.engine.info):
+            return default.name, default.task
+        raise HttpError(404, f"model {name!a:.200} not found; /api/tags lists the local ones")
 
     async def tags(self) -> list[Json]:
         """The loaded ones come first, since clients offer the first."""
@@ -65,34 +51,25 @@ class Models:
     async def running(self) -> list[Json]:
         loaded = self._loaded()
         models = await asyncio.to_thread(self._listing, loaded)
-        entries = await asyncio.to_thread(
-            lambda: [_entry(models[name], info) for name, info in loaded.items()]
+        return await asyncio.to_thread(
+            lambda: [_entry(models[name], info) | _usage(info) for name, info in loaded.items()]
         )
-        return [
-            entry
-            | {
-                "expires_at": timestamp(
-                    time.time() + (CENTURY_SECONDS if info.expires_in is None else info.expires_in)
-                ),
-                "size": info.memory_bytes,
-                "size_vram": info.gpu_bytes,
-                "context_length": info.context_size,
-            }
-            for entry, info in zip(entries, loaded.values(), strict=True)
-        ]
 
     async def show(self, name: str) -> Json:
         """It loads nothing."""
-        name, loaded = await self.require(name), self._loaded()
-        info = loaded.get(name)
-        model = (await asyncio.to_thread(self._listing, loaded)).get(name)
-        model = model or await asyncio.to_thread(self._service.models.get, name)  # which says what is wrong
+        loaded = self._loaded()
+        listing = await asyncio.to_thread(self._listing, loaded)
+        if not (model := listing.get(name) or listing.get(name.removesuffix(LATEST))):
+            name, _ = await self.require(name)
+            # `get` says what is wrong with a model that is not listed.
+            model = listing.get(name) or await asyncio.to_thread(self._service.models.get, name)
+        info = loaded.get(model.name)
         summary = await asyncio.to_thread(_summary, model, info)
         if info:
             prompting = Prompting(info.chat_template or "", info.can_infill)
         else:
             prompting = await asyncio.to_thread(read_prompting, model)
-            if limit := (await self._service.models.options(name, log=False)).context_size:
+            if limit := (await self._service.models.options(model.name, log=False)).context_size:
                 summary = replace(summary, context_length=limit)
         return _description(model, info, summary, prompting)
 
@@ -131,6 +108,16 @@ def _entry(model: LocalModel, info: ModelInfo | None) -> Json:
     }
 
 
+def _usage(info: LoadedModel) -> Json:
+    seconds = CENTURY_SECONDS if info.expires_in is None else info.expires_in
+    return {
+        "expires_at": timestamp(time.time() + seconds),
+        "size": info.memory_bytes,
+        "size_vram": info.gpu_bytes,
+        "context_length": info.context_size,
+    }
+
+
 def _details(summary: Summary) -> Json:
     return {
         "parent_model": "",
@@ -149,13 +136,11 @@ def _description(model: LocalModel, info: ModelInfo | None, summary: Summary, pr
         capabilities += ["thinking"] * bool(THINKS.search(prompting.chat_template))
         capabilities += ["insert"] * prompting.can_infill
     lengths = {"context_length": summary.context_length, "embedding_length": summary.embedding_length}
-    parameters: list[tuple[str, object]] = [("num_ctx", summary.context_length)] * bool(
-        summary.context_length
-    )
+    parameters: list[tuple[str, object]] = []
+    if summary.context_length:
+        parameters.append(("num_ctx", summary.context_length))
     if info:
-        parameters += [
-            (PARAMETER_NAMES.get(key, key), value) for key, value in info.sampling_defaults.items()
-        ]
+        parameters += [(NAMES.get(key, key), value) for key, value in info.sampling_defaults.items()]
         parameters += [("stop", stop) for stop in info.chat_defaults.stop]
     return {
         "parameters": "\n".join(f"{key:<30} {json.dumps(value)}" for key, value in parameters),

@@ -31,6 +31,7 @@ from halfbyte.modules.api.service import Service
 from halfbyte.modules.engine.events import Started
 from halfbyte.modules.engine.request import Request
 from halfbyte.modules.serving import retrieval
+from halfbyte.modules.serving.naming import model_known
 from halfbyte.modules.serving.output import Events
 
 VERSION = "0.13.4"  # Ollama's. Clients compare it as integers, and Codex takes none older
@@ -131,7 +132,6 @@ class _Call:
 
     def __init__(self, service: Service, models: Models, connection: HTTPConnection, body: ModelBody) -> None:
         self._service, self._models, self._connection, self._body = service, models, connection, body
-        self._model: str | None = None
         self._warnings: list[str] = []
 
     async def reply(self, body: ReplyBody, kind: type[Reply]) -> Response:
@@ -139,15 +139,15 @@ class _Call:
             return await self._load_or_unload(kind)
         request = await off_loop(self._connection, body.to_request)
         self._warnings += warn_ignored(await off_loop(self._connection, body.ignored))
-        reply = kind(await self._find(), self._warnings)
+        reply = kind(await self._check(), self._warnings)
         if body.render_only:
-            prompt = await self._service.render(self._connection, request, self._model)
+            prompt = await self._service.render(self._connection, request, body.model)
             return reply.without_text(_debug_info={"rendered_template": prompt.text})
         return GenerationResponse(self._events(request), reply.stream if body.stream else reply.whole)
 
     async def embed(self, request: retrieval.EmbedRequest, respond: Callable[[Json], Response]) -> Response:
-        began_ns, name = time.perf_counter_ns(), await self._find()
-        async with self._service.engine_for(self._connection, self._model, "embed") as (engine, info):
+        began_ns, name = time.perf_counter_ns(), await self._check()
+        async with self._service.engine_for(self._connection, self._body.model, "embed") as (engine, info):
             load_ns = time.perf_counter_ns() - began_ns
             result = await retrieval.embed(engine, request) if request.texts else None
             await self._keep(info.name)
@@ -163,18 +163,18 @@ class _Call:
             }
         )
 
-    async def _find(self) -> str:
-        """Finds the model, and gives the name to answer under: the client's, unless that is no model's."""
-        name = self._body.model
-        self._model = await self._models.find(name) if name else None
-        if name and self._model is None:
-            self._warnings.append(f"There is no local model {name!a:.80}, so the default one answers")
-        if self._body.keep_alive is not None and not self._connection.scope.get(IS_ADMIN):
+    async def _check(self) -> str:
+        """Notes what is not honoured, and gives the name to answer under: the client's, if a model has it."""
+        name, is_admin = self._body.model, bool(self._connection.scope.get(IS_ADMIN))
+        is_known = await model_known(self._service.models, name, stores=is_admin) is not None
+        if name and not is_known:
+            self._warnings.append(f"There is no model {name!a:.80} to load, so the default one answers")
+        if self._body.keep_alive is not None and not is_admin:
             self._warnings.append("keep_alive takes the admin key, and was ignored")
-        return name if self._model else ""
+        return name if is_known else ""
 
     async def _events(self, request: Request) -> Events:
-        async with aclosing(self._service.generate(self._connection, request, self._model)) as events:
+        async with aclosing(self._service.generate(self._connection, request, self._body.model)) as events:
             async for index, event in events:
                 if isinstance(event, Started):
                     await self._keep(event.model)
@@ -182,13 +182,14 @@ class _Call:
 
     async def _load_or_unload(self, kind: type[Reply]) -> Response:
         """Here an unknown name is a 404, lest it unload another model."""
-        name, given = await self._models.require(self._body.model), self._body.keep_alive
+        (name, task), given = await self._models.require(self._body.model), self._body.keep_alive
         if given is not None and keep_alive_seconds(given) == 0:
             require_admin(self._connection, "Unloading a model")
             await self._keep(name)
             return kind(self._body.model or name).without_text(done_reason="unload")
-        await self._find()
-        async with self._service.engine_for(self._connection, name, await self._models.task_of(name)):
+        if not await self._check() and self._body.model:  # it is another program's
+            require_admin(self._connection, f"Loading {name}")
+        async with self._service.engine_for(self._connection, name, task):
             await self._keep(name)
         return kind(self._body.model or name, self._warnings).without_text(done_reason="load")
 

@@ -11,9 +11,10 @@ from typing import Any, ClassVar, TypeVar
 from pydantic import ConfigDict, Field, create_model, model_validator
 
 from halfbyte.modules.api.errors import Json
-from halfbyte.modules.api.off_loop import PAUSES, ListOf
+from halfbyte.modules.api.off_loop import ListOf
 from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.engine.request import LARGE, SAMPLING_RANGES, AnyPrompt, Grammar, Request, Sampling
+from halfbyte.modules.library.pauses import PAUSES
 
 logger = logging.getLogger(__name__)
 

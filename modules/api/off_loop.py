@@ -1,7 +1,7 @@
 """Reads and checks request bodies in threads, so that a large one holds up no other client."""
 
 import json
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, TypeVar
 
 from fastapi.routing import APIRoute
@@ -11,23 +11,13 @@ from starlette.responses import Response
 
 from halfbyte.modules.api.errors import malformed
 from halfbyte.modules.engine.errors import RequestError
+from halfbyte.modules.library.pauses import PAUSES, let_others_run
 
 T = TypeVar("T")
 Body = TypeVar("Body", bound=BaseModel)
 
-
-def _let_others_run(value: T) -> T:
-    """json and pydantic keep the GIL from start to end, unless they call a Python function on the way."""
-    return value
-
-
-PAUSES: Mapping[str, Any] = {
-    "object_hook": _let_others_run,
-    "parse_int": lambda digits: int(digits),
-    "parse_float": lambda digits: float(digits),
-}
 # With `fail_fast`, a million bad items make one error.
-ListOf = Annotated[list[Annotated[T, AfterValidator(_let_others_run)]], Field(fail_fast=True)]
+ListOf = Annotated[list[Annotated[T, AfterValidator(let_others_run)]], Field(fail_fast=True)]
 
 
 async def off_loop(connection: HTTPConnection, work: Callable[[], T], size: int | None = None) -> T:

@@ -13,6 +13,7 @@ import yaml
 
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.library.errors import BadFile
+from halfbyte.modules.library.pauses import PAUSES
 
 VERSION_KEY = "halfbyte"  # in every document that we write
 FIRST_VERSION = 1  # a document states the oldest version that reads all of it
@@ -122,8 +123,7 @@ def strip_paste_artifacts(text: str) -> str:
 def _load(text: str) -> object:
     if text.lstrip().startswith("{"):
         try:
-            # Each call of a Python hook lets other threads run.
-            return json.loads(text, strict=False, object_hook=lambda each: each)
+            return json.loads(text, strict=False, **PAUSES)
         except json.JSONDecodeError as error:
             if not re.match(r"\s*\{\s*\w+:", text):  # which is YAML's spelling
                 raise ValueError(f"line {error.lineno} is not valid JSON ({error.msg})") from None

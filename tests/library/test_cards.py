@@ -27,6 +27,12 @@ def test_a_card_in_any_text_chunk(tmp_path, kind):
     assert characters.picture(name)
 
 
+@pytest.mark.parametrize("name", ["Zoë", "Zoë!", "Zoë!!"])
+def test_base64_in_lines_and_without_padding_in_a_file_with_more_after_its_end(monkeypatch, name):
+    monkeypatch.setitem(TEXT_CHUNKS, "tEXt", lambda text: text[:40] + b"\r\n" + text[40:].rstrip(b"="))
+    assert read_card("a.png", card_png(chara=TAVERN | {"name": name}) + b"more").name == name
+
+
 def test_a_compressed_card_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr(png, "LARGEST_CARD", 100)
     with pytest.raises(BadFile, match="card inside this picture is over"):

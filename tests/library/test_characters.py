@@ -60,10 +60,11 @@ def test_placeholders_are_filled_once_and_names_stay_text():
         (b'{"name": "left-pad", "description": "a package"}', "not a character card"),
         (b"[1, 2]", "should be a JSON object"),
         (card_png(), "holds no character card"),
+        (card_png(chara=TAVERN)[:-40], "picture is damaged"),
         (b"name: !!python/object/apply:os.getpid []", "line 1 is not valid YAML"),
         ("name: Zoë\ncontext: x".encode("cp1252"), "not UTF-8"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_is_no_card_is_refused(tmp_path, data, complaint):
     with pytest.raises(BadFile, match=f"^some.file: .*{complaint}"):

@@ -1,9 +1,15 @@
 """Finds where a later prompt is likely to part from a chat's: there a model's state is worth a snapshot."""
 
+import sys
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from halfbyte.modules.engine.prompt.prepare import Prompt
-from halfbyte.modules.engine.request import Chat
+from halfbyte.modules.engine.cache.state import ENDING_TOKENS
+from halfbyte.modules.engine.errors import RequestError
+from halfbyte.modules.engine.prompt.prepare import Prompt, render
+from halfbyte.modules.engine.request import Chat, Message, Request
 
 if TYPE_CHECKING:
     from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
@@ -12,30 +18,43 @@ SLACK_TOKENS = 2  # a part of a text is tokenized a little differently at its cu
 
 
 def chat_breaks(chat: Chat, prompt: Prompt, tokenizer: "Tokenizer") -> list[int]:
-    """Token positions, in no order. A message that the template has rewritten gives none.
+    """Token positions, in no order, which are found by laying out the chats that may follow.
 
-    They are the end of the system text, the starts of the last message and of the user's last, and the end
-    of that if others follow it, since templates drop the thinking from there on once the user speaks again.
+    Those have another first message, last message or user's last, or one more turn of the user. For that
+    turn templates rewrite earlier ones: they drop thoughts, or move the tools to the newest message.
     """
-    text, contents = prompt.text or "", [message.content.strip() for message in chat.messages]
-    roles = [message.role for message in chat.messages]
-    offsets = {text.rfind(contents[-1]) if contents[-1] else -1}
-    if "user" in roles[:-1] and roles[-1] != "user":
-        content = contents[len(roles) - 1 - roles[::-1].index("user")]
-        if content and (start := text.rfind(content)) >= 0:
-            offsets |= {start, start + len(content)}
+    text, messages = prompt.text or "", _kept(chat.messages, prompt.dropped_messages)
+    roles = [message.role for message in messages]
+
+    def parting(*later: Message) -> int | None:
+        other = replace(chat, messages=later, continue_last=False, drop_old_turns=False)
+        try:
+            offset = _shared_length(text, render(Request(other), tokenizer, sys.maxsize).text or "")
+        except RequestError:  # the template takes no such chat, so none will come
+            return None
+        if offset < len(text) // 2:  # it tokenizes the shorter side
+            return len(tokenizer.encode(text[:offset], add_bos=False)) - SLACK_TOKENS
+        return len(prompt.tokens) - len(tokenizer.encode(text[offset:], add_bos=False)) - SLACK_TOKENS
+
     first = next((index for index, role in enumerate(roles) if role != "system"), 0)
-    system_end = 0
-    if first and (start := text.find(contents[first - 1])) >= 0:
-        system_end = start + len(contents[first - 1])
-    # Tools may lie between the system text and the first message, unless that has been dropped.
-    opening = -1 if prompt.dropped_messages else text.find(contents[first], system_end)
-    offsets.add(max(system_end, opening))
+    asked = max((index for index, role in enumerate(roles) if role == "user"), default=first)
+    breaks = {parting(*messages[:at], _edited(messages[at])) for at in {first, asked, len(messages) - 1}}
+    reply = [Message("assistant", "Yes.")] * (roles[-1] != "assistant")
+    rewritten = parting(*messages, *reply, Message("user", "And?"))
+    if rewritten and rewritten < len(prompt.tokens) - ENDING_TOKENS:  # the ending has a snapshot anyway
+        breaks.add(rewritten)
+    return [position for position in breaks if position is not None]
 
-    def position(offset: int) -> int:
-        """It tokenizes the shorter side."""
-        if offset < len(text) // 2:
-            return len(tokenizer.encode(text[:offset], add_bos=False))
-        return len(prompt.tokens) - len(tokenizer.encode(text[offset:], add_bos=False))
 
-    return [min(position(offset), len(prompt.tokens)) - SLACK_TOKENS for offset in offsets if offset >= 0]
+def _kept(messages: Sequence[Message], dropped: int) -> list[Message]:
+    """Without the oldest so many, of which none is a system message."""
+    gone = set([index for index, message in enumerate(messages) if message.role != "system"][:dropped])
+    return [message for index, message in enumerate(messages) if index not in gone]
+
+
+def _edited(message: Message) -> Message:
+    return replace(message, content="1" if message.content.lstrip().startswith("0") else "0")
+
+
+def _shared_length(text: str, other: str) -> int:
+    return bisect_left(range(len(text)), True, key=lambda last: not other.startswith(text[: last + 1]))

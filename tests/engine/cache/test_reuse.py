@@ -193,4 +193,4 @@ def test_breaks_lie_at_the_messages():
     found = [
         prompt.text[each + SLACK_TOKENS :][:8] for each in sorted(chat_breaks(source, prompt, tokenizer))
     ]
-    assert found == ["first</>", "second</", "</><a>[t", "calling<"]
+    assert found == ["first</>", "second</", "[think]c", "calling<"]

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import time
 from collections.abc import AsyncGenerator
 from typing import Any
 
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.modules.engine.events import Delta, Finished, ScoredToken, Started
+from halfbyte.modules.engine.events import Delta, Finished, Progress, ScoredToken, Started
 from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.engine.request import Request
 
@@ -24,9 +25,11 @@ class Generation:
         self.tokens: list[ScoredToken] = []
         self.started: Started | None = None
         self.finished: Finished | None = None
+        self._progress: Progress | None = None
         self.error: str | None = None
         self._stop = asyncio.Event()
         self._first_text = asyncio.get_running_loop().create_future()
+        request = dataclasses.replace(request, report_progress=True)
         self._task = asyncio.create_task(self._generate(engine, request))
 
     @property
@@ -43,6 +46,15 @@ class Generation:
         """Whether it has ended. Cancelling the caller leaves it running."""
         await asyncio.wait([self._task], timeout=seconds)
         return self.done
+
+    async def reading(self) -> AsyncGenerator[Progress | None, None]:
+        """Yields how far the prompt has come, and None at the first text. A quick prompt yields nothing."""
+        ends, when, shown = (self._task, self._first_text), asyncio.FIRST_COMPLETED, None
+        while not (await asyncio.wait(ends, timeout=SLOWEST_UPDATE_SECONDS, return_when=when))[0]:
+            if self._progress and self._progress != shown:
+                yield (shown := self._progress)
+        if shown:
+            yield None
 
     async def updates(self) -> AsyncGenerator[None, None]:
         """Yields at the first text and then until the end, less often the more the caller does each time."""
@@ -85,6 +97,8 @@ class Generation:
                                 self._first_text.set_result(None)
                         case Started():
                             self.started = event
+                        case Progress():
+                            self._progress = event
                         case Finished():
                             self.finished = event
         except HalfbyteError as error:

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator
 from halfbyte.modules.chat.account import Account
 from halfbyte.modules.chat.generation import Generation
 from halfbyte.modules.chat.token_probabilities import ALTERNATIVES, TokenChoice, token_choices
+from halfbyte.modules.engine.events import Progress
 from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.serving.catalog import model_label
 
@@ -18,8 +19,11 @@ class Notebooks:
 
     async def complete(
         self, account: Account, text: str, max_tokens: int, *, stream: bool
-    ) -> AsyncGenerator[tuple[list[TokenChoice], Generation], None]:
-        """Yields the new tokens in batches, the last once the generation is done. Closing it stops that."""
+    ) -> AsyncGenerator[tuple[list[TokenChoice], Generation, Progress | None], None]:
+        """Yields a slow prompt's progress, then the new tokens in batches, the last once all is done.
+
+        Closing it stops the generation.
+        """
         options = {"max_tokens": max_tokens, "logprobs": ALTERNATIVES, "truncate": True}
         request = await asyncio.to_thread(account.request, text, **options)
         self.stop(account)
@@ -27,16 +31,19 @@ class Notebooks:
         generation = self._generations[owner] = Generation(self._engine, request)
         sent = 0
         try:
+            async with contextlib.aclosing(generation.reading()) as reading:
+                async for progress in reading:
+                    yield [], generation, progress
             if stream:
                 async with contextlib.aclosing(generation.updates()) as updates:
                     async for _ in updates:
                         fresh = token_choices(generation, sent)
                         sent += len(fresh)
-                        yield fresh, generation
+                        yield fresh, generation, None
             await generation.wait()
             if self._engine.info:
                 await asyncio.to_thread(account.record_speed, generation, model_label(self._engine.info))
-            yield token_choices(generation, sent), generation
+            yield token_choices(generation, sent), generation, None
         finally:
             generation.stop()
             if self._generations.get(owner) is generation:

@@ -26,7 +26,8 @@ pytestmark = pytest.mark.anyio
 
 @pytest.fixture
 def site(workspace, engine, tmp_path):
-    engine.status, engine.info.summary = "Ready", ""
+    engine.status, engine.info.summary, engine.info.context_note = "Ready", "", ""
+    workspace.models.pooled = list
     return Site(workspace, UiSettings(user_data=tmp_path))
 
 
@@ -61,7 +62,7 @@ def watch(monkeypatch, owner, name):
 
 @pytest.mark.slow
 async def test_no_route_uses_the_database_or_reads_a_picture_on_the_event_loop(ask, monkeypatch):
-    functions = (Database, "read"), (Database, "writing"), (png, "_chunks"), (Markdown, "_parse")
+    functions = (Database, "read"), (Database, "writing"), (png, "_text"), (Markdown, "_parse")
     places = [watch(monkeypatch, *function) for function in functions]
     await ask("import/character?name=a.png", card_png(chara=TAVERN))
     await ask("import/chat?name=a.txt", b"You: a\nBot: b")

@@ -1,6 +1,7 @@
 """The Chat tab in Chromium, against a real server."""
 
 import json
+import re
 
 import pytest
 from playwright.sync_api import expect
@@ -222,3 +223,12 @@ def test_no_file_can_be_fetched_or_uploaded_through_gradio(server, home):
             assert server.http.get(f"{route}{file}").status_code in (403, 404)
     assert server.http.get("/ui/picture", params={"name": "../chats.sqlite"}).status_code == 404
     assert server.http.post("/gradio_api/upload", files={"files": b"x"}).status_code == 404
+
+
+def test_a_long_prompt_shows_its_progress_until_it_is_stopped(page):
+    start_saying(page, "to " * 24000)
+    reading = page.get_by_role("progressbar", name="Reading the prompt")
+    expect(reading).to_have_text(re.compile(r"Reading the prompt: [\d,]+ of 24,000 tokens"))
+    page.keyboard.press("Escape")
+    expect(page.locator(".last .note")).to_be_attached()
+    expect(reading).to_have_count(0)

@@ -18,6 +18,7 @@ from starlette.staticfiles import StaticFiles
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.library.errors import NotFound
 from halfbyte.modules.serving.model_jobs import RECOMMENDED
+from halfbyte.modules.serving.page_advice import for_page
 from halfbyte.modules.ui.routes.chat import chat_routes
 from halfbyte.modules.ui.routes.chat_view import Json
 from halfbyte.modules.ui.routes.files import file_routes
@@ -62,6 +63,7 @@ def _status_routes(site: Site) -> APIRouter:
             "status": engine.status,
             "model": info
             and {"name": info.name, "precision": info.precision, "summary": info.summary, "context": limit},
+            "contextNote": for_page(f"{info.context_note}.") if info and info.context_note else "",
             "pooled": [f"{model.name} {model.state}" for model in models.pooled()],
             "local": None if info else await asyncio.to_thread(models.names, recent=True),
             "recommended": RECOMMENDED,
@@ -135,10 +137,11 @@ def _notebook_routes(site: Site) -> APIRouter:
         async def lines() -> AsyncGenerator[Json, None]:
             batches = notebooks.complete(visitor.account, text, tokens, stream=site.settings.stream)
             async with contextlib.aclosing(batches):
-                async for choices, generation in batches:
+                async for choices, generation, progress in batches:
                     yield {
                         "tokens": [choice.as_json() for choice in choices],
                         "details": generation.details(),
+                        "progress": progress and dataclasses.asdict(progress),
                     }
 
         return JsonLines(lines())

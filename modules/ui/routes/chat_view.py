@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator
+from dataclasses import asdict
 from typing import Any
 
 from starlette.concurrency import run_in_threadpool
@@ -49,9 +50,12 @@ class ChatView:
         }
 
     async def follow(self, account: Account, chat: str, reply: Reply | None) -> AsyncGenerator[Json, None]:
-        """Changes to the reply, and then the whole chat."""
+        """The prompt's progress, changes to the reply, and then the whole chat."""
         if reply is not None:
             with reply.watched():
+                async with contextlib.aclosing(reply.generation.reading()) as reading:
+                    async for progress in reading:
+                        yield {"progress": progress and asdict(progress)}
                 if self._stream:
                     async with contextlib.aclosing(self._changes(reply)) as changes:
                         async for change in changes:

@@ -57,6 +57,20 @@ export function counted(number, noun) {
     return `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 }
 
+// Shows in `element` how far the model has read a long prompt, or hides it if `progress` is null.
+export function showProgress(element, progress) {
+    element.hidden = !progress;
+    if (!progress) return;
+    const { done_tokens: done, prompt_tokens: total } = progress;
+    const words = `${done.toLocaleString("en")} of ${counted(total, "token")}`;
+    Object.assign(element, { ariaValueMax: total, ariaValueNow: done, ariaValueText: words });
+    element.replaceChildren(bar(done / total), `Reading the prompt: ${words}`);
+}
+
+export function progressLine() {
+    return make("p.reading", { role: "progressbar", "aria-label": "Reading the prompt", hidden: true });
+}
+
 // How a generation went, from the server's details.
 export function speedText(details) {
     if (!("tokens" in details)) return "";

@@ -1,6 +1,6 @@
 // The Notebook tab: one text, which the user and the model both write in.
 
-import { counted, make, parts, speedText } from "./dom.js";
+import { counted, make, parts, progressLine, showProgress, speedText } from "./dom.js";
 import { NOTEBOOK, draft, draftsReady, isUnsaved, setDraft, watchDrafts } from "./drafts.js";
 import { NotebookText } from "./notebook_text.js";
 import { reporting, tell, watchStatus, whenShown } from "./page.js";
@@ -17,6 +17,8 @@ class Notebook {
         this.ui = ui;
         this.content = null; // until the stored text has come
         this.changes = 0;
+        this.reading = progressLine();
+        ui.speed.parentNode.before(this.reading);
     }
 
     async start() {
@@ -76,8 +78,10 @@ class Notebook {
         this.content.begin(at);
         try {
             this.append([[opening]]);
-            for await (const { tokens, details } of lines("notebook/complete", { text: this.content.text, tokens: wanted })) {
-                this.append(tokens);
+            const batches = lines("notebook/complete", { text: this.content.text, tokens: wanted });
+            for await (const { tokens, details, progress } of batches) {
+                showProgress(this.reading, progress);
+                if (!progress) this.append(tokens);
                 ui.speed.textContent = speedText(details);
                 if (details.error) throw new Error(details.error);
                 if (details.ending === "length" && details.tokens < wanted) {
@@ -85,6 +89,7 @@ class Notebook {
                 }
             }
         } finally {
+            showProgress(this.reading, null);
             this.setWriting(false);
             this.show();
         }

@@ -1,4 +1,4 @@
-// What the tabs share: the server's status, the notice at the foot of the page, and moving between tabs.
+// What the tabs share: the server's status, notices, and moving between tabs.
 
 import { make } from "./dom.js";
 import { get, keepToAccount, post } from "./server.js";

@@ -1,7 +1,7 @@
 // The Chat tab. The server holds every chat; this shows one, and follows the replies that are being written.
 
 import { Composer } from "./composer.js";
-import { bar, counted, make, parts } from "../dom.js";
+import { bar, counted, make, parts, showProgress } from "../dom.js";
 import { draftsReady } from "../drafts.js";
 import { grow, keepingFocus, messageElement } from "./message.js";
 import { reporting, tell, watchStatus, whenShown } from "../page.js";
@@ -46,6 +46,7 @@ class Chat {
         whenShown(ui.root, refresh);
         watchStatus((status, previous) => {
             this.contextSize = status.model?.context;
+            ui.meter.title = ["How much of the context this chat fills", status.contextNote].filter(Boolean).join(". ");
             if (previous?.state === "offline") refresh();
             else this.showMeter();
         });
@@ -201,6 +202,7 @@ class Chat {
         const known = this.replies.get(id);
         if (known?.message === message) {
             if (this.growing && known.blocks.length) grow(this.growing, { ...known, keep: 0 });
+            this.showReading(known);
             return;
         }
         const reply = { message, blocks: [] };
@@ -216,6 +218,10 @@ class Chat {
                     // Something that was asked for meanwhile may have made this stale.
                     return await this.inTurn(() => this.chat.writing === message && this.show(change.chat));
                 }
+                if ("progress" in change) {
+                    this.showReading(Object.assign(reply, change));
+                    continue;
+                }
                 Object.assign(reply, change, { blocks: [...reply.blocks.slice(0, change.keep), ...change.blocks] });
                 if (this.chat.writing === message && this.growing) grow(this.growing, change);
             }
@@ -225,6 +231,10 @@ class Chat {
         }
         this.replies.delete(id);
         if (this.chat.id === id) this.composer.setWriting(false);
+    }
+
+    showReading({ message, progress }) {
+        if (this.chat.writing === message && this.growing) showProgress(this.growing.querySelector(".reading"), progress);
     }
 
     async showMeter() {

@@ -1,6 +1,6 @@
 // One message of a chat, with its tools.
 
-import { copy, counted, growWithText, icon, iconButton, make, speedText } from "../dom.js";
+import { copy, counted, growWithText, icon, iconButton, make, progressLine, speedText } from "../dom.js";
 import { chatDraft, draft, setDraft } from "../drafts.js";
 import { reporting, tell } from "../page.js";
 import { address, get } from "../server.js";
@@ -35,6 +35,7 @@ function replyParts(message, chat) {
         make("details.reasoning", { hidden: !message.reasoning },
             make("summary", {}, "Reasoning"), make("p", {}, message.reasoning)),
         reply,
+        message.writing && progressLine(),
         message.details.error && make("p.failure", { role: "alert" }, message.details.error),
         dropped > 0 && make("p.dropped", {},
             `${counted(dropped, "old message")} left out to fit the context. The system prompt stays.`),

@@ -19,7 +19,12 @@ export function mountWelcome(element) {
 function content(status, working) {
     const say = (title, text) => [make("h2", {}, title), make("p", {}, text)];
     if (status.state === "offline") return say("Offline", status.status);
-    if (status.model) return say("What shall we talk about?", `${status.model.name} is running on this machine.`);
+    if (status.model) {
+        return [
+            ...say("What shall we talk about?", `${status.model.name} is running on this machine.`),
+            status.contextNote && make("small.cut", {}, status.contextNote),
+        ];
+    }
     if (working || status.state === "loading") return say("Getting the model ready", "This page updates by itself.");
     if (!status.admin) return say("No model is loaded", "Loading one needs the admin key; see the Models tab.");
     const offer = (label, name, kind) =>

@@ -19,7 +19,7 @@ from halfbyte.modules.engine.cache.sequence import Sequence
 from halfbyte.modules.engine.choices import Choices
 from halfbyte.modules.engine.draft import Drafter, DraftModel
 from halfbyte.modules.engine.echo import Echo
-from halfbyte.modules.engine.errors import GenerationError, RequestError
+from halfbyte.modules.engine.errors import GenerationError, PromptTooLong, RequestError
 from halfbyte.modules.engine.events import Activity, Delta, Finished, Progress, Started, Timings
 from halfbyte.modules.engine.generation import Generation, Row
 from halfbyte.modules.engine.prompt.breaks import chat_breaks
@@ -39,6 +39,8 @@ if TYPE_CHECKING:
     from halfbyte.modules.model.runner import Runner
 
 logger = logging.getLogger(__name__)
+
+LIMIT_ADVICE = "That limit is the request's own; to have more, raise truncation_length"
 
 Outcome = tuple[int, Progress | Delta | Finished | HalfbyteError]  # a request's id, and one of its events
 
@@ -65,6 +67,7 @@ class Engine:
         draft: "Runner | None" = None,
         sampling_defaults: Mapping[str, float] | None = None,
         chat_defaults: ChatDefaults | None = None,
+        context_advice: str = "",
     ) -> None:
         limits = runner.limits
         self.context_size = min(limits.max_positions, limits.pages * PAGE_TOKENS)
@@ -77,6 +80,7 @@ class Engine:
         self._runner = runner
         self._tokenizer = tokenizer
         self._name = name
+        self._context_advice = context_advice
         self._sampling_defaults = sampling_defaults or {}
         self._chat_defaults = chat_defaults or ChatDefaults()
         self._generations: dict[int, Generation] = {}
@@ -211,7 +215,12 @@ class Engine:
         return events
 
     def _prompt(self, request: Request) -> Prompt:
-        prompt = prepare(request, self._tokenizer, self._vocab_size, self._context_for(request))
+        context_size = self._context_for(request)
+        try:
+            prompt = prepare(request, self._tokenizer, self._vocab_size, context_size)
+        except PromptTooLong as error:
+            advice = self._context_advice if context_size == self.context_size else LIMIT_ADVICE
+            raise PromptTooLong(error.prompt_tokens, context_size, error.param or "", advice) from None
         logger.debug("Prompt: %r", prompt.tokens if prompt.text is None else prompt.text)
         if self.state.takes_snapshots and isinstance(request.prompt, Chat) and self._tokenizer:
             return replace(prompt, breaks=chat_breaks(request.prompt, prompt, self._tokenizer))

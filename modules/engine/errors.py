@@ -13,20 +13,21 @@ class RequestError(HalfbyteError):
 
 
 class PromptTooLong(RequestError):
-    """The prompt leaves no room for a reply."""
+    """The prompt leaves no room for a reply. `advice` is a sentence on why the context ends there."""
 
-    def __init__(self, prompt_tokens: int, context_size: int, param: str) -> None:
+    def __init__(self, prompt_tokens: int, context_size: int, param: str, advice: str = "") -> None:
         super().__init__(
             f"The prompt has {prompt_tokens} tokens, but the context holds {context_size} for the "
-            "prompt and the reply together; shorten the prompt or raise --ctx-size",
+            f"prompt and the reply together; shorten the prompt{'. ' if advice else ''}{advice}",
             param,
             "context_length_exceeded",
         )
         self.prompt_tokens = prompt_tokens
         self.context_size = context_size
+        self.advice = advice
 
-    def __reduce__(self) -> tuple[type, tuple[int, int, str | None]]:
-        return type(self), (self.prompt_tokens, self.context_size, self.param)
+    def __reduce__(self) -> tuple[type, tuple[int, int, str | None, str]]:
+        return type(self), (self.prompt_tokens, self.context_size, self.param, self.advice)
 
 
 class EngineUnavailable(HalfbyteError):

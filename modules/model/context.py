@@ -89,8 +89,11 @@ def fit_context(
     )
 
 
-def explain_cut(spec: ModelShape, capacity: Capacity, limits: Limits) -> str:
-    """Why a default context is shorter than the model's own, and the way out. It is empty if it is not."""
+def explain_cut(spec: ModelShape, capacity: Capacity, limits: Limits, caps: Sequence[str] = ()) -> str:
+    """Why a default context is shorter than the model's own, and the way out. It is empty if it is not.
+
+    `caps` are the flags that were given to limit the model's memory.
+    """
     longest, context_size = spec.max_position_embeddings, limits.max_positions
     if capacity.own_context is None or context_size >= min(longest, MOST_POSITIONS):
         return ""
@@ -98,7 +101,9 @@ def explain_cut(spec: ModelShape, capacity: Capacity, limits: Limits) -> str:
     if context_size == capacity.own_context:
         return f"{cut}: a longer one changes its replies to short prompts too. To have more, raise --ctx-size"
     needed, held = context_bytes(spec.cache, longest) / GIB, context_bytes(spec.cache, context_size) / GIB
-    if not any(memory.on_gpu for memory in limits.memories):
+    if caps:
+        way_out = f"raise {' or '.join(caps)}, if that much is free"
+    elif not any(memory.on_gpu for memory in limits.memories):
         way_out = "close other programs and load it again, or raise --ctx-size at the risk of running out"
     else:
         way_out = "raise --ctx-size, which leaves other models less room and may move layers off the GPU"

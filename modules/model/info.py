@@ -43,6 +43,15 @@ class ModelInfo:
         return self.file_type or f"{self.bits}-bit"
 
     @property
+    def context_advice(self) -> str:
+        """What a prompt that is too long is told about the context."""
+        if self.context_note:
+            return self.context_note
+        if self.max_context_size and self.context_size < self.max_context_size:
+            return f"The model takes up to {self.max_context_size:,} tokens; to have more, raise --ctx-size"
+        return "This is the longest context that the model has"
+
+    @property
     def summary(self) -> str:
         """One line for the log, such as "llama, gptq, 4-bit, group size 128" or "llama, GGUF Q4_K_M"."""
         if self.file_type:

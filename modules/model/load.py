@@ -85,7 +85,7 @@ def load_model(
         kernels=runner.kernels,
         context_size=runner.limits.max_positions,
         max_context_size=spec.max_position_embeddings,
-        context_note=explain_cut(spec, capacity, runner.limits),
+        context_note=explain_cut(spec, capacity, runner.limits, _memory_flags(plan)),
         vocab_size=spec.vocab_size,
         weight_bytes=runner.weight_bytes,
         sampling_defaults=checkpoint.source.sampling_defaults() | modelfile.sampling,
@@ -106,6 +106,12 @@ def load_model(
     if info.context_note and sequences > 1:
         logger.warning("%s", info.context_note)
     return Model(runner, tokenizer, info)
+
+
+def _memory_flags(plan: LoadPlan) -> list[str]:
+    if not isinstance(offload := plan.placement, Offload):
+        return []
+    return ["--gpu-memory"] * bool(offload.gpu_memory) + ["--cpu-memory"] * bool(offload.cpu_memory)
 
 
 def load_shape(plan: LoadPlan, shape: str, backend: Backend, *, act_order: bool, sequences: int) -> Runner:

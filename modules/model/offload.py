@@ -109,6 +109,8 @@ def place_model(
     elif offload.asked_for or len(stages) > 1:
         for line in describe_stages(stages):
             logger.info("%s", line)
+        if (capacity.own_context or 0) > capacity.context_size:
+            logger.info("That KV cache is for %d tokens; more take what is left", capacity.context_size)
 
     memories = devices.memories(stages, caches, model)
     placed = [(devices.backend(stage), stage.layers) for stage in stages]

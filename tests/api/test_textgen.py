@@ -71,6 +71,9 @@ def events_of(socket):
 def test_sillytaverns_whole_session(server):
     info = server.http.get("/v1/internal/model/info").json()
     assert info["model_name"] == "tiny" and info["summary"].startswith("llama, ")
+    listed = server.http.get("/v1/models/tiny").json()
+    assert (info["context_size"], info["max_context_size"], listed["max_model_len"]) == (8192,) * 3
+    assert info["context_note"] == listed["context_note"] == ""
     lines = server.http.post("/v1/completions", json=SILLY_TAVERN).text.split("\n\n")[:-2]
     chunks = [json.loads(line.removeprefix("data: ")) for line in lines]
     assert not any("warnings" in chunk for chunk in chunks)

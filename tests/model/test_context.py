@@ -1,6 +1,7 @@
 """The default context: the model's own as far as memory allows, at no cost until it is used."""
 
 import logging
+import pickle
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -17,11 +18,16 @@ from halfbyte.kernels.ops import Rotary
 from halfbyte.kernels.rotary import rotary_table
 from halfbyte.kernels.step_profile import CPU_STEPS
 from halfbyte.loaders.cache_shape import CacheShape
+from halfbyte.modules.engine.core import Engine
+from halfbyte.modules.engine.errors import PromptTooLong
+from halfbyte.modules.engine.request import Request
 from halfbyte.modules.model import context
 from halfbyte.modules.model.cache_size import cache_bytes
 from halfbyte.modules.model.context import Memory, explain_cut, fit_context, plan_capacity
+from halfbyte.modules.model.info import ModelInfo
 from halfbyte.modules.model.load import load_model
 from halfbyte.modules.model.memory import fit_limits, least_limits
+from tests.engine.fakes import PagedRunner
 from tests.scale.steps import plan_of
 from tests.tiny_models import build_model, load, logit_error, logits_of
 
@@ -72,6 +78,13 @@ def test_a_cut_gives_the_figures_and_the_way_out():
     limits, note = fitted(LLAMA_8B, 10 * GIB)
     assert limits.max_positions == 64512
     assert "would take 16.00 GiB, and there is room for 7.88" in note and "raise --ctx-size" in note
+
+
+def test_a_cut_by_a_flag_names_the_flag():
+    spec = SimpleNamespace(cache=LLAMA_8B, max_position_embeddings=131072)
+    limits, _ = fitted(LLAMA_8B, 64 * GIB, allowed_bytes=4 * GIB)
+    note = explain_cut(spec, plan_capacity(spec, None, None, None, 16), limits, ["--cpu-memory"])
+    assert "raise --cpu-memory" in note and "close other programs" not in note
 
 
 def test_a_long_context_costs_a_recurrent_model_no_slots():
@@ -126,6 +139,25 @@ def test_a_rotary_table_is_computed_as_far_as_it_is_used():
         torch.testing.assert_close(table[:filled], rotary_table(rotary, torch.arange(filled)))
 
 
+@pytest.mark.parametrize(
+    ("context_size", "limit", "advice"),
+    [
+        (256, None, "longest context that the model has"),
+        (64, None, "256 .* --ctx-size"),
+        (256, 64, "truncation"),
+    ],
+)
+def test_a_prompt_that_is_too_long_is_told_what_would_help(context_size, limit, advice):
+    blank = dict.fromkeys(
+        ("name", "folder", "family", "format", "bits", "group_size", "kernels", "vocab_size")
+    )
+    info = ModelInfo(**blank, weight_bytes=0, context_size=context_size, max_context_size=256)
+    engine = Engine(PagedRunner(max_positions=context_size), context_advice=info.context_advice)
+    with pytest.raises(PromptTooLong, match=advice) as refusal:
+        engine.submit(0, Request((1,) * 300, context_limit=limit))
+    assert str(pickle.loads(pickle.dumps(refusal.value))) == str(refusal.value)
+
+
 def test_a_model_with_ten_million_positions_loads_with_what_fits(tmp_path, monkeypatch, caplog):
     folder = build_model(tmp_path / "long", max_position_embeddings=10_485_760)
     monkeypatch.setattr(CpuBackend, "free_bytes", lambda self: GIB)
@@ -135,5 +167,6 @@ def test_a_model_with_ten_million_positions_loads_with_what_fits(tmp_path, monke
     info, tokens = model.info, list(range(1, 60))
     assert 131072 < info.context_size < info.max_context_size == 10_485_760
     assert info.context_note and info.context_note in caplog.text
+    assert info.context_advice == info.context_note
     expected = logits_of(load(folder, "reference", context_size=64), tokens)
     assert logit_error(logits_of(model, tokens), expected) < 2e-2

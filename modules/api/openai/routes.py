@@ -1,6 +1,7 @@
 """The routes of OpenAI's protocol."""
 
 import time
+from typing import Any
 
 from fastapi import APIRouter, Response
 from starlette.requests import HTTPConnection
@@ -22,9 +23,12 @@ def openai_routes(service: Service) -> APIRouter:
     @router.get("/models")
     async def models() -> Models:
         """The loaded models, the default one first, and then the other local ones."""
-        served = [info.name for info in service.models.served()]
+        served: dict[str, dict[str, Any]] = {
+            info.name: {"max_model_len": info.context_size, "context_note": info.context_note}
+            for info in service.models.served()
+        }
         names = dict.fromkeys([*served, *await service.models.local_names()])
-        return Models(data=[Model(id=name, created=created) for name in names])
+        return Models(data=[Model(id=name, created=created, **served.get(name, {})) for name in names])
 
     @router.get("/models/{name:path}")
     async def model(name: str) -> Model:

@@ -10,6 +10,8 @@ class Model(BaseModel):
     object: Literal["model"] = "model"
     created: int
     owned_by: str = "halfbyte"
+    max_model_len: int | None = None  # a loaded model's context, under vLLM's name
+    context_note: str = ""  # why that is shorter than the model's own
 
 
 class Models(BaseModel):

@@ -47,6 +47,9 @@ class ModelDescription(BaseModel):
     lora_names: list[str] = []
     loader: str | None
     summary: str | None  # such as "llama, GGUF Q4_K_M"
+    context_size: int | None = None
+    max_context_size: int | None = Field(default=None, description="The model's own")
+    context_note: str = Field(default="", description="Why the default context is shorter than that")
 
 
 class ModelNames(BaseModel):
@@ -79,7 +82,14 @@ def internal_routes(service: Service) -> APIRouter:
     async def model_info() -> ModelDescription:
         info = engine.info
         if info:
-            return ModelDescription(model_name=info.name, loader="halfbyte", summary=info.summary)
+            return ModelDescription(
+                model_name=info.name,
+                loader="halfbyte",
+                summary=info.summary,
+                context_size=info.context_size,
+                max_context_size=info.max_context_size,
+                context_note=info.context_note,
+            )
         return ModelDescription(model_name="None", loader=None, summary=None)
 
     @router.get("/model/list")

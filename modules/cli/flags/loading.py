@@ -84,7 +84,8 @@ def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
         "--max_seq_len",
         type=integer(1),
         metavar="N",
-        help="the most tokens in a prompt and its reply together",
+        help="the most tokens in a prompt and its reply together "
+        "(default: the model's own, as far as memory allows)",
     )
     group.add_argument(
         "--kernels",

@@ -6,20 +6,23 @@ from datetime import UTC, datetime, timedelta
 
 import ollama
 import pytest
+from gguf import GGUFWriter, LlamaFileType
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from langchain_core.messages import HumanMessage, ToolMessage
 from langchain_ollama import ChatOllama, OllamaLLM
 
+from halfbyte.loaders.sources.local.model import LocalModel
 from halfbyte.modules.api import streaming
 from halfbyte.modules.api.ollama.bodies import ChatBody
+from halfbyte.modules.api.ollama.model_files import Prompting, Summary, read_prompting, read_summary
 from halfbyte.modules.api.ollama.options import Options, keep_alive_seconds
 from halfbyte.modules.api.ollama.replies import ChatReply
 from halfbyte.modules.engine.errors import GenerationError, RequestError
 from halfbyte.modules.engine.events import Delta, Finished, Started, Timings
 from halfbyte.modules.engine.request import Message, ToolCall
 from tests.api.conftest import ADMIN_KEY, API_KEY, CONTEXT, bearer
-from tests.api.test_structured import Forecast
+from tests.api.replay import Forecast
 
 HI = [{"role": "user", "content": "Hi"}]
 GREEDY = {"temperature": 0, "num_predict": 8, "min_tokens": 8}
@@ -148,10 +151,12 @@ def test_langchain(server, sdk):
 def test_what_has_no_effect_is_named_but_not_how_ollama_would_load(server):
     options = GREEDY | {"num_ctx": 4, "num_gpu": 1, "mirostat": 2, "tfs_z": 1, "temprature": 0, "top_k": None}
     body = {"model": "llama3", "prompt": "Hi", "stream": False, "template": "{{ .Prompt }}", "context": [1]}
-    reply = server.http.post("/api/generate", json=body | {"options": options, "images": None}).json()
+    reply = server.http.post(
+        "/api/generate", json=body | {"options": options, "images": None, "temperature": 0}
+    ).json()
     assert (reply["model"], reply["eval_count"]) == ("tiny", 8)
     named = [warning.split("'")[1] for warning in reply["warnings"]]
-    assert named == ["options.mirostat", "options.temprature", "template", "context", "llama3"]
+    assert named == ["options.mirostat", "options.temprature", "temperature", "template", "context", "llama3"]
 
 
 def test_a_long_chat_loses_its_oldest_turns_unless_truncate_is_false(server):
@@ -197,6 +202,27 @@ def test_the_loaded_model_is_described(sdk, server, folder):
     for_continue = server.http.post("/api/show", json={"name": "tiny"}).json()
     assert for_continue["parameters"].split() == ["num_ctx", str(CONTEXT)]
     assert ".Suffix" not in for_continue["template"]
+
+
+def test_a_model_is_described_from_its_files_alone(tmp_path):
+    writer = GGUFWriter(tmp_path / "coder.gguf", "qwen2")
+    writer.add_file_type(LlamaFileType.MOSTLY_Q4_K_M)
+    writer.add_context_length(4096)
+    writer.add_token_list(["a", "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"])
+    writer.add_chat_template("{{ messages }}")
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    coder = LocalModel(name="coder", path=tmp_path / "coder.gguf")
+    summary = read_summary(coder)
+    assert (summary.family, summary.precision, summary.context_length) == ("qwen2", "Q4_K_M", 4096)
+    assert read_prompting(coder) == Prompting("{{ messages }}", can_infill=True)
+    coder.path.write_bytes(b"GGUF damaged")
+    assert (read_summary(coder), read_prompting(coder)) == (Summary(), Prompting())
+
+    (tmp_path / "config.json").write_text('{"model_type": "bert", "max_position_embeddings": 512}')
+    (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": 256}')
+    assert read_summary(LocalModel(name="embedder", path=tmp_path)).context_length == 256
 
 
 def test_keys(keyed_server):

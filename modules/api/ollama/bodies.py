@@ -5,38 +5,27 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import Any
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from halfbyte.modules.api.errors import Json
 from halfbyte.modules.api.off_loop import ListOf
 from halfbyte.modules.api.ollama.options import Options, keep_alive_seconds
+from halfbyte.modules.api.open_bodies import MAX_TOOLS, Part
 from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.engine.request import AnyPrompt, Chat, Grammar, Infill, Message, Request, ToolCall
 
 MAX_LOGPROBS = 20
-MAX_TOOLS = 1024
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 THOUGHT = "thinking"  # the role under which Continue sends a thought back, before its assistant's message
 THINKING_OFF = ("false", "none")
 
 
-class Fields(BaseModel):
-    """Null stands for a default, and unknown fields pass."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, body: Any) -> Any:
-        if not isinstance(body, dict):
-            return body
-        return {name: value for name, value in body.items() if value is not None}
-
-
-class ShowBody(Fields):
+class ShowBody(Part):
     model: str = ""
     name: str = Field("", description="The older spelling of `model`")
 
 
-class ModelBody(Fields):
+class ModelBody(Part):
     model: str = Field("", description="A local model is loaded; other names mean the default one")
     keep_alive: float | str | None = Field(None, description='Seconds, or such as "5m"; negative is for ever')
 
@@ -63,6 +52,8 @@ class EmbeddingBody(ModelBody):
 
 class ReplyBody(ModelBody, ABC):
     """The fields that chat and generate share."""
+
+    model_config = ConfigDict(extra="allow")
 
     stream: bool = True
     format: str | Json = Field("", description='"json", or a schema')
@@ -98,8 +89,9 @@ class ReplyBody(ModelBody, ABC):
         return replace(request, grammar=Grammar("json_schema", json.dumps(schema), "format"))
 
     def ignored(self) -> list[str]:
-        """The unsupported fields that ask for something."""
-        return [*self.options.ignored(), *(["options.preset"] if self.options.preset else [])]
+        """The unsupported and unknown fields that ask for something."""
+        unknown = [name for name, value in (self.model_extra or {}).items() if value not in ("", [], {})]
+        return [*self.options.ignored(), *(["options.preset"] if self.options.preset else []), *unknown]
 
     def _chat(self, messages: list[Message], **more: Any) -> Chat:
         if self.system and all(message.role != "system" for message in messages):
@@ -139,12 +131,12 @@ class GenerateBody(ReplyBody):
         return self.prompt if self.raw else self._chat([Message("user", self.prompt)])
 
 
-class CalledFunction(Fields):
+class CalledFunction(Part):
     name: str = ""
     arguments: Json | str = Field(default_factory=dict)
 
 
-class MessageCall(Fields):
+class MessageCall(Part):
     id: str = ""
     function: CalledFunction
 
@@ -154,7 +146,7 @@ class MessageCall(Fields):
         return ToolCall(self.id, self.function.name, text)
 
 
-class ChatMessage(Fields):
+class ChatMessage(Part):
     role: str
     content: str = ""
     thinking: str = ""
@@ -164,13 +156,13 @@ class ChatMessage(Fields):
     tool_call_id: str = ""
 
 
-class Function(Fields):
+class Function(Part):
     name: str = ""
     description: str = ""
     parameters: Json = Field(default_factory=dict)
 
 
-class Tool(Fields):
+class Tool(Part):
     type: str = "function"
     function: Function = Field(default_factory=Function)
 

@@ -88,7 +88,8 @@ def _folder_summary(folder: Path) -> Summary:
         str(config.get("model_type", "")),
         "",
         f"{bits}-bit" if bits else FLOAT_TYPES.get(str(config.get("dtype") or config.get("torch_dtype")), ""),
-        _count(sizes, *POSITION_KEYS),
+        _count(read_object(folder / "sentence_bert_config.json"), "max_seq_length")
+        or _count(sizes, *POSITION_KEYS),
         _count(sizes, *WIDTH_KEYS),
         *_size_and_time(first.shards() if first else exported),
     )

@@ -71,6 +71,12 @@ class ModelManager:
         models = await asyncio.to_thread(self._local, False)
         return [model.name for model in models if not model.problem]
 
+    async def offered_names(self) -> list[str]:
+        """Those and the loaded ones, which come first, but chat models before all: clients take the first."""
+        local = [model for model in await asyncio.to_thread(self._local, False) if not model.problem]
+        tasks = {info.name: info.task for info in self.served()} | {model.name: model.task for model in local}
+        return sorted(tasks, key=lambda name: tasks[name] != "generate")
+
     async def local_name(self, name: str, *, recent: bool = False, stores: bool = True) -> str | None:
         model = await self.local_model(name, recent=recent, stores=stores)
         return model.name if model else None

@@ -76,6 +76,7 @@ def run(scenario, **arguments):
         asyncio.run(main())
 
 
+@pytest.mark.slow
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(st.lists(NAMES, max_size=14), st.none() | st.integers(1, 4), st.integers(5, 18))
 def test_requests_one_by_one_leave_what_a_plain_lru_list_would(names, max_models, memory):
@@ -104,6 +105,7 @@ STEPS = st.one_of(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(st.lists(STEPS, min_size=8, max_size=40), st.none() | st.integers(1, 4), st.integers(6, 18), NAMES)
 def test_in_any_order_no_busy_model_leaves_the_limits_hold_and_everyone_is_answered(

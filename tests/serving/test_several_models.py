@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -22,6 +23,7 @@ from halfbyte.modules.engine.process.needs import PROCESS_BYTES, needs_of
 from halfbyte.modules.library import remembered_options
 from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.serving.models import ModelManager
+from halfbyte.modules.ui.tabs.model_tables import model_row
 from tests.chat.conftest import until
 from tests.engine.fake_machine import FakeMachine
 from tests.loaders.stores import cache_snapshot
@@ -162,6 +164,29 @@ async def test_the_unload_route_frees_one_model_or_all(serve):
         await server.http.post("/v1/internal/model/unload", params={"model_name": query} if query else None)
         assert server.machine.names == names.split()
         assert (await server.http.get("/health")).status_code == (200 if names else 503)
+
+
+async def test_the_first_listed_model_is_one_that_chats(serve):
+    server = await serve("-m embedder", "chat chat2 embedder")
+    for expected in ("chat chat2 embedder", "chat2 chat embedder"):
+        assert [
+            each["id"] for each in (await server.http.get("/v1/models")).json()["data"]
+        ] == expected.split()
+        await server.meant("chat2")
+
+
+async def test_the_models_tab_tells_each_loaded_models_state(serve):
+    server = await serve("-m chat --max-models 3")
+    await server.meant("chat2"), await server.meant("embedder", "embed")
+    await server.service.keep(ADMIN, "embedder", 0)
+    await until(lambda: server.machine.names == ["chat", "chat2"])
+    residency, actions = server.engine.pool.residency, {}
+    for name, model in server.models.listing().items():
+        row = model_row(model, None, None, residency.named(name), name == "chat", 1, may_delete=True)
+        actions[name] = re.findall(r'data-action="(\w+)"', row)
+        assert ("Idle" in row, "used in the chat" in row) == (name == "embedder", name == "chat")
+    expected = {"chat": "unload", "chat2": "use unload", "embedder": "unload", "reranker": "delete load"}
+    assert actions == {name: words.split() for name, words in expected.items()}
 
 
 async def test_a_server_of_an_embedder_alone_is_healthy_and_says_why_it_cannot_chat(serve):

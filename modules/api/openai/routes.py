@@ -22,12 +22,12 @@ def openai_routes(service: Service) -> APIRouter:
 
     @router.get("/models")
     async def models() -> Models:
-        """The loaded models, the default one first, and then the other local ones."""
+        """The chat models and then the rest, each with the loaded ones first."""
         served: dict[str, dict[str, Any]] = {
             info.name: {"max_model_len": info.context_size, "context_note": info.context_note}
             for info in service.models.served()
         }
-        names = dict.fromkeys([*served, *await service.models.local_names()])
+        names = await service.models.offered_names()
         return Models(data=[Model(id=name, created=created, **served.get(name, {})) for name in names])
 
     @router.get("/models/{name:path}")

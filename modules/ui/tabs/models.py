@@ -110,6 +110,7 @@ class ModelsTab:
     async def _refresh(self, interaction: Interaction, *picked: str | None) -> Updates:
         models, info = await asyncio.to_thread(self._models.listing), self._engine.info
         names = [name for name, model in models.items() if not model.problem]
+        names.sort(key=lambda name: models[name].task != "generate")
         updates: Updates = {}
         for picker, name in zip(self._pickers, picked, strict=True):
             choices = [

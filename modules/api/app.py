@@ -65,7 +65,7 @@ def create_app(service: Service, metrics: Metrics) -> FastAPI:
     @app.get("/docs", include_in_schema=False)
     async def docs() -> Response:
         page = get_swagger_ui_html(
-            openapi_url="openapi.json",
+            openapi_url="./openapi.json",
             title="halfbyte API",
             swagger_js_url="docs/swagger-ui-bundle.js",
             swagger_css_url="docs/swagger-ui.css",

@@ -77,9 +77,10 @@ class History:
         """
         spoken = [turn for turn in self._turns if turn.role != "system"][-2:]
         if spoken and spoken[-1].role == "user" and spoken[-1].attachment and spoken[0].role != "tool":
+            # On "Could not process image", Claude Code drops the picture. Otherwise it sends it for ever.
             raise RequestError(
-                f"The last message holds {spoken[-1].attachment} content, but this model reads only text; "
-                "send the message without it",
+                f"Could not process {spoken[-1].attachment} content: this model reads only text. "
+                "Send the last message without it",
                 self._param,
             )
 

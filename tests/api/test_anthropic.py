@@ -216,7 +216,7 @@ def test_what_cannot_be_honoured_is_named_and_the_rest_is_served(claude):
 
 def test_a_new_picture_is_refused(claude):
     messages = [*turns([PICTURE, text("What is it?")]), {"role": "system", "content": "It is late."}]
-    with pytest.raises(anthropic.BadRequestError, match="image content, but this model reads only text"):
+    with pytest.raises(anthropic.BadRequestError, match=r"Could not process image.*reads only text"):
         claude.messages.create(**ASK | {"messages": messages}, stream=True)
 
 
@@ -264,6 +264,7 @@ def test_a_bad_body_is_refused_by_name(server, fields, named):
     assert re.search(named, response.json()["error"]["message"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spelling", ["api_key", "auth_token"])
 def test_a_key_is_taken_in_both_headers(keyed_server, spelling):
     def ask(key):
@@ -281,14 +282,14 @@ def test_a_key_is_taken_in_both_headers(keyed_server, spelling):
 @pytest.mark.parametrize(
     ("thinking", "expected"),
     [
-        (None, (False, None)),
-        ({"type": "adaptive"}, (None, None)),
-        ({"type": "enabled", "budget_tokens": 1024}, (True, 1024)),
+        (None, (False, None, None)),
+        ({"type": "adaptive"}, (None, None, "low")),
+        ({"type": "enabled", "budget_tokens": 1024}, (True, 1024, "low")),
     ],
 )
 def test_thinking_is_switched_and_budgeted(thinking, expected):
-    chat = chat_of(thinking=thinking)
-    assert (chat.enable_thinking, chat.reasoning_budget) == expected
+    chat = chat_of(thinking=thinking, output_config={"effort": "low"})
+    assert (chat.enable_thinking, chat.reasoning_budget, chat.reasoning_effort) == expected
 
 
 @pytest.mark.parametrize(("display", "shown"), [("summarized", "Full moon"), ("omitted", "")])
@@ -326,6 +327,7 @@ def test_pauses_are_filled_with_pings_and_a_late_failure_is_an_event(monkeypatch
     assert caught.value.body["error"]["type"] == "api_error"
 
 
+@pytest.mark.slow
 def test_langchain_calls_a_tool_streams_and_parses(server):
     def model(script=""):
         fields = saying(script) if script else {"extra_body": {"seed": 1}}

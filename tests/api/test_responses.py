@@ -240,11 +240,12 @@ def test_what_cannot_be_honoured_is_named_and_the_rest_is_served(client):
         input=[HI, {"type": "mcp_call", "id": "m", "arguments": 1, "output": {}}, HI],
         tools=[{"type": "web_search"}, PATCH | {"format": grammar}],
         background=True,
+        text={"verbosity": "low"},
         prompt_cache_key="key",
         metadata={"by": "ann"},
         max_output_tokens=1,
     )
-    named = ["background", "tools.web_search", "tools.patch.format", "input.mcp_call"]
+    named = ["background", "text.verbosity", "tools.web_search", "tools.patch.format", "input.mcp_call"]
     assert [warning.split("'")[1] for warning in response.warnings] == named
     assert response.metadata == {"by": "ann"} and [tool.name for tool in response.tools] == ["patch"]
 
@@ -264,7 +265,7 @@ def test_an_old_picture_or_a_tools_does_not_end_the_session(client, items):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"input": [HI | {"content": PICTURE}]}, "image content, but this model reads only text"),
+        ({"input": [HI | {"content": PICTURE}]}, "Could not process image.*reads only text"),
         ({"input": []}, "input holds no message"),
         ({"input": [{"type": "function_call"}]}, "input.0: .* needs name"),
         ({"input": "\ud800"}, "surrogate|unicode"),
@@ -286,6 +287,7 @@ def test_an_overflow_has_its_code_unless_old_turns_may_go(client):
     assert "2 old messages" in client.responses.create(input=items, truncation="auto", **GREEDY).warnings[0]
 
 
+@pytest.mark.slow
 def test_every_route_takes_the_key(keyed_server):
     with openai.OpenAI(base_url=f"{keyed_server.url}/v1", api_key=API_KEY, max_retries=0) as client:
         name = client.responses.create(**ASK, **GREEDY).id
@@ -360,6 +362,7 @@ def test_a_late_failure_ends_the_stream_with_its_code(monkeypatch, error, code):
     assert (last.response.error.code, last.response.error.message) == (code, str(error))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mode", [{"use_responses_api": False}, {"use_responses_api": True}, {"use_previous_response_id": True}]
 )

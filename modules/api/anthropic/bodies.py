@@ -91,6 +91,7 @@ class OutputFormat(Part):
 
 class OutputConfig(Part):
     format: OutputFormat | None = None
+    effort: str | None = Field(default=None, max_length=32, description="Of thinking, if that is on")
     task_budget: Any = None
 
 

@@ -34,7 +34,7 @@ class Conversation:
 
     def request(self, preset: Mapping[str, float] | None) -> Request:
         body, messages = self._body, self._history.messages()
-        choice = body.tool_choice
+        choice, thinks = body.tool_choice, THINKS.get(body.thinking.type)
         chat = Chat(
             messages,
             drop_old_turns=body.truncation_length is not None,
@@ -45,7 +45,8 @@ class Conversation:
                 choice.name if choice.type == "tool" else None,
                 not choice.disable_parallel_tool_use,
             ),
-            enable_thinking=THINKS.get(body.thinking.type),
+            enable_thinking=thinks,
+            reasoning_effort=None if thinks is False else body.output_config.effort,
             reasoning_budget=body.thinking.budget_tokens,
         )
         stop = {"stop": tuple(filter(None, body.stop_sequences))} if body.stop_sequences else {}

@@ -94,6 +94,7 @@ class TextFormat(Part):
 
 class TextOptions(Part):
     format: TextFormat = TextFormat(type="text")
+    verbosity: str = "medium"
 
 
 class ReasoningOptions(Part):
@@ -140,7 +141,11 @@ class ResponseBody(OpenBody):
         return {"max_tokens": limit, "logprobs": self.top_logprobs if scored else None}
 
     def ignored(self) -> list[str]:
-        return super().ignored() + ["reasoning.mode"] * (self.reasoning.mode != "standard")
+        asked = {
+            "reasoning.mode": self.reasoning.mode != "standard",
+            "text.verbosity": self.text.verbosity != "medium",
+        }
+        return super().ignored() + [name for name, is_set in asked.items() if is_set]
 
     def _grammar(self) -> Grammar | None:
         wanted = self.text.format

@@ -10,6 +10,7 @@ import tokenizers
 
 from halfbyte.loaders.config import Config, read_file
 from halfbyte.loaders.errors import ChatTemplateError, LoadError
+from halfbyte.loaders.tokenizer import jinja
 from halfbyte.loaders.tokenizer.vocabulary import SPACE, read_vocabulary
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -65,10 +66,11 @@ class Tokenizer:
         With `add_bos`, a model that uses a BOS gets exactly one, even if the text starts with it.
         """
         text = SURROGATE.sub("\ufffd", text)  # JSON can carry half a character, and UTF-8 cannot
-        ids = self.backend.encode_batch_fast([text], add_special_tokens=False)[
-            0
-        ].ids  # this one frees the GIL
-        if self.bos_id is None or not (add_bos and self.adds_bos):
+        encodings = self.backend.encode_batch_fast([text], add_special_tokens=False)  # this one frees the GIL
+        return self.with_bos(encodings[0].ids) if add_bos else encodings[0].ids
+
+    def with_bos(self, ids: list[int]) -> list[int]:
+        if self.bos_id is None or not self.adds_bos:
             return ids
         start = next((index for index, token_id in enumerate(ids) if token_id != self.bos_id), len(ids))
         return [self.bos_id, *ids[start:]]
@@ -108,19 +110,14 @@ class Tokenizer:
         **template_kwargs: Any,
     ) -> str:
         """The prompt for a conversation, made in a sandbox. `chat_template=` replaces the model's."""
-        from transformers.utils.chat_template_utils import render_jinja_template  # about a second, once
-
-        arguments = {"chat_template": self.chat_template, **self.named_tokens, **template_kwargs}
-        if arguments["chat_template"] is None:
+        variables = {"chat_template": self.chat_template, **self.named_tokens, **template_kwargs}
+        if (template := variables.pop("chat_template")) is None:
             raise ChatTemplateError("this model has no chat template; use text completion instead")
+        variables |= {"messages": [*map(dict, messages)], "add_generation_prompt": add_generation_prompt}
         try:
-            conversation = [dict(message) for message in messages]
-            result = render_jinja_template(
-                [conversation], add_generation_prompt=add_generation_prompt, **arguments
-            )
+            return jinja.render(template, variables)
         except Exception as error:  # a template can raise anything that an expression can
             raise ChatTemplateError(f"the model's chat template failed on these messages: {error}") from error
-        return result[0][0]  # the texts, then token spans that were not asked for
 
 
 def load_tokenizer(folder: Path, model_config: Config | None = None) -> Tokenizer:
@@ -133,12 +130,14 @@ def load_tokenizer(folder: Path, model_config: Config | None = None) -> Tokenize
     _make_special(backend, [*named.values(), *extra])
 
     bos_id, eos_id = (backend.token_to_id(named.get(key, "")) for key in ("bos_token", "eos_token"))
+    templates = _chat_templates(folder, config)
     return Tokenizer(
         backend,
         named_tokens=named,
         adds_bos=config.flag("add_bos_token", backend.encode("a").ids[:1] == [bos_id]),
         eos_ids=_eos_ids(folder, model_config, bos_id, eos_id),
-        chat_template=_chat_template(folder, config),
+        chat_template=templates.pop("default", None),
+        named_templates=templates,
     )
 
 
@@ -191,21 +190,23 @@ def _eos_ids(folder: Path, model_config: Config | None, bos_id: int | None, eos_
     return ids
 
 
-def _chat_template(folder: Path, config: Config) -> str | None:
-    if (path := folder / "chat_template.jinja").exists():
-        try:
-            return read_file(path).decode("utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise LoadError(f"{path} is not UTF-8 text; save it as that") from error
-    if "chat_template" not in config:
+def _chat_templates(folder: Path, config: Config) -> dict[str, str]:
+    """By name. Files come before the config, which has one template or a list of named ones."""
+    if "chat_template" not in config and not (folder / "chat_template.jinja").exists():
         config = Config.read(folder / "chat_template.json", optional=True)
-    for entry in config.items("chat_template"):  # one template, or a list of named ones
-        template = (
-            entry.get("template") if isinstance(entry, dict) and entry.get("name") == "default" else entry
-        )
-        if template and isinstance(template, str):
-            return template
-    return None
+    entries = [
+        each if isinstance(each, dict) else {"template": each} for each in config.items("chat_template")
+    ]
+    stated = {str(each.get("name", "default")): each.get("template") for each in reversed(entries)}
+    templates = {name: text for name, text in stated.items() if text and isinstance(text, str)}
+    files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+    for name, file in files.items():
+        if (path := folder / file).exists():
+            try:
+                templates[name] = read_file(path).decode("utf-8-sig")
+            except UnicodeDecodeError as error:
+                raise LoadError(f"{path} is not UTF-8 text; save it as that") from error
+    return templates
 
 
 def _byte_level_alphabet() -> dict[str, bytes]:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, TypeVar
 
 from pydantic import ConfigDict, Field, create_model, model_validator
 
+from halfbyte.modules.api.constraints import foreign_constraints, unread_constraints
 from halfbyte.modules.api.errors import Json
 from halfbyte.modules.api.off_loop import ListOf
 from halfbyte.modules.engine.errors import RequestError
@@ -34,8 +35,9 @@ ALIASES = {
     "truncation_length": ("num_ctx", "max_context_length"),
     "seed": ("sampler_seed",),
     "custom_token_bans": ("banned_tokens",),
-    "grammar": ("grammar_string",),
+    "grammar": ("grammar_string", "guided_grammar", "ebnf"),
 }
+NO_LIMIT = (-1, -2)  # llama.cpp's and Ollama's values of max_tokens
 OFF_AT_MINUS_ONE = ("top_k", "repetition_penalty_range", "dry_penalty_last_n", "seed")
 # What would change the answer and is not implemented. Zero, false and empty values ask for nothing...
 UNSUPPORTED = (
@@ -47,7 +49,10 @@ UNSUPPORTED = (
     "early_stopping",
     "epsilon_cutoff",
     "eta_cutoff",
+    "format",
+    "function_call",
     "functions",
+    "guided_whitespace_pattern",
     "instruction_template",
     "max_tokens_second",
     "mirostat",
@@ -55,10 +60,11 @@ UNSUPPORTED = (
     "negative_prompt",
     "nsigma",
     "penalty_alpha",
-    "reasoning_effort",
-    "response_format",  # on the routes that do not declare it
+    "reasoning_effort",  # on the routes that do not declare it, as are the next and suffix
+    "response_format",
     "skew",
     "smoothing_factor",
+    "structural_tag",
     "suffix",
     "top_a",
     "top_n_sigma",
@@ -127,6 +133,8 @@ class GenerationFields(SamplerNumbers):
                 given[name] = given[spellings[0]]
         if "max_tokens" in body:  # here null asks for the rest of the context
             given.setdefault("max_tokens", None)
+        if "max_tokens" not in body and given.get("max_tokens") in NO_LIMIT:
+            given["max_tokens"] = None
         return given
 
     def to_request(self, prompt: AnyPrompt, preset: Mapping[str, float] | None, **more: Any) -> Request:
@@ -151,6 +159,7 @@ class GenerationFields(SamplerNumbers):
         extra = self.model_extra or {}
         names = [name for name in UNSUPPORTED if _is_set(extra.get(name))]
         names += [name for name in UNSUPPORTED_OFF_AT_ONE if _is_set(extra.get(name), off_at_one=True)]
+        names += unread_constraints(extra)
         if extra.get("modalities", ["text"]) != ["text"]:
             names.append("modalities")
         if self._reorders(extra.get("sampler_priority", [])):
@@ -175,11 +184,17 @@ class GenerationFields(SamplerNumbers):
         return frozenset(SAMPLING_RANGES.keys() - (given if preset is None else preset))
 
     def _grammar(self) -> Grammar | None:
-        if self.json_schema and self.grammar.strip():
-            raise RequestError("grammar and json_schema both constrain the reply; send one", "grammar")
+        given = self._constraints()
+        if len(given) > 1:
+            first, second, *_ = (each.param for each in given)
+            raise RequestError(f"{first} and {second} both constrain the reply; send one", first)
+        return given[0] if given else None
+
+    def _constraints(self) -> list[Grammar]:
+        own = [Grammar("grammar", self.grammar)] if self.grammar.strip() else []
         if self.json_schema:
-            return Grammar("json_schema", json.dumps(self.json_schema), "json_schema")
-        return Grammar("grammar", self.grammar) if self.grammar.strip() else None
+            own.append(Grammar("json_schema", json.dumps(self.json_schema), "json_schema"))
+        return own + foreign_constraints(self.model_extra or {})
 
     def _reorders(self, priority: Any) -> bool:
         """Clients always send the whole list, which matters only for the samplers that are on."""

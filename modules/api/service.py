@@ -26,7 +26,7 @@ from halfbyte.modules.model.info import ModelInfo
 from halfbyte.modules.serving.loaded import LoadedModel
 from halfbyte.modules.serving.models import Choices, ModelManager
 from halfbyte.modules.serving.naming import model_known, model_meant
-from halfbyte.modules.serving.output import Events, with_calls
+from halfbyte.modules.serving.output import Events
 
 UNSET = ("", "None")  # text-generation-webui's clients send either
 
@@ -132,7 +132,7 @@ class Service:
         self._stops[stop] = _address(connection)
         try:
             async with contextlib.aclosing(self.engine.generate_many(request, stop, wanted)) as events:
-                async for event in with_calls(events, request):
+                async for event in events:
                     yield event
         finally:
             del self._stops[stop]

@@ -42,6 +42,7 @@ def chat_prompt(
         continue_last=continue_last,
         transcript=preferences.mode == "chat",
         inline_reasoning=True,
+        think_tags=True,
     )
     return chat, start
 

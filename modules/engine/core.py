@@ -24,10 +24,9 @@ from halfbyte.modules.engine.events import Activity, Delta, Finished, Progress, 
 from halfbyte.modules.engine.generation import Generation, Row
 from halfbyte.modules.engine.prompt.breaks import chat_breaks
 from halfbyte.modules.engine.prompt.prepare import Prompt, prepare, render
-from halfbyte.modules.engine.prompt.tools import forced_call
 from halfbyte.modules.engine.request import Chat, Request, require_token_ids
 from halfbyte.modules.engine.rules import Rules
-from halfbyte.modules.engine.sampling.constraints import Grammars
+from halfbyte.modules.engine.sampling.grammars import Grammars
 from halfbyte.modules.engine.scheduler import Scheduler
 from halfbyte.modules.engine.speculation import Guesser, PromptLookup, guess_cost
 from halfbyte.modules.engine.steps import Step, Work, finish_step, start_step
@@ -106,17 +105,10 @@ class Engine:
     def prepare(self, first_id: int, request: Request) -> list[Generation]:
         """The slow half of `submit`: the template, the tokenizer and the grammar, once for all choices."""
         request = request.with_defaults(self._sampling_defaults).with_chat_defaults(self._chat_defaults)
-        if isinstance(chat := request.prompt, Chat) and chat.tool_choice.required:
-            functions = [
-                t["function"] for t in chat.tools if chat.tool_choice.name in (None, t["function"]["name"])
-            ]
-            schemas = {
-                each["name"]: each.get("parameters") or {"additionalProperties": False} for each in functions
-            }
-            request = replace(request, grammar=forced_call(schemas))
         context_size = self._context_for(request)
         prompts = [self._prompt(replace(request, prompt=each, more_prompts=())) for each in request.prompts]
-        rules, ids = Rules(request, self._tokenizer, self._vocab_size, self._grammars), count(first_id)
+        rules = Rules(request, prompts[0], self._tokenizer, self._vocab_size, self._grammars)
+        ids = count(first_id)
         echoes = [Echo(prompt, rules) if request.echo else None for prompt in prompts]
         return [
             Generation(next(ids), rules, prompt, echo, choice, context_size)
@@ -137,6 +129,7 @@ class Engine:
                 own.seed,
                 own.prompt.dropped_messages,
                 own.prompt.dropped_tokens,
+                own.warnings,
             )
             for own in generations
         ]
@@ -144,7 +137,7 @@ class Engine:
     def render(self, request: Request) -> Prompt:
         request = request.with_chat_defaults(self._chat_defaults)
         prompt = render(request, self._tokenizer, self._context_for(request))
-        return replace(prompt, tokens=array("q", prompt.tokens))
+        return replace(prompt, tokens=array("q", prompt.tokens), form=None)
 
     def tokenize(self, text: str, add_bos: bool) -> "array[int]":
         """An array, which unlike a list crosses to the front process as one copy."""

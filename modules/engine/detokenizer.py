@@ -24,8 +24,12 @@ class StopFilter:
 
     def __init__(self, stops: Iterable[str]) -> None:
         self.stops = sorted(stop for stop in stops if stop)
-        self.stopped = False
+        self.found: str | None = None
         self._held = ""
+
+    @property
+    def stopped(self) -> bool:
+        return self.found is not None
 
     def add(self, text: str) -> str:
         if not self.stops:
@@ -33,9 +37,9 @@ class StopFilter:
         if self.stopped:
             return ""
         text = self._held + text
-        if starts := [start for stop in self.stops if (start := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(starts)]
+        if starts := [(start, stop) for stop in self.stops if (start := text.find(stop)) >= 0]:
+            (start, self.found), self._held = min(starts), ""
+            return text[:start]
         safe = next((start for start in range(len(text)) if self._begins_a_stop(text[start:])), len(text))
         self._held = text[safe:]
         return text[:safe]
@@ -47,11 +51,3 @@ class StopFilter:
     def _begins_a_stop(self, text: str) -> bool:
         index = bisect_left(self.stops, text)
         return index < len(self.stops) and self.stops[index].startswith(text)
-
-
-def start_of_unfinished(stop: str, text: str) -> int:
-    """Where the longest end of `text` that begins `stop` starts; len(text) if there is none."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)

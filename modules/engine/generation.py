@@ -9,10 +9,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from halfbyte.modules.engine.cache.sequence import Sequence
-from halfbyte.modules.engine.detokenizer import Detokenizer, StopFilter
+from halfbyte.modules.engine.detokenizer import Detokenizer
 from halfbyte.modules.engine.echo import Echo
 from halfbyte.modules.engine.events import Delta, Finished, FinishReason, Progress, ScoredToken, Timings
 from halfbyte.modules.engine.prompt.prepare import Prompt
+from halfbyte.modules.engine.reply.guide import Guide
+from halfbyte.modules.engine.reply.parser import Parser
+from halfbyte.modules.engine.reply.stream import ReplyStream
 from halfbyte.modules.engine.request import Chat
 from halfbyte.modules.engine.rules import Rules
 from halfbyte.modules.engine.sampling.penalties import Floats, has_penalties, penalize
@@ -52,18 +55,25 @@ class Generation:
         self.scheduled = False
         self.mispredictions = 0
         self._rules, self._piece, self._echo = rules, rules.piece, echo
-        self._needs_whole_rows = (
-            request.logprobs is not None or request.grammar is not None or needs_whole_row(request.sampling)
-        )
+        self._needs_whole_rows = request.logprobs is not None or needs_whole_row(request.sampling)
         room = context_size - len(prompt.tokens)
         self._max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
-        self._constraints = rules.constraints.copy()
+        self._constraints = rules.constraints
         self._context = rules.sampler_context(len(prompt.tokens))
         self._detokenizer = Detokenizer(b"".join(map(self._piece, prompt.tokens[-3:])))
-        self._stop_filter = StopFilter(request.stop + prompt.stop)
+        chat = request.prompt if isinstance(request.prompt, Chat) else None
+        self._parser = (
+            Parser(prompt.form, prompt.place, chat, rules.hidden_ids) if prompt.form and chat else None
+        )
+        self._stream = ReplyStream(request, self._parser, prompt.stop)
+        self._guide = Guide(rules.plan, self._parser)
+        self.warnings = (*prompt.warnings, *rules.plan.warnings)
         # In "Assistant: Hello" the space belongs to the chat's layout, not to the reply.
-        chat = request.prompt
-        opens_turn = isinstance(chat, Chat) and not (chat.continue_last and chat.messages[-1].content)
+        opens_turn = (
+            chat is not None
+            and chat.add_generation_prompt
+            and not (chat.continue_last and chat.messages[-1].content)
+        )
         self._space_is_layout = opens_turn and not (prompt.text or "")[-1:].isspace()
         self._has_text = False
         self._characters = len(echo.text) if echo else 0  # decoded so far, held text included
@@ -78,7 +88,7 @@ class Generation:
 
     @property
     def has_grammar(self) -> bool:
-        return self._request.grammar is not None
+        return self._request.has_grammar
 
     @property
     def tokens_left(self) -> int:
@@ -88,15 +98,14 @@ class Generation:
     def is_predictable(self) -> bool:
         """Whether a GPU, which knows nothing of penalties, has been predicting its tokens well enough."""
         allowed = FREE_MISPREDICTIONS + self.reply_tokens // TOKENS_A_MISPREDICTION
-        return self._request.grammar is None and self.mispredictions <= allowed
+        return not self._guide.is_active and self.mispredictions <= allowed
 
     def needs(self) -> RowNeeds:
         """What it needs of its next row of logits."""
         sampling = self._request.sampling
         uniform = uniform_at(self.seed, len(self.sequence.tokens))
-        return RowNeeds(
-            shortlist_size(sampling, self._is_adjusted), self._needs_whole_rows, sampling, uniform
-        )
+        is_whole = self._needs_whole_rows or self._guide.is_active
+        return RowNeeds(shortlist_size(sampling, self._is_adjusted), is_whole, sampling, uniform)
 
     @property
     def _is_adjusted(self) -> bool:
@@ -131,17 +140,18 @@ class Generation:
                 yield Finished("length", self.timings())
                 return
             delta, reason = self._next_token(logits)
-            if delta.text or delta.tokens:
+            if delta.text or delta.reasoning or delta.tokens:
                 yield delta
             if reason is not None:
-                yield Finished(reason, self.timings())
+                yield self._finished(reason)
                 return
 
     def stop(self) -> Iterator[Delta | Finished]:
         """Ends early, with the text that was held back."""
-        if text := self._stop_filter.add(self._detokenizer.flush()) + self._stop_filter.flush():
-            yield Delta(text)
-        yield Finished("cancelled", self.timings())
+        last = self._stream.add(self._detokenizer.flush()) + self._stream.finish(ended=False)
+        if last.text or last.reasoning:
+            yield Delta(last.text, reasoning=last.reasoning)
+        yield self._finished("cancelled")
 
     def timings(self) -> Timings:
         now = time.perf_counter()
@@ -156,18 +166,28 @@ class Generation:
             first_token_ms=1000 * (prompt_done - self._submitted),
         )
 
+    def _finished(self, reason: FinishReason) -> Finished:
+        parser = self._parser
+        calls = tuple(parser.calls) if parser else ()
+        if parser and calls and not parser.cut_short and reason == "stop":
+            reason = "tool_calls"
+        return Finished(reason, self.timings(), calls, self._stream.stop_string, self._guide.thought_tokens)
+
     def _choose(self, row: Row) -> tuple[int, Floats | None]:
         """The next token, and the log probabilities if the request asks for them."""
         request, tokens = self._request, self.sequence.tokens
         if isinstance(row, Shortlist):
-            token = sample_shortlist(
-                row, self._adjusted(row), request.sampling, len(tokens), self.seed, self._context
-            )
-            if token is not None:
-                return token, None
+            if not self._guide.is_active:  # it may have become so since the row was asked for
+                adjusted = self._adjusted(row)
+                token = sample_shortlist(
+                    row, adjusted, request.sampling, len(tokens), self.seed, self._context
+                )
+                if token is not None:
+                    return token, None
             row = row.whole_row()
         logprobs = None if request.logprobs is None else log_softmax(row)
         self._constraints.apply(row, self.reply_tokens)
+        self._guide.apply(row)
         if logprobs is not None and request.score_after_sampling:
             logprobs = sampled_logprobs(row, request.sampling, tokens, self.seed, self._context)
         return sample(row, request.sampling, tokens, self.seed, self._context), logprobs
@@ -186,35 +206,43 @@ class Generation:
 
     def _next_token(self, row: Row) -> tuple[Delta, FinishReason | None]:
         token, logprobs = self._choose(row)
+        if token in self._rules.end_ids:
+            token = self._guide.instead_of_end(token)
         self.sequence.tokens.append(token)
         scores = () if logprobs is None else (self._score(token, logprobs, self._characters),)
 
-        reason: FinishReason | None = None
-        if self._constraints.accept(token):
-            reason = "stop"
-        elif self.reply_tokens == self._max_tokens:
-            reason = "length"
-        text = ""
-        if token in self._rules.end_ids:
-            reason = "stop"
-        elif token not in self._rules.hidden_ids:
+        ended = self._guide.accept(token) or token in self._rules.end_ids
+        is_last = ended or self.reply_tokens == self._max_tokens
+        parts = self._stream.add(self._text_of(token, is_last))
+        ended |= self._stream.stopped
+        if ended or is_last:
+            parts += self._stream.finish(ended)
+        self._guide.follow(self._piece(token))
+        reason: FinishReason | None = (
+            "stop" if ended or self._stream.stopped else "length" if is_last else None
+        )
+        return Delta(parts.text, scores, parts.reasoning), reason
+
+    def _text_of(self, token: int, is_last: bool) -> str:
+        """What it adds, with a token of a mark as its stand-in."""
+        rules, text = self._rules, ""
+        if token in rules.end_ids:
+            pass
+        elif token not in rules.hidden_ids and token not in rules.stand_ins:
             text = self._detokenizer.add(self._piece(token))
-        elif self._piece(token).decode(errors="replace") in self._stop_filter.stops:
-            reason = "stop"
-        if reason is not None:
+        elif (
+            not self._stream.stops_at(self._piece(token).decode(errors="replace"))
+            and token in rules.stand_ins
+        ):
+            text = self._detokenizer.flush() + rules.stand_ins[token]
+        if is_last or self._stream.stopped:
             text += self._detokenizer.flush()
         if text and not self._has_text:
             self._has_text = True
-            if self._space_is_layout or (self.prompt.text == "" and self._rules.opens_without_space(token)):
+            if self._space_is_layout or (self.prompt.text == "" and rules.opens_without_space(token)):
                 text = text.removeprefix(" ")
         self._characters += len(text)
-
-        text = self._stop_filter.add(text)
-        if self._stop_filter.stopped:
-            reason = "stop"
-        elif reason is not None:
-            text += self._stop_filter.flush()
-        return Delta(text, scores), reason
+        return text
 
     def _scored_echo(self, rows: list[Row], start: int) -> Delta:
         """The prompt's tokens from `start` on, as each step scores them. The very first has no score."""

@@ -73,7 +73,9 @@ class Sampling:
 class Grammar:
     """What the whole reply must match."""
 
-    kind: Literal["json_schema", "grammar"]  # a grammar is GBNF or Lark
+    kind: Literal[
+        "json_schema", "grammar", "regex", "calls"
+    ]  # a grammar is GBNF or Lark; the engine writes the last
     text: str
     param: str = "grammar"  # the field that an error names
 
@@ -129,6 +131,7 @@ class Chat:
     reasoning_effort: str | None = None  # such as "low", for the templates that ask
     reasoning_budget: int | None = None  # after so many tokens, a thought is ended
     inline_reasoning: bool = False  # a thought stays in the reply's text, as the model wrote it
+    think_tags: bool = False  # that thought is always between <think> and </think>
     add_generation_prompt: bool = True
     template_options: Mapping[str, Any] = field(default_factory=dict)  # more variables for the template
     size: int = field(init=False, compare=False)  # about how many bytes it holds
@@ -150,6 +153,27 @@ class Chat:
             for each in self.messages
         )
         object.__setattr__(self, "size", len(tools) + sum(parts))
+
+    @property
+    def parameters(self) -> dict[str, Mapping[str, Any]]:
+        """The schema of each tool that the reply may call, by its name."""
+        functions = (tool["function"] for tool in self.tools)
+        none = {"properties": {}, "additionalProperties": False}
+        wanted = self.tool_choice.name if self.tool_choice.required else None
+        return {
+            each["name"]: each.get("parameters") or none
+            for each in functions
+            if wanted in (None, each["name"])
+        }
+
+    @property
+    def thinks(self) -> bool | None:
+        """What the switch, the effort and the budget come to. None leaves it to the model."""
+        if self.reasoning_budget == 0:
+            return False
+        if self.enable_thinking is None and self.reasoning_effort is not None:
+            return self.reasoning_effort != "none"
+        return self.enable_thinking
 
 
 @dataclass(frozen=True, slots=True)
@@ -214,6 +238,11 @@ class Request:
     @property
     def prompts(self) -> tuple[AnyPrompt, ...]:
         return self.prompt, *self.more_prompts
+
+    @property
+    def has_grammar(self) -> bool:
+        """Its own, or that of calls to its tools."""
+        return self.grammar is not None or (isinstance(self.prompt, Chat) and bool(self.prompt.tools))
 
     @property
     def choices(self) -> int:

@@ -6,6 +6,7 @@ from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
+import tokenizers
 
 from halfbyte.kernels.batch import PAGE_TOKENS
 from halfbyte.kernels.step_profile import CPU_STEPS
@@ -25,6 +26,7 @@ class ByteTokenizer:
     chat_template = None
 
     def __init__(self, extra_pieces=()):
+        self.backend, self.named_tokens = tokenizers.Tokenizer(tokenizers.models.BPE()), {}  # no added tokens
         self.pieces = [bytes([byte]) for byte in range(256)] + SPECIAL_PIECES + list(extra_pieces)
 
     def encode(self, text, add_bos=True):

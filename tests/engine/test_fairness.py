@@ -141,7 +141,9 @@ class TestGrammars:
 
     @pytest.mark.slow
     def test_blank_lines_and_comments_at_the_limit_of_a_body_are_read(self):
-        assert "start" in self.trial.tried("grammar", "\n" * 2**18 + "# a comment\n" * 2**15 + 'root ::= "a"')
+        assert (
+            "start" in self.trial.tried("grammar", "\n" * 2**18 + "# a comment\n" * 2**15 + 'root ::= "a"')[0]
+        )
 
     @pytest.mark.slow
     def test_a_grammar_that_overflows_the_stack_is_refused(self):

@@ -8,10 +8,10 @@ from sentencepiece import SentencePieceProcessor
 from halfbyte.loaders.tokenizer.tokenizer import load_tokenizer
 from halfbyte.modules.engine.core import Engine
 from halfbyte.modules.engine.errors import RequestError
-from halfbyte.modules.engine.prompt import templates
+from halfbyte.modules.engine.prompt import time_limit
 from halfbyte.modules.engine.prompt.prepare import prepare
 from halfbyte.modules.engine.request import Chat, Grammar, Message, Request, Sampling, ToolCall
-from halfbyte.modules.engine.sampling.constraints import Grammars
+from halfbyte.modules.engine.sampling.grammars import Grammars
 from tests.engine.fakes import PagedRunner, ScriptedRunner, run, scores_of, text_of
 from tests.tiny_models import BOS_ID, CHATML, EOS_ID, VOCAB_SIZE, write_tokenizer
 
@@ -120,7 +120,7 @@ def test_tools_reach_a_template_that_knows_them_and_are_spelled_out_for_others(f
     ],
 )
 def test_a_template_runs_no_code_and_not_for_ever(folder, monkeypatch, template, words):
-    monkeypatch.setattr(templates, "TEMPLATE_SECONDS", 0.2)
+    monkeypatch.setattr(time_limit, "TEMPLATE_SECONDS", 0.2)
     with pytest.raises(RequestError, match=words):
         rendered(folder, template, "user")
 
@@ -139,7 +139,7 @@ def test_a_grammar_holds_through_byte_tokens_and_a_padded_vocabulary(folder, gra
 def test_json_may_be_indented_but_its_whitespace_is_bounded(folder, text, allowed):
     tokenizer = load_tokenizer(folder)
     tokens = [tokenizer.backend.token_to_id(f"<0x{byte:02X}>") for byte in text.encode()]
-    matcher = Grammars(tokenizer, VOCAB_SIZE).compile(Grammar("json_schema", '{"type": "object"}'))
+    matcher = Grammars(tokenizer, VOCAB_SIZE).compile(Grammar("json_schema", '{"type": "object"}')).state
     assert (matcher.validate_tokens(tokens) == len(tokens)) == allowed
 
 

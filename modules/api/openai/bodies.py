@@ -4,14 +4,15 @@ import json
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt
+from pydantic import BaseModel, Field, StrictInt
 
 from halfbyte.modules.api.errors import Json
 from halfbyte.modules.api.fields import GenerationFields
 from halfbyte.modules.api.off_loop import ListOf
 from halfbyte.modules.api.open_bodies import MAX_TOOLS
+from halfbyte.modules.api.openai.messages import ChatMessage, ChosenTool, TemplateOptions, Tool
 from halfbyte.modules.engine.errors import RequestError
-from halfbyte.modules.engine.request import Chat, Grammar, Message, ToolCall, ToolChoice, require_between
+from halfbyte.modules.engine.request import Chat, Grammar, Infill, Message, ToolChoice, require_between
 from halfbyte.modules.library.cards import Character
 
 MAX_CHOICES = 128  # n, times the prompts
@@ -29,6 +30,7 @@ class NamedSchema(BaseModel):
 class ResponseFormat(BaseModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    definition: Json | None = Field(None, alias="schema", description="As llama.cpp's clients send it")
 
 
 class Body(GenerationFields):
@@ -40,35 +42,44 @@ class Body(GenerationFields):
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
 
-    def _grammar(self) -> Grammar | None:
-        other, wanted = super()._grammar(), self.response_format
-        if wanted is None or wanted.type == "text":
-            return other
-        if other is not None:
-            raise RequestError(
-                f"response_format and {other.param} both constrain the reply; send one", other.param
-            )
+    def _constraints(self) -> list[Grammar]:
+        others, wanted = super()._constraints(), self.response_format
+        if wanted is None or (wanted.type == "text" and wanted.definition is None):
+            return others
         schema = wanted.json_schema.definition if wanted.json_schema else None
+        schema = wanted.definition if schema is None else schema
         if schema is None and wanted.type == "json_schema":
             raise RequestError("response_format has no json_schema.schema; add it", "response_format")
-        return Grammar("json_schema", json.dumps(schema or {"type": "object"}), "response_format")
+        return [*others, Grammar("json_schema", json.dumps(schema or {"type": "object"}), "response_format")]
 
 
 class CompletionBody(Body):
     prompt: str | ListOf[StrictInt] | ListOf[str] | ListOf[ListOf[StrictInt]]
     max_tokens: int | None = Field(16, description="Null takes the rest of the context")
+    suffix: str = Field("", description="The text after the reply, for a model that fills in the middle")
     echo: bool = False
     logprobs: StrictInt | bool | None = None
 
     OWN_ALIASES: ClassVar[Mapping[str, tuple[str, ...]]] = {"logprobs": ("n_probs",)}
 
-    def prompts(self) -> list[str | tuple[int, ...]]:
+    def prompts(self) -> list[str | tuple[int, ...] | Infill]:
         given: Any = self.prompt
         batch = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
         if len(batch) * self.n > MAX_CHOICES:
             message = f"{len(batch)} prompts times n is over {MAX_CHOICES} choices; send fewer at a time"
             raise RequestError(message, "prompt")
+        if self._fills_in:
+            return [Infill(each, self.suffix) for each in batch]
         return [each if isinstance(each, str) else tuple(each) for each in batch]
+
+    def ignored(self) -> list[str]:
+        return [*super().ignored(), *["suffix"] * bool(self.suffix and not self._fills_in)]
+
+    @property
+    def _fills_in(self) -> bool:
+        """Token ids are used as they are."""
+        is_text = isinstance(self.prompt, str) or (bool(self.prompt) and isinstance(self.prompt[0], str))
+        return bool(self.suffix) and is_text
 
     def options(self) -> Json:
         """The Request's fields that only this route sets."""
@@ -77,77 +88,20 @@ class CompletionBody(Body):
         return {"logprobs": logprobs, "echo": self.echo, "n": self.n}
 
 
-class ContentPart(BaseModel):
-    type: str
-    text: str | None = None
-
-
-class CalledFunction(BaseModel):
-    name: str
-    arguments: str | Json = "{}"
-
-
-class MessageCall(BaseModel):
-    id: str = ""
-    function: CalledFunction
-
-    def to_call(self) -> ToolCall:
-        arguments = self.function.arguments
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments)
-        return ToolCall(self.id, self.function.name, text)
-
-
-class ChatMessage(BaseModel):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | ListOf[ContentPart] | None = None
-    tool_calls: ListOf[MessageCall] | None = None
-    tool_call_id: str | None = None
-
-    def to_message(self) -> Message:
-        role = "system" if self.role == "developer" else self.role
-        calls = tuple(call.to_call() for call in self.tool_calls or ())
-        if self.content is None and not calls:
-            raise RequestError(f"A {self.role} message has no content; give it some text", "messages")
-        if isinstance(self.content, str):
-            return Message(role, self.content, calls, self.tool_call_id)
-        for part in self.content or ():
-            if part.type != "text" or part.text is None:
-                raise RequestError(
-                    f"A content part of type {part.type!r} cannot be used; "
-                    'send only parts of the form {"type": "text", "text": "..."}',
-                    "messages",
-                )
-        text = "\n".join(part.text or "" for part in self.content or ())
-        return Message(role, text, calls, self.tool_call_id)
-
-
-class Function(BaseModel):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")
-    description: str | None = None
-    parameters: Json | None = None
-
-
-class Tool(BaseModel):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class TemplateOptions(BaseModel):
-    model_config = ConfigDict(extra="allow")  # so that the others can be named as ignored
-
-    enable_thinking: bool | None = None
-
-
 class ChatBody(Body):
     messages: ListOf[ChatMessage]
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     tools: ListOf[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | ChosenTool = "auto"
     parallel_tool_calls: bool = True
     continue_: bool = Field(False, description="Go on with the last message, which is the assistant's")
+    add_generation_prompt: bool = True
     enable_thinking: bool | None = None
+    reasoning_effort: str | None = Field(None, description="`none` switches thinking off")
+    reasoning_budget: int = Field(-1, ge=-1, description="Tokens of thought; -1 is any number")
+    reasoning_format: str = Field("auto", description="`none` keeps a thought in the text")
     chat_template_kwargs: TemplateOptions = TemplateOptions()
     instruction_template_str: str = Field("", description="Jinja. It takes the admin key, if there is one")
     mode: Literal["instruct", "chat-instruct", "chat"] = "instruct"
@@ -160,6 +114,7 @@ class ChatBody(Body):
 
     OWN_ALIASES: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "continue_": ("continue_final_message",),
+        "reasoning_budget": ("thinking_budget", "thinking_budget_tokens", "thinking_token_budget"),
         "name1": ("user_name",),
         "name2": ("bot_name",),
     }
@@ -176,7 +131,6 @@ class ChatBody(Body):
             messages.insert(0, Message("assistant", speaker.greeting))
         if system := [*filter(None, (speaker.context, self.user_bio)), *system]:
             messages.insert(0, Message("system", "\n\n".join(system)))
-        thinking = self.enable_thinking
         return Chat(
             tuple(messages),
             drop_old_turns=self.truncation_length is not None,
@@ -185,21 +139,57 @@ class ChatBody(Body):
             continue_last=self.continue_,
             transcript=self.mode == "chat",
             template=self.instruction_template_str or None,
-            tools=tuple(
-                tool.model_dump(exclude_none=True) for tool in self.tools if self.tool_choice != "none"
-            ),
+            tools=self._offered_tools(),
             tool_choice=self._tool_choice(),
-            enable_thinking=self.chat_template_kwargs.enable_thinking if thinking is None else thinking,
+            inline_reasoning=self.reasoning_format == "none",
+            add_generation_prompt=self.add_generation_prompt,
+            **self._thinking(),
         )
 
     def ignored(self) -> list[str]:
-        options = [f"chat_template_kwargs.{name}" for name in self.chat_template_kwargs.model_extra or ()]
-        return [*super().ignored(), *options, *([] if self.add_bos_token else ["add_bos_token"])]
+        kinds = dict.fromkeys(f"tools of type {each.type}" for each in self.tools if each.type != "function")
+        is_known = self.reasoning_format in ("auto", "none", "deepseek", "parsed")
+        own = ["add_bos_token"] * (not self.add_bos_token) + ["reasoning_format"] * (not is_known)
+        return [*super().ignored(), *kinds, *own]
+
+    def _thinking(self) -> Json:
+        """The Chat's fields for it. Clients also say it as OpenRouter, Anthropic and Ollama have it."""
+        extra, options = self.model_extra or {}, dict(self.chat_template_kwargs.model_extra or {})
+        router, other = (
+            each if isinstance(each := extra.get(name), dict) else {} for name in ("reasoning", "thinking")
+        )
+        named = {"enabled": True, "disabled": False}.get(str(other.get("type")))
+        switches = [self.enable_thinking, self.chat_template_kwargs.enable_thinking, options.get("thinking")]
+        switches += [router.get("enabled"), named, extra.get("think")]
+        efforts = [self.reasoning_effort, router.get("effort"), extra.get("think")]
+        budgets = [self.reasoning_budget, router.get("max_tokens"), other.get("budget_tokens")]
+        return {
+            "enable_thinking": next((each for each in switches if isinstance(each, bool)), None),
+            "reasoning_effort": next((each for each in efforts if each and isinstance(each, str)), None),
+            "reasoning_budget": next((each for each in budgets if type(each) is int and each >= 0), None),
+            "template_options": options,
+        }
+
+    def _offered_tools(self) -> tuple[Json, ...]:
+        tools = [each for each in self.tools if each.type == "function" and self.tool_choice != "none"]
+        if any(each.function is None for each in tools):
+            raise RequestError("A tool of type function has no function; add it", "tools")
+        if isinstance(self.tool_choice, ChosenTool) and (allowed := self.tool_choice.allowed_tools):
+            names = {each.function.name for each in allowed.tools if each.function}
+            tools = [each for each in tools if each.function and each.function.name in names]
+        return tuple(each.model_dump(exclude_none=True) for each in tools)
 
     def _tool_choice(self) -> ToolChoice:
-        if isinstance(self.tool_choice, Tool):
-            return ToolChoice(True, self.tool_choice.function.name, self.parallel_tool_calls)
-        return ToolChoice(self.tool_choice == "required", None, self.parallel_tool_calls)
+        choice, parallel = self.tool_choice, self.parallel_tool_calls
+        if isinstance(choice, str):
+            return ToolChoice(choice == "required", None, parallel)
+        if choice.allowed_tools:
+            return ToolChoice(choice.allowed_tools.mode == "required", None, parallel)
+        if choice.function is None:
+            raise RequestError(
+                "tool_choice names no function, and only functions can be called", "tool_choice"
+            )
+        return ToolChoice(True, choice.function.name, parallel)
 
     def options(self) -> Json:
         """The Request's fields that only this route sets."""

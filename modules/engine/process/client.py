@@ -125,7 +125,7 @@ class EngineClient:
         If `model` is not loaded, it loads once the earlier requests of those that must leave have ended.
         """
         arguments = await self._pickled(request.size, request)
-        job = wire.Job(range(request.choices), "prepare", arguments, request.grammar is not None)
+        job = wire.Job(range(request.choices), "prepare", arguments, request.has_grammar)
         async with contextlib.aclosing(self._exchange(job, stop, model)) as items:
             async for item in items:
                 yield item

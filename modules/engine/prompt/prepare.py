@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from halfbyte.loaders.tokenizer.infill import infill_tokens
 from halfbyte.modules.engine.errors import PromptTooLong, RequestError
-from halfbyte.modules.engine.prompt.templates import apply_template, transcript
+from halfbyte.modules.engine.prompt.infill import infill_prompt
+from halfbyte.modules.engine.prompt.templates import lay_out
+from halfbyte.modules.engine.reply.form import Form, Place
 from halfbyte.modules.engine.request import Chat, Infill, Message, Request, require_token_ids, require_unicode
 
 if TYPE_CHECKING:
@@ -21,30 +24,33 @@ class Prompt:
     dropped_messages: int = 0
     dropped_tokens: int = 0
     breaks: Sequence[int] = ()  # where a later prompt is likely to part from it, for a model that has to know
+    form: Form | None = None  # of the reply to a chat
+    place: Place = Place.START  # where that reply starts
+    end_ids: frozenset[int] = frozenset()  # more tokens that end the reply
+    warnings: tuple[str, ...] = ()
 
 
 def render(request: Request, tokenizer: "Tokenizer | None", context_size: int) -> Prompt:
     """The request's prompt, shortened as far as the request allows, which may not be enough."""
     source = request.prompt
-    if isinstance(source, Infill):
-        source = source.prefix + source.middle
-    if isinstance(source, Chat | str):
-        if tokenizer is None:
-            raise RequestError("This engine has no tokenizer; send the prompt as token ids", "prompt")
-        if isinstance(source, Chat):
-            source = _without_empty_ending(source)
-            if not source.drop_old_turns:
-                return _render(source, source.messages, tokenizer)
-            reply_tokens = min(request.max_tokens or context_size, max(1, context_size // 4))
-            return _newest_turns(source, tokenizer, context_size - reply_tokens)
-        prompt = Prompt(tokenizer.encode(source, request.add_bos) or _start_of_text(tokenizer), source)
-    else:
-        prompt = Prompt(source)
-    if not request.truncate:
-        return prompt
     # The reply never takes more than half, so a large max_tokens cannot push a short prompt out.
     wanted = max(1, context_size // 4) if request.max_tokens is None else request.max_tokens
-    return _newest_tokens(prompt, tokenizer, context_size - min(wanted, context_size // 2))
+    budget = context_size - min(wanted, context_size // 2)
+    if not isinstance(source, Chat | Infill | str):
+        prompt = Prompt(source)
+    elif tokenizer is None:
+        raise RequestError("This engine has no tokenizer; send the prompt as token ids", "prompt")
+    elif isinstance(source, Chat):
+        source = _without_empty_ending(source)
+        if not source.drop_old_turns:
+            return _render(source, source.messages, tokenizer)
+        reply_tokens = min(request.max_tokens or context_size, max(1, context_size // 4))
+        return _newest_turns(source, tokenizer, context_size - reply_tokens)
+    elif isinstance(source, Infill):
+        return _infill(source, request, tokenizer, context_size, budget)
+    else:
+        prompt = Prompt(tokenizer.encode(source, request.add_bos) or _start_of_text(tokenizer), source)
+    return _newest_tokens(prompt, tokenizer, budget) if request.truncate else prompt
 
 
 def prepare(request: Request, tokenizer: "Tokenizer | None", vocab_size: int, context_size: int) -> Prompt:
@@ -58,6 +64,20 @@ def prepare(request: Request, tokenizer: "Tokenizer | None", vocab_size: int, co
     return prompt
 
 
+def _infill(
+    infill: Infill, request: Request, tokenizer: "Tokenizer", context_size: int, budget: int
+) -> Prompt:
+    if marks := infill_tokens(tokenizer):
+        tokens, dropped = infill_prompt(infill, marks, tokenizer, budget, request.add_bos)
+        cut = f"{dropped} tokens of other files and far text were left out to fit the context"
+        return Prompt(tokens, tokenizer.decode(tokens), end_ids=marks.ends, warnings=(cut,) * bool(dropped))
+    lack = "this model has no tokens for filling in the middle"
+    if infill.required:
+        raise RequestError(f"Infill is not possible: {lack}; use a code model", "prompt")
+    prompt = render(replace(request, prompt=infill.prefix + infill.middle), tokenizer, context_size)
+    return replace(prompt, warnings=(f"suffix was ignored: {lack}",))
+
+
 def _start_of_text(tokenizer: "Tokenizer") -> list[int]:
     """What a document follows, for an empty prompt to a model that adds no BOS."""
     return sorted(tokenizer.eos_ids)[:1] if tokenizer.bos_id is None else [tokenizer.bos_id]
@@ -65,7 +85,8 @@ def _start_of_text(tokenizer: "Tokenizer") -> list[int]:
 
 def _without_empty_ending(chat: Chat) -> Chat:
     """To continue a message that has not begun is to write it."""
-    if chat.continue_last and len(chat.messages) > 1 and not chat.messages[-1].content:
+    last = chat.messages[-1]
+    if chat.continue_last and len(chat.messages) > 1 and not (last.content or last.reasoning):
         return replace(chat, messages=chat.messages[:-1], continue_last=False)
     return chat
 
@@ -97,13 +118,16 @@ def _newest_turns(chat: Chat, tokenizer: "Tokenizer", budget: int) -> Prompt:
 
 
 def _render(chat: Chat, messages: Sequence[Message], tokenizer: "Tokenizer") -> Prompt:
-    dropped = len(chat.messages) - len(messages)
-    template = chat.template or tokenizer.template_for(tools=bool(chat.tools))
-    if template is None or chat.transcript:
-        text = transcript(chat, messages)
-        stop = (f"\n{chat.user_name}:", f"\n{chat.assistant_name}:")
-        return Prompt(tokenizer.encode(text), text, stop, dropped)
-    text = apply_template(chat, messages, tokenizer, template)
-    require_unicode(text, "messages")
-    # The template writes the BOS if the model wants one.
-    return Prompt(tokenizer.encode(text, add_bos=False), text, (), dropped)
+    laid_out = lay_out(chat, messages, tokenizer)
+    require_unicode(laid_out.text, "messages")
+    dialect = laid_out.dialect
+    is_transcript = dialect.layout is None
+    return Prompt(
+        dialect.literal.encode(laid_out.text, add_bos=is_transcript),  # a template writes its own BOS
+        dialect.literal.show(laid_out.text),
+        (f"\n{chat.user_name}:", f"\n{chat.assistant_name}:") if is_transcript else (),
+        len(chat.messages) - len(messages),
+        form=dialect.form,
+        place=laid_out.place,
+        warnings=laid_out.warnings,
+    )

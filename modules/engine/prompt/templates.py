@@ -1,124 +1,113 @@
 """Lays a chat out as text: by a chat template, or as a transcript of named speakers."""
 
-import contextlib
-import json
-import sys
-import time
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from itertools import groupby
-from types import FrameType
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from halfbyte.kernels.errors import HalfbyteError
+from halfbyte.loaders.tokenizer.jinja import variables_read
 from halfbyte.modules.engine.errors import RequestError
-from halfbyte.modules.engine.prompt.tools import spell_out_tools, template_fields
+from halfbyte.modules.engine.prompt import history, thoughts, tools
+from halfbyte.modules.engine.prompt.dialect import SWITCHES, Dialect, dialect_of, switched
+from halfbyte.modules.engine.prompt.habits import PART_FIELDS
+from halfbyte.modules.engine.prompt.time_limit import OutOfTime, time_limit
+from halfbyte.modules.engine.reply.form import Place
 from halfbyte.modules.engine.request import Chat, Message
 
 if TYPE_CHECKING:
     from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
 
-TEMPLATE_SECONDS = 5.0  # of processor time
-PROBE = "7f3a9c1e"
+NEAREST_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}  # templates know three
+# A request has fields for these, or they would put control tokens into the prompt.
+OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "chat_template", "self")
 
 
-def transcript(chat: Chat, messages: Sequence[Message]) -> str:
-    names = {"user": chat.user_name, "assistant": chat.assistant_name}
+@dataclass(frozen=True, slots=True)
+class LaidOut:
+    text: str  # with the users' spellings of control tokens hidden
+    dialect: Dialect
+    place: Place
+    warnings: tuple[str, ...]
+
+
+def lay_out(chat: Chat, messages: Sequence[Message], tokenizer: "Tokenizer") -> LaidOut:
+    template = None if chat.transcript else chat.template or tokenizer.template_for(tools=bool(chat.tools))
+    try:
+        with time_limit():
+            dialect = dialect_of(tokenizer, template, bool(chat.tools))
+            kept = {role: dialect.tokens_kept(role, tokenizer) for role in {each.role for each in messages}}
+            messages = [history.hidden(each, dialect.literal, kept[each.role]) for each in messages]
+            if template is None:
+                text, place = (
+                    _transcript(chat, messages, dialect),
+                    Place.TEXT if chat.continue_last else Place.START,
+                )
+            else:
+                text, place = _by_template(chat, messages, dialect, template)
+    except OutOfTime as error:
+        raise RequestError(
+            f"the model's chat template failed on these messages: {error}", "messages"
+        ) from None
+    return LaidOut(text, dialect, place, _unread(chat, dialect, template))
+
+
+def _transcript(chat: Chat, messages: Sequence[Message], dialect: Dialect) -> str:
+    hide = dialect.literal.hide
+    names = {"user": hide(chat.user_name), "assistant": hide(chat.assistant_name)}
+    plain = tools.with_results_spelled(tools.with_calls_spelled(messages, tools.hermes))
     lines = [
         f"{each.content}\n" if each.role == "system" else f"{names.get(each.role, each.role)}: {each.content}"
-        for each in spell_out_tools(messages, chat.tools)
+        for each in tools.with_tools_listed(
+            plain, dialect.literal.hide_within(chat.tools), tools.HERMES_EXAMPLE
+        )
     ]
-    return "\n".join(lines if chat.continue_last else [*lines, f"{chat.assistant_name}:"])
+    opens_turn = chat.add_generation_prompt and not chat.continue_last
+    return "\n".join([*lines, f"{names['assistant']}:"] if opens_turn else lines)
 
 
-def apply_template(chat: Chat, messages: Sequence[Message], tokenizer: "Tokenizer", template: str) -> str:
-    """The chat as its template lays it out.
+def _by_template(chat: Chat, messages: list[Message], dialect: Dialect, template: str) -> tuple[str, Place]:
+    form, offered = dialect.form, dialect.literal.hide_within(chat.tools)
+    variables: dict[str, Any] = switched(chat.thinks)
+    if chat.reasoning_effort not in (None, "none"):
+        variables["reasoning_effort"] = NEAREST_EFFORTS.get(chat.reasoning_effort, chat.reasoning_effort)
+    variables |= {name: value for name, value in chat.template_options.items() if name not in OWN_VARIABLES}
+    variables = dialect.literal.hide_within(variables)
 
-    A template may refuse a greeting or a system message, or drop the latter; then they are rearranged.
-    """
-    options: dict[str, Any] = {"chat_template": template}
-    if chat.enable_thinking is not None:
-        options["enable_thinking"] = chat.enable_thinking
-    if "tools" not in template and (chat.tools or "tool_calls" not in template):
-        messages = spell_out_tools(messages, chat.tools)
-    elif chat.tools:
-        options["tools"] = json.loads(json.dumps(chat.tools))
+    def render(messages: Sequence[Message], prompt: bool) -> str:
+        assert dialect.layout is not None
+        return dialect.layout.render(messages, offered, prompt, variables)
 
-    failures = []
-    with _time_limit():
-        for arranged in (messages, _alternating(messages), _alternating(_without_system(messages))):
-            try:
-                text = _render(arranged, tokenizer, chat.continue_last, options)
-                if _shows_system(arranged, text, tokenizer, options):
-                    return text
-            except HalfbyteError as error:
-                failures.append(error)
-                if isinstance(error.__cause__, TimeoutError):
-                    break
-    raise RequestError(str(failures[0]), "messages") from failures[0]
-
-
-def _render(
-    messages: Sequence[Message], tokenizer: "Tokenizer", continue_last: bool, options: dict[str, Any]
-) -> str:
-    fields = [template_fields(each) for each in messages]
-    if not continue_last:
-        return tokenizer.render_chat(fields, **options)
-    text = tokenizer.render_chat(fields, add_generation_prompt=False, continue_final_message=True, **options)
+    if not chat.continue_last:
+        text = render(messages, chat.add_generation_prompt)
+        if not chat.add_generation_prompt:
+            return text, Place.START
+        has_switch = not variables_read(template).isdisjoint(SWITCHES)
+        return thoughts.opening(text, form, None if has_switch and chat.thinks else chat.thinks)
+    *earlier, last = messages
+    if earlier and (begun := thoughts.begun(last, form)):
+        return thoughts.continued(render(earlier, True), begun, form)
     # Many templates trim a message. The reply must follow the text that the caller has.
-    content = messages[-1].content
-    return text.rstrip() + content[len(content.rstrip()) :]
+    nonce = secrets.token_hex(8)
+    text, found, _ = render(
+        [*earlier, replace(last, content=last.content + nonce, tool_calls=())], False
+    ).partition(nonce)
+    if not found:
+        raise RequestError(
+            "The model's chat template does not show the last message, so it cannot be continued", "messages"
+        )
+    return text, Place.TEXT
 
 
-def _shows_system(
-    messages: Sequence[Message], text: str, tokenizer: "Tokenizer", options: dict[str, Any]
-) -> bool:
-    """A template may also edit the system text, such as to take a switch out of it. A probe tells which."""
-    unseen = [each.role == "system" and each.content.strip() not in text for each in messages]
-    if not any(unseen):
-        return True
-    probes = {index: f"{PROBE}{index}x" for index, missing in enumerate(unseen) if missing}
-    probed = [replace(each, content=probes.get(index, each.content)) for index, each in enumerate(messages)]
-    probed_text = _render(probed, tokenizer, False, options)
-    return all(probe in probed_text for probe in probes.values())
-
-
-def _without_system(messages: Sequence[Message]) -> list[Message]:
-    return [replace(each, role="user") if each.role == "system" else each for each in messages]
-
-
-def _alternating(messages: Sequence[Message]) -> list[Message]:
-    """Joins neighbours of one role, and has the user speak before the assistant."""
-    joined = []
-    for role, group in groupby(messages, lambda each: each.role):
-        run = list(group)
-        if role == "tool" or any(each.tool_calls for each in run):
-            joined += run
-        else:
-            joined.append(Message(role, "\n\n".join(each.content for each in run)))
-    first = int(joined[0].role == "system")
-    if joined[first:] and joined[first].role == "assistant":
-        joined.insert(first, Message("user", ""))
-    return joined
-
-
-@contextlib.contextmanager
-def _time_limit() -> Iterator[None]:
-    """Jinja's sandbox bounds one loop but not loops within loops, so a template's lines are traced."""
-    deadline = 0.0  # from the template's first line, since importing Jinja may come before it
-
-    def trace(frame: FrameType, event: str, argument: object) -> Any:
-        nonlocal deadline
-        if frame.f_code.co_filename != "<template>":
-            return None
-        deadline = deadline or time.thread_time() + TEMPLATE_SECONDS
-        if time.thread_time() > deadline:
-            raise TimeoutError(f"it ran for over {TEMPLATE_SECONDS:g} seconds")
-        return trace
-
-    previous = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        yield
-    finally:
-        sys.settrace(previous)
+def _unread(chat: Chat, dialect: Dialect, template: str | None) -> tuple[str, ...]:
+    asks = chat.enable_thinking or chat.reasoning_effort not in (None, "none") or chat.template_options
+    read = variables_read(template) if template and asks else frozenset()
+    if dialect.layout and dialect.layout.habits.template.style.parts:
+        read |= set(PART_FIELDS)
+    names = [name for name in chat.template_options if name in OWN_VARIABLES or name not in read]
+    names = [f"chat_template_kwargs.{name}" for name in names if name not in SWITCHES]
+    if chat.reasoning_effort not in (None, "none") and "reasoning_effort" not in read:
+        names.append("reasoning_effort")
+    warnings = [f"{name} was ignored: the model's chat template does not read it" for name in names]
+    if chat.enable_thinking and dialect.form.thought is None and read.isdisjoint(SWITCHES):
+        warnings.append("Thinking was asked for, but the model's chat template knows none")
+    return tuple(warnings)

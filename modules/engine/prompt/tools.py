@@ -1,65 +1,96 @@
-"""How tools, calls and results enter a prompt, and the grammar of a forced call."""
+"""Tools, calls and results for a template that leaves them out or wants more of them than a client sent."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from halfbyte.modules.engine.request import Grammar, Message, ToolCall
+from halfbyte.modules.engine.prompt.history import function
+from halfbyte.modules.engine.request import Message, ToolCall
 
-CALL_OPENS, CALL_CLOSES = "<tool_call>", "</tool_call>"
-ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-
-
-def template_fields(message: Message) -> dict[str, Any]:
-    """The message as chat templates expect it."""
-    fields: dict[str, Any] = {"role": message.role, "content": message.content}
-    if message.tool_calls:
-        fields["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": _function(call)} for call in message.tool_calls
-        ]
-    if message.tool_call_id is not None:
-        fields["tool_call_id"] = message.tool_call_id
-    return fields
+Tool = Mapping[str, Any]
+Spelling = Callable[[Sequence[ToolCall]], str]
+HERMES_EXAMPLE = '<tool_call>\n{"name": NAME, "arguments": OBJECT}\n</tool_call>'
 
 
-def spell_out_tools(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
-    """For a layout that knows no tools: the same chat in plain messages, with Hermes' tags."""
-    plain = [_spelled_out(message) for message in messages]
-    if tools:
-        listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-        system = [plain.pop(0).content] if plain[0].role == "system" else []
-        offer = (
-            f"You may call these functions:\n<tools>\n{listing}\n</tools>\nTo call one, write\n"
-            f'{CALL_OPENS}\n{{"name": NAME, "arguments": OBJECT}}\n{CALL_CLOSES}'
-        )
-        plain.insert(0, Message("system", "\n\n".join([*system, offer])))
-    return plain
+def hermes(calls: Sequence[ToolCall]) -> str:
+    return "\n".join(f"<tool_call>\n{_json(function(call))}\n</tool_call>" for call in calls)
 
 
-def forced_call(parameters_by_name: Mapping[str, Mapping[str, Any]]) -> Grammar:
-    """One call, as {"name": ..., "arguments": ...}. Each schema is a root of its own, so its $refs hold."""
-    rules = ["start: " + " | ".join(f"call_{index}" for index in range(len(parameters_by_name)))]
-    for index, (name, parameters) in enumerate(parameters_by_name.items()):
-        opening = json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ')
-        schema = json.dumps({"type": "object", **parameters, "x-guidance": ONE_LINE})
-        rules += [f'call_{index}: {opening} arguments_{index} "}}"', f"arguments_{index}: %json {schema}"]
-    return Grammar("grammar", "\n".join(["%llguidance {}", *rules]), "tools")
+def granite(calls: Sequence[ToolCall]) -> str:
+    return f"<|tool_call|>{_json([function(call) for call in calls])}"
 
 
-def _spelled_out(message: Message) -> Message:
-    if message.role == "tool":
-        return Message("user", f"<tool_response>\n{message.content}\n</tool_response>")
-    if not message.tool_calls:
-        return message
-    calls = [
-        f"{CALL_OPENS}\n{json.dumps(_function(call), ensure_ascii=False)}\n{CALL_CLOSES}"
-        for call in message.tool_calls
+def python(calls: Sequence[ToolCall]) -> str:
+    def arguments(call: ToolCall) -> str:
+        return ", ".join(f"{key}={_json(value)}" for key, value in json.loads(call.arguments).items())
+
+    written = ", ".join(f"{call.name}({arguments(call)})" for call in calls)
+    return f"<|tool_call_start|>[{written}]<|tool_call_end|>"
+
+
+def spelling_for(knows: Callable[[str], bool]) -> Spelling:
+    """How a model writes calls if its template does not say. `knows` tells the tags that it has."""
+    if knows("<|tool_call_start|>"):
+        return python
+    return granite if knows("<|tool_call|>") and knows("<|start_of_role|>") else hermes
+
+
+def with_calls_spelled(messages: Sequence[Message], spelling: Spelling) -> list[Message]:
+    def spelled(message: Message) -> Message:
+        content = "\n".join(filter(None, [message.content, spelling(message.tool_calls)]))
+        return replace(message, content=content, tool_calls=())
+
+    return [spelled(each) if each.tool_calls else each for each in messages]
+
+
+def with_results_spelled(messages: Sequence[Message]) -> list[Message]:
+    return [
+        Message("user", f"<tool_response>\n{each.content}\n</tool_response>") if each.role == "tool" else each
+        for each in messages
     ]
-    return Message(message.role, "\n".join(filter(None, [message.content, *calls])))
 
 
-def _function(call: ToolCall) -> dict[str, Any]:
-    try:
-        return {"name": call.name, "arguments": json.loads(call.arguments)}
-    except (ValueError, RecursionError):
-        return {"name": call.name, "arguments": call.arguments}
+def with_tools_listed(messages: Sequence[Message], tools: Sequence[Tool], example: str) -> list[Message]:
+    if not tools:
+        return list(messages)
+    listing = "\n".join(map(_json, tools))
+    offer = f"You may call these functions:\n<tools>\n{listing}\n</tools>\nTo call one, write\n{example}"
+    if messages[0].role != "system":
+        return [Message("system", offer), *messages]
+    return [Message("system", f"{messages[0].content}\n\n{offer}"), *messages[1:]]
+
+
+def completed(tool: Tool) -> dict[str, Any]:
+    """With the description and the parameters that a client may leave out."""
+    own = dict(tool["function"])
+    own["description"] = own.get("description") or ""
+    own["parameters"] = dict(own.get("parameters") or {"type": "object"})
+    own["parameters"].setdefault("properties", {})
+    return {**tool, "function": own}
+
+
+def simplified(tool: Tool) -> dict[str, Any]:
+    """For a template that fails on a rich schema: each argument has one type, and the rest is described."""
+    own = completed(tool)["function"]
+    given = own["parameters"]["properties"]
+    properties = {key: _simple(schema) for key, schema in given.items()} if isinstance(given, dict) else {}
+    required = own["parameters"].get("required") or []
+    parameters = {"type": "object", "properties": properties, "required": required}
+    return {**tool, "function": own | {"parameters": parameters}}
+
+
+def _simple(schema: object) -> dict[str, Any]:
+    rest = dict(schema) if isinstance(schema, dict) else {}
+    description = str(rest.pop("description", ""))
+    kind = (
+        rest.pop("type")
+        if rest.get("type") in ("string", "integer", "number", "boolean", "array")
+        else "object"
+    )
+    inner: dict[str, Any] = {"array": {"items": {}}, "object": {"additionalProperties": {}}}.get(kind, {})
+    return {"type": kind, "description": f"{description} {_json(rest) if rest else ''}".strip(), **inner}
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

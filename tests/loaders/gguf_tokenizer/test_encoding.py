@@ -14,7 +14,7 @@ from halfbyte.loaders.sources.gguf.header import read_header
 from halfbyte.loaders.tokenizer.gguf.rules import RULES
 from halfbyte.modules.engine.detokenizer import Detokenizer
 from halfbyte.modules.engine.request import Grammar
-from halfbyte.modules.engine.sampling.constraints import Grammars
+from halfbyte.modules.engine.sampling.grammars import Grammars
 from tests.gguf_writer import Contents
 from tests.loaders.gguf_tokenizer.vocabularies import (
     KINDS,
@@ -249,7 +249,7 @@ def test_a_grammar_allows_only_tokens_whose_text_fits(kind):
     schema = {"type": "string", "maxLength": 30}
     grammars, random = Grammars(tokenizer, tokenizer.vocab_size + 3), np.random.default_rng(0)
     for _ in range(10):
-        matcher, ids = grammars.compile(Grammar("json_schema", json.dumps(schema))), []
+        matcher, ids = grammars.compile(Grammar("json_schema", json.dumps(schema))).state, []
         while not matcher.is_stopped():
             allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8))
             assert allowed.max() < tokenizer.vocab_size - 2 and not tokenizer.special_ids & set(allowed)

@@ -1,0 +1,110 @@
+"""The messages and tools of a chat completion."""
+
+import json
+from typing import Any, Literal
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
+
+from halfbyte.modules.api.errors import Json
+from halfbyte.modules.api.off_loop import ListOf
+from halfbyte.modules.engine.errors import RequestError
+from halfbyte.modules.engine.request import Message, ToolCall
+
+ROLES = {"developer": "system", "function": "tool"}
+
+
+class ContentPart(BaseModel):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+    def to_text(self) -> str:
+        if (text := {"text": self.text, "refusal": self.refusal}.get(self.type)) is None:
+            raise RequestError(
+                f"A content part of type {self.type!r} cannot be used; "
+                'send only parts of the form {"type": "text", "text": "..."}',
+                "messages",
+            )
+        return text
+
+
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str | Json | None = "{}"
+
+    def to_call(self, call_id: str) -> ToolCall:
+        text = self.arguments if isinstance(self.arguments, str) else json.dumps(self.arguments or {})
+        return ToolCall(call_id, self.name, text)
+
+
+class CalledCustomTool(BaseModel):
+    name: str
+    input: str = ""
+
+
+class MessageCall(BaseModel):
+    id: str | None = None
+    function: CalledFunction | None = None
+    custom: CalledCustomTool | None = None
+
+    def to_call(self) -> ToolCall:
+        if self.function:
+            return self.function.to_call(self.id or "")
+        if self.custom:
+            return ToolCall(self.id or "", self.custom.name, json.dumps({"input": self.custom.input}))
+        raise RequestError("A message has a tool call with no function; add it", "messages")
+
+
+class ChatMessage(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | ListOf[ContentPart] | None = None
+    reasoning_content: Any = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    refusal: Any = None
+    tool_calls: ListOf[MessageCall] | None = None
+    function_call: CalledFunction | None = None
+    tool_call_id: str | None = None
+    name: Any = None
+
+    def to_message(self) -> Message:
+        role = ROLES.get(self.role, self.role)
+        calls = [call.to_call() for call in self.tool_calls or ()]
+        calls += [self.function_call.to_call("")] if self.function_call else []
+        thought, refusal, name = (
+            each if isinstance(each, str) else ""
+            for each in (self.reasoning_content, self.refusal, self.name)
+        )
+        if self.content is None and role in ("system", "user"):
+            raise RequestError(f"A {self.role} message has no content; give it some text", "messages")
+        text = (
+            self.content
+            if isinstance(self.content, str)
+            else "\n".join(each.to_text() for each in self.content or ())
+        )
+        tool_name = name if role == "tool" else None
+        return Message(role, text or refusal, tuple(calls), self.tool_call_id, tool_name or None, thought)
+
+
+class Function(BaseModel):
+    name: str = Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")
+    description: str | None = None
+    parameters: Json | None = None
+
+
+class Tool(BaseModel):
+    type: str = Field("function", description="Tools of other types are named in `warnings`")
+    function: Function | None = None
+
+
+class AllowedTools(BaseModel):
+    mode: Literal["auto", "required"] = "auto"
+    tools: ListOf[Tool]
+
+
+class ChosenTool(Tool):
+    allowed_tools: AllowedTools | None = None
+
+
+class TemplateOptions(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    enable_thinking: bool | None = None

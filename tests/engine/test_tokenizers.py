@@ -81,7 +81,7 @@ def rendered(folder, template, roles, **options):
         (ALTERNATING, "user user assistant user", "[u\n\nu][a][u]"),
         (DEAF_TO_SYSTEM, "system user", "[s\n\nu]"),
         (FIRST_SYSTEM_ONLY, SECOND_SYSTEM, "[Be brief.\n\nIn French.][Hi]"),
-        (FIRST_SYSTEM_ONLY, (*SECOND_SYSTEM[::2], SECOND_SYSTEM[1]), "[Be brief.\n\nHi\n\nIn French.]"),
+        (FIRST_SYSTEM_ONLY, (*SECOND_SYSTEM[::2], SECOND_SYSTEM[1]), "[Be brief.][Hi\n\nIn French.]"),
         ("{% for m in messages %}[{{ m.content | replace('s', '') }}]{% endfor %}", "system user", "[][u]"),
     ],
 )

@@ -93,7 +93,8 @@ def habits_of(tokenizer: "Tokenizer", source: str, with_tools: bool) -> Habits:
         knows = "tools" in source
         return Habits(plain, are_known=False, lists_tools=knows, shows_calls=knows, shows_results=knows)
     template, results = found, [probes.result()]
-    shows_results = RESULT in shown(template, ASKED, probes.answer(TEXT), *results)
+    # One that prints any role as it is does not know that one.
+    shows_results = "tool" in source and RESULT in shown(template, ASKED, probes.answer(TEXT), *results)
     shapes = [
         replace(template.style, named_ids=named, null_content=null, string_arguments=string)
         for named, null, string in product((False, True), repeat=3)

@@ -218,9 +218,9 @@ class Generation:
         if ended or is_last:
             parts += self._stream.finish(ended)
         self._guide.follow(self._piece(token))
-        reason: FinishReason | None = (
-            "stop" if ended or self._stream.stopped else "length" if is_last else None
-        )
+        reason: FinishReason | None = "length" if is_last or self._stream.is_cut else None
+        if (ended or self._stream.stopped) and not self._stream.is_cut:
+            reason = "stop"
         return Delta(parts.text, scores, parts.reasoning), reason
 
     def _text_of(self, token: int, is_last: bool) -> str:

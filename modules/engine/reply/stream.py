@@ -22,6 +22,11 @@ class ReplyStream:
         return self._stop is not None or self._stops.stopped or self._lines.stopped
 
     @property
+    def is_cut(self) -> bool:
+        """Whether a limit on its lines has ended it."""
+        return self._lines.stopped and not self._stops.stopped
+
+    @property
     def stop_string(self) -> str | None:
         stop = self._stop or self._stops.found
         return stop if stop in self._own_stops else None

@@ -159,4 +159,4 @@ def test_an_invalid_schema_is_named_and_its_tool_can_still_be_called():
 )
 def test_an_editors_limits_end_a_reply_at_a_line(limits, text):
     reply = reply_to(tokenizer_for(templates.NO_TOOLS), "a\n  b\n\n\t c\n d\n", "def f(", **limits)
-    assert (reply.text, reply.reason) == (text, "stop")
+    assert (reply.text, reply.reason) == (text, "length")

@@ -23,6 +23,7 @@ from halfbyte.modules.engine.errors import GenerationError, PromptTooLong, Reque
 from halfbyte.modules.engine.events import Activity, Delta, Finished, Progress, Started, Timings
 from halfbyte.modules.engine.generation import Generation, Row
 from halfbyte.modules.engine.prompt.breaks import chat_breaks
+from halfbyte.modules.engine.prompt.dialect import literal_of
 from halfbyte.modules.engine.prompt.prepare import Prompt, prepare, render
 from halfbyte.modules.engine.request import Chat, Request, require_token_ids
 from halfbyte.modules.engine.rules import Rules
@@ -149,8 +150,13 @@ class Engine:
         require_token_ids("tokens", tokens, self._vocab_size)
         return self._tokenizer.decode(tokens, skip_special)
 
-    def tokenize_many(self, texts: list[tuple[str, bool]]) -> "list[array[int]]":
-        return [self.tokenize(text, add_bos) for text, add_bos in texts]
+    def tokenize_many(self, texts: list[tuple[str, bool]], parse_special: bool) -> "list[array[int]]":
+        """Without `parse_special`, the spelling of a special token is ordinary text."""
+        if parse_special:
+            return [self.tokenize(text, add_bos) for text, add_bos in texts]
+        assert self._tokenizer is not None
+        literal = literal_of(self._tokenizer)
+        return [array("i", literal.encode(literal.hide(text), add_bos)) for text, add_bos in texts]
 
     def pieces(self, tokens: list[int]) -> dict[int, bytes]:
         """What each token adds in the middle of a text."""

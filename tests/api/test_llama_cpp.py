@@ -2,7 +2,9 @@
 
 import json
 import math
+import shutil
 
+import ollama
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -15,6 +17,7 @@ from halfbyte.modules.engine.errors import GenerationError
 from halfbyte.modules.engine.events import Delta, Progress
 from tests.api.conftest import API_KEY, CONTEXT, bearer
 from tests.api.replay import PAUSE, STARTED, Forecast, finished, replaying
+from tests.server_process import ServerProcess
 from tests.tiny_models import BOS_ID, CHATML, EOS_ID
 
 GREEDY = {"prompt": "Hi", "temperature": 0, "n_predict": 8, "ignore_eos": True}
@@ -85,8 +88,44 @@ def test_a_prompt_is_text_ids_both_or_several(server, tokenizer):
 def test_the_end_of_a_reply_is_told(server):
     ended = complete(server, **saying("one\ntwo"))
     assert (ended["content"], ended["stop_type"], ended["has_new_line"]) == ("one\ntwo", "eos", True)
+    stopped = complete(server, **saying("one two three"), stop=["three", "two"])
+    assert (stopped["content"], stopped["stop_type"], stopped["stopping_word"]) == ("one ", "word", "two")
     full = complete(server, n_predict=-1, truncation_length=12)
     assert (full["stop_type"], full["truncated"]) == ("limit", True)
+
+
+@pytest.mark.parametrize(
+    ("limit", "content"), [({"n_indent": 2}, "one\n  two\n"), ({"t_max_predict_ms": 1e-6}, "one\n")]
+)
+def test_an_editor_can_end_a_reply_by_its_lines(server, limit, content):
+    reply = complete(server, **saying("one\n  two\n three\n"), **limit)
+    assert (reply["content"], reply["stop_type"]) == (content, "limit")
+
+
+@pytest.mark.slow
+def test_a_code_model_fills_in_the_middle_in_both_protocols(folder, tmp_path):
+    coder = shutil.copytree(folder, tmp_path / "coder")
+    for path in coder.glob("tokenizer*.json"):
+        text = path.read_text()
+        for old, part in {"<|im_start|>": "prefix", "<|im_end|>": "suffix", "<unk>": "middle"}.items():
+            text = text.replace(old, f"<|fim_{part}|>")
+        path.write_text(text)
+    flags = ("--model", coder, "--kernels", "reference", "--threads", 1, "--nowebui")
+    with ServerProcess(*flags) as server, ollama.Client(server.url, trust_env=False) as sdk:
+        gap = GREEDY | {"input_prefix": "a = ", "input_suffix": "\nb", "prompt": ""}
+        laid_out = "<|fim_prefix|>a = <|fim_suffix|>\nb<|fim_middle|>"
+        reply = server.http.post("/infill", json=gap).json()
+        assert reply["prompt"] == f"<s>{laid_out}"
+        marks = [[f"<|fim_{part}|>", False] for part in ("prefix", "suffix", "middle")]  # they end a middle
+        assert reply["content"] == complete(server, prompt=laid_out, logit_bias=marks)["content"] != ""
+        options = {"temperature": 0, "num_predict": 8, "min_tokens": 8}
+        assert sdk.generate("coder", "a = ", "\nb", options=options).response == reply["content"]
+        shown = sdk.show("coder")
+        assert "insert" in shown.capabilities and ".Suffix" in shown.template
+
+        gap |= {"prompt": "1 +", "input_extra": [{"filename": "c.py", "text": "c = 3"}], "stream": True}
+        prompt = parts_of(server.http.post("/infill", json=gap))[-1]["prompt"]
+        assert prompt.startswith("<s>c.py\nc = 3") and prompt.endswith(f"{laid_out}1 +")
 
 
 def test_a_schema_constrains_the_reply(server):
@@ -154,6 +193,8 @@ def test_tokens_are_the_tokenizers_own(server, tokenizer):
         [],
     )
     assert tokens(content=[text, EOS_ID, text], add_special=True) == [BOS_ID, *ids, EOS_ID, *ids]
+    plain = tokens(content=text, parse_special=False)
+    assert tokenizer.token_to_id("<|im_end|>") in set(ids) - set(plain) and tokenizer.decode(plain) == text
     pieces = [each["piece"] for each in tokens(content=text, with_pieces=True)]
     assert [0xF0] in pieces and "<|im_end|>" in pieces
     assert (
@@ -181,6 +222,7 @@ def test_props(server):
         ("completion", {"prompt": "a", "grammar": 'root ::= "a"', "grammar_lazy": True}, "grammar_lazy"),
         ("completion", {"prompt": {"prompt_string": "a", "multimodal_data": ["AA=="]}}, "see pictures"),
         ("infill", {"input_prefix": "a"}, "input_suffix: Field required"),
+        ("infill", {"input_prefix": "a", "input_suffix": "b"}, "no tokens for filling in the middle"),
         ("tokenize", {"content": "\ud800"}, "half of a surrogate pair"),
         ("detokenize", {"tokens": [10**6]}, "tokens holds token 1000000"),
     ],

@@ -131,6 +131,11 @@ def test_calls_come_as_objects_and_go_back(sdk, server):
     assert prompt.count("Cork") == prompt.count("At noon") == 2
 
 
+def test_a_suffix_that_the_model_cannot_use_is_named(server):
+    body = {"prompt": "a = ", "suffix": "b", "options": GREEDY, "stream": False}
+    assert "suffix was ignored" in server.http.post("/api/generate", json=body).json()["warnings"][0]
+
+
 def test_langchain(server, sdk):
     where = {"base_url": server.url, "client_kwargs": {"trust_env": False}, "validate_model_on_init": True}
     model = ChatOllama(model="tiny", seed=1, num_ctx=16, **where)

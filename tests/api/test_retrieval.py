@@ -106,6 +106,11 @@ def test_llama_cpps_routes_know_an_embedders_tokens(server, models, named):
         "tokens"
     ]
     assert tokens == encode(models / "embedder", text).ids
+    for parse_special in (True, False):
+        reply = server.http.post(
+            "/tokenize", json={"content": "[SEP]", "parse_special": parse_special, **named}
+        )
+        assert (tokens[-1] in reply.json()["tokens"]) == parse_special
     assert server.http.post("/detokenize", json={"tokens": tokens[1:-1], **named}).json() == {"content": text}
     assert server.http.get("/props", params=named).json()["default_generation_settings"]["n_ctx"] == POSITIONS
 

@@ -27,7 +27,7 @@ from halfbyte.modules.api.llamacpp.settings import generation_settings, properti
 from halfbyte.modules.api.llamacpp.tokens import encode, pieces_of, text_of, with_piece
 from halfbyte.modules.api.off_loop import OffLoopRoute, off_loop
 from halfbyte.modules.api.service import Service
-from halfbyte.modules.engine.errors import PromptTooLong, RequestError
+from halfbyte.modules.engine.errors import PromptTooLong
 from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.engine.request import AnyPrompt, Request, require_token_ids
 from halfbyte.modules.model.info import ModelInfo
@@ -65,12 +65,10 @@ def llama_cpp_routes(service: Service) -> APIRouter:
 
     @router.post("/tokenize")
     async def tokenize(body: TokenizeBody, connection: HTTPConnection) -> Response:
-        if body.parse_special is False:
-            raise RequestError("parse_special false is not supported; leave it out", "parse_special")
         add_bos = bool(body.add_special)
         texts = await off_loop(connection, lambda: texts_in(body.content, add_bos))
         async with any_engine(connection, body.model) as (engine, _):
-            encoded = await encode(engine, texts, "content")
+            encoded = await encode(engine, texts, "content", body.parse_special is not False)
             tokens = await off_loop(connection, lambda: joined(body.content, add_bos, encoded))
             pieces = await pieces_of(engine, tokens) if body.with_pieces else None
 

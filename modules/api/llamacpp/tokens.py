@@ -8,11 +8,13 @@ from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.engine.request import require_unicode
 
 
-async def encode(engine: EngineClient, texts: Sequence[Text], param: str) -> Encoded:
+async def encode(
+    engine: EngineClient, texts: Sequence[Text], param: str, parse_special: bool = True
+) -> Encoded:
     distinct = list(dict.fromkeys(texts))
     whole = "".join(text for text, _ in distinct)
     require_unicode(whole, param)
-    tokens = await engine.call("tokenize_many", len(whole) + 8 * len(distinct), distinct)
+    tokens = await engine.call("tokenize_many", len(whole) + 8 * len(distinct), distinct, parse_special)
     return dict(zip(distinct, tokens, strict=True))
 
 

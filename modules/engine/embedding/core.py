@@ -16,6 +16,7 @@ from halfbyte.modules.engine.embedding.steps import Job, Piece, Planner
 from halfbyte.modules.engine.embedding.texts import Text, TextReader
 from halfbyte.modules.engine.errors import GenerationError, RequestError
 from halfbyte.modules.engine.events import Activity
+from halfbyte.modules.engine.prompt.dialect import literal_of
 from halfbyte.modules.engine.request import require_token_ids
 from halfbyte.modules.model.embedding.readout import Floats
 
@@ -62,13 +63,14 @@ class EmbeddingEngine:
     def admit(self, job: Job) -> None:
         self._planner.jobs.append(job)
 
-    def tokenize(self, text: str, add_bos: bool) -> "array[int]":
+    def tokenize(self, text: str, add_bos: bool, parse_special: bool = True) -> "array[int]":
         """With `add_bos`, the tokens at both ends of a text are included."""
-        ids, frame = self._model.tokenizer.encode(text, add_bos=False), self._model.frame
+        literal, frame = literal_of(self._model.tokenizer), self._model.frame
+        ids = literal.encode(text if parse_special else literal.hide(text), add_bos=False)
         return array("i", [*frame.before, *ids, *frame.after] if add_bos else ids)
 
-    def tokenize_many(self, texts: list[tuple[str, bool]]) -> "list[array[int]]":
-        return [self.tokenize(text, add_bos) for text, add_bos in texts]
+    def tokenize_many(self, texts: list[tuple[str, bool]], parse_special: bool) -> "list[array[int]]":
+        return [self.tokenize(text, add_bos, parse_special) for text, add_bos in texts]
 
     def pieces(self, tokens: list[int]) -> dict[int, bytes]:
         require_token_ids("tokens", tokens, self._model.info.vocab_size)

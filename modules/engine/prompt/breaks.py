@@ -1,6 +1,5 @@
 """Finds where a later prompt is likely to part from a chat's: there a model's state is worth a snapshot."""
 
-import sys
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from halfbyte.modules.engine.cache.state import ENDING_TOKENS
 from halfbyte.modules.engine.errors import RequestError
-from halfbyte.modules.engine.prompt.prepare import Prompt, render
-from halfbyte.modules.engine.request import Chat, Message, Request
+from halfbyte.modules.engine.prompt.prepare import Prompt
+from halfbyte.modules.engine.prompt.templates import lay_out
+from halfbyte.modules.engine.request import Chat, Message
 
 if TYPE_CHECKING:
     from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
@@ -24,14 +24,14 @@ def chat_breaks(chat: Chat, prompt: Prompt, tokenizer: "Tokenizer") -> list[int]
     turn templates rewrite earlier ones: they drop thoughts, or move the tools to the newest message.
     """
     text, messages = prompt.text or "", _kept(chat.messages, prompt.dropped_messages)
-    roles = [message.role for message in messages]
+    roles, whole = [message.role for message in messages], replace(chat, continue_last=False)
 
     def parting(*later: Message) -> int | None:
-        other = replace(chat, messages=later, continue_last=False, drop_old_turns=False)
         try:
-            offset = _shared_length(text, render(Request(other), tokenizer, sys.maxsize).text or "")
+            other = lay_out(whole, later, tokenizer)
         except RequestError:  # the template takes no such chat, so none will come
             return None
+        offset = _shared_length(text, other.dialect.literal.show(other.text))
         if offset < len(text) // 2:  # it tokenizes the shorter side
             return len(tokenizer.encode(text[:offset], add_bos=False)) - SLACK_TOKENS
         return len(prompt.tokens) - len(tokenizer.encode(text[offset:], add_bos=False)) - SLACK_TOKENS

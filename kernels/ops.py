@@ -72,7 +72,8 @@ class Linear:
 
     The outputs of `parts` lie side by side. If `gated` there are two parts, and the result is
     activation(first) * second, never accumulated. Parts may differ in bits, groups and act-order, and some
-    may be float.
+    may be float. With `half_precision`, a backend may round float parts and their input to 16 bits if that
+    is faster, as the CUDA kernels always do.
     """
 
     x: Buffer
@@ -82,6 +83,7 @@ class Linear:
     activation: Activation | None = None
     gated: bool = False
     accumulate: bool = False
+    half_precision: bool = False
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -13,6 +13,8 @@ from halfbyte.kernels.weight import TABLE_SCALE_TYPES, QuantizedWeight, Weight
 
 PANEL = 32  # kPanel and kBlock in csrc/types.h
 BLOCK = 32
+WORD_LENGTH = 65000  # see csrc/vector/words.h
+MOST_WORD_INPUTS = 2**17  # beyond this, rounding could lengthen a row enough to overflow a sum
 TABLE_TENSORS = ("codes", "scales", "offsets", "subscales", "suboffsets")  # as add_table_matrix takes them
 
 
@@ -21,11 +23,16 @@ class PackedMatrix(NamedTuple):
     nbytes: int
 
 
-def pack_matrix(native: ModuleType, program: object, weights: Sequence[Weight], gated: bool) -> PackedMatrix:
-    """Weights of one layout become one matrix of a native program."""
+def pack_matrix(
+    native: ModuleType, program: object, weights: Sequence[Weight], gated: bool, half_precision: bool = False
+) -> PackedMatrix:
+    """Weights of one layout become one matrix of a native program. `half_precision` is a Linear's."""
     parts = [weight for weight in weights if isinstance(weight, QuantizedWeight)]
     if not parts:
         values = join_outputs([weight for weight in weights if isinstance(weight, Tensor)], 0, gated)
+        if half_precision and values.shape[1] <= MOST_WORD_INPUTS and native.multiplies_words(program):
+            words = map(as_bytes, to_words(values))
+            return PackedMatrix(*native.add_word_matrix(program, values.shape[1], len(values), *words))
         add, gain = native.add_float_matrix, 1.0
         if values.dtype != torch.float32:
             add, (values, gain) = native.add_half_matrix, to_halves(values)
@@ -82,6 +89,13 @@ def to_halves(values: Tensor) -> tuple[Tensor, float]:
     lowest, highest = values.aminmax()
     exponent = max(-100, math.frexp(max(-float(lowest), float(highest)))[1] - 15)
     return (values * 2.0**-exponent).half(), 2.0**exponent
+
+
+def to_words(values: Tensor) -> tuple[Tensor, Tensor]:
+    """int16 values in whole pairs, and each output's step."""
+    values = _padded(values, 1, 2).float()
+    steps = torch.maximum(values.norm(dim=1) / WORD_LENGTH, values.abs().amax(1) / 32767).clamp(min=1e-20)
+    return (values / steps[:, None]).round_().short(), steps
 
 
 def input_blocks(weight: QuantizedWeight) -> tuple[Tensor, Tensor | None]:

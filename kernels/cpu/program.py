@@ -126,10 +126,10 @@ class CpuProgram:
             kind = TABLE_TYPES.index(table.dtype)
             self._native.add_lookup(self._handle, out, as_bytes(table.clone()), entries, kind, op.by_position)
 
-    def _pack(self, run: Run) -> Product:
+    def _pack(self, run: Run, half_precision: bool = False) -> Product:
         biases, weights = run.biases(), [part.weight for part in run.parts]
         tied = self._tied.get(weights[0]) if len(weights) == 1 else None
-        matrix, size = tied or pack_matrix(self._native, self._handle, weights, run.gated)
+        matrix, size = tied or pack_matrix(self._native, self._handle, weights, run.gated, half_precision)
         bias = as_bytes(join_outputs(biases, 0, run.gated)) if biases else None
         activation = ACTIVATIONS.index(run.activation)
         return Product((matrix, run.outputs, bias, activation, run.gated, int(run.combine)), size)
@@ -137,7 +137,7 @@ class CpuProgram:
     def _record_linear(self, op: Linear) -> None:
         x, out = self._pair(op.x), self._pair(op.out)
         for run in runs_of(op):
-            product = self._pack(run)
+            product = self._pack(run, op.half_precision)
             self.weight_bytes += product.nbytes
             self._native.add_linear(self._handle, x, out, run.first_column, _norm(op.norm), product.fields)
 

@@ -44,7 +44,8 @@ class DecoderGraph:
     def later_ops(self, weights: WeightReader, layers: range) -> Iterator[Op]:
         """The ops from `carried` through these layers, and after the model's last to the logits."""
         for index in layers:
-            yield from self.layer_ops(index, weights.layer(index))
+            ops = self.layer_ops(index, weights.layer(index))
+            yield from map(in_half_precision, ops) if self.spec.headless else ops
         if len(self.spec.layers) - 1 in layers:
             yield from self.output_ops(weights.outputs())
 
@@ -122,6 +123,11 @@ class DecoderGraph:
         yield Scale(inputs, (block.width / 2) ** 0.5)
         yield Linear(self.hidden, projected, (weights.projection,))
         yield Normalize(projected, inputs, norm, accumulate=True)
+
+
+def in_half_precision(op: Op) -> Op:
+    """For a model that only reads prompts, where products set the speed and memory does not."""
+    return replace(op, half_precision=True) if isinstance(op, Linear) else op
 
 
 def _scaled(norm: Norm, factor: float) -> Norm:

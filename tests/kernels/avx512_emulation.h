@@ -38,6 +38,12 @@ inline __v16si _mm512_dpbusd_epi32(__m512i sums, __m512i unsigned_bytes, __m512i
     return result;
 }
 
+inline __v16si _mm512_dpwssd_epi32(__m512i sums, __m512i a, __m512i b) {
+    __v16si result = __v16si(sums);
+    for (int i = 0; i < 32; ++i) result[i / 2] += __v32hi(a)[i] * __v32hi(b)[i];
+    return result;
+}
+
 inline __v64qu _mm512_shuffle_epi8(__m512i table, __m512i indices) {
     __v64qu result = __v64qu(indices);
     for (int i = 0; i < 64; ++i) result[i] = result[i] & 128 ? 0 : __v64qu(table)[i / 16 * 16 + result[i] % 16];

@@ -11,7 +11,7 @@ namespace {
 constexpr const char* kName = "avx2";
 constexpr int kLanes = 8, kHeldVectors = 1, kFloatTileRows = 6, kSumRegisters = 12, kByteBias = 0;
 constexpr int kPrefetchBytes = 512;
-constexpr bool kStaggered = true, kShortSums = true;
+constexpr bool kStaggered = true, kShortSums = true, kWords = true;
 #include "vector/lanes.h"
 
 HALFBYTE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -61,6 +61,10 @@ HALFBYTE_INLINE Floats scale_nibbles(Ints sums, Ints whole_steps) {
 HALFBYTE_INLINE Ints dot_bytes(Ints sums, Ints codes, Ints inputs) {
     const __m256i pairs = _mm256_maddubs_epi16(__m256i(codes), __m256i(inputs));
     return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
+
+HALFBYTE_INLINE Ints dot_words(Ints sums, Ints weights, Ints inputs) {
+    return Ints(_mm256_add_epi32(__m256i(sums), _mm256_madd_epi16(__m256i(weights), __m256i(inputs))));
 }
 
 HALFBYTE_INLINE Ints dot_codes(Ints sums, Ints codes, Ints inputs) {

@@ -19,7 +19,7 @@ namespace {
 constexpr const char* kName = "avx512-vnni";
 constexpr int kLanes = 16, kHeldVectors = 2, kFloatTileRows = 8, kSumRegisters = 24, kByteBias = 0;
 constexpr int kPrefetchBytes = 1024;
-constexpr bool kStaggered = false, kShortSums = false;
+constexpr bool kStaggered = false, kShortSums = false, kWords = true;
 #include "vector/lanes.h"
 
 HALFBYTE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -51,6 +51,10 @@ HALFBYTE_INLINE Ints dot_nibbles(Ints sums, Ints codes, Ints inputs) {
     return dot_bytes(sums, codes, inputs);
 }
 HALFBYTE_INLINE Floats scale_nibbles(Ints sums, Ints step) { return to_floats(sums) * Floats(step); }
+
+HALFBYTE_INLINE Ints dot_words(Ints sums, Ints weights, Ints inputs) {
+    return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(weights), __m512i(inputs)));
+}
 
 HALFBYTE_INLINE Ints dot_codes(Ints sums, Ints codes, Ints inputs) { return dot_bytes(sums, codes, inputs); }
 HALFBYTE_INLINE Ints widen_sums(Ints sums, Ints) { return sums; }

@@ -17,7 +17,7 @@ namespace {
 constexpr const char* kName = "neon";
 constexpr int kLanes = 4, kHeldVectors = 2, kFloatTileRows = 5, kSumRegisters = 20, kByteBias = 128;
 constexpr int kPrefetchBytes = 1024;
-constexpr bool kStaggered = false, kShortSums = false;
+constexpr bool kStaggered = false, kShortSums = false, kWords = false;
 #include "vector/lanes.h"
 
 HALFBYTE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }

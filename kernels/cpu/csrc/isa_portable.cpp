@@ -7,7 +7,7 @@ namespace {
 constexpr const char* kName = "portable";
 constexpr int kLanes = 4, kHeldVectors = 1, kFloatTileRows = 4, kSumRegisters = 8, kByteBias = 128;
 constexpr int kPrefetchBytes = 1024;
-constexpr bool kStaggered = false, kShortSums = false;
+constexpr bool kStaggered = false, kShortSums = false, kWords = false;
 #define COLUMNS_FOR _Pragma("GCC unroll 1") for
 #include "vector/lanes.h"
 

@@ -106,6 +106,8 @@ PyMethodDef functions[] = {
     FUNCTION(add_table_matrix),
     FUNCTION(add_half_matrix),
     FUNCTION(add_float_matrix),
+    FUNCTION(multiplies_words),
+    FUNCTION(add_word_matrix),
     FUNCTION(add_linear),
     FUNCTION(add_lookup),
     FUNCTION(add_matrix_lookup),

@@ -88,9 +88,7 @@ void pack_quantized(Matrix& matrix, const QuantizedSource& source, Arena& arena,
 }
 
 template <class Value>
-void pack_floats(Matrix& matrix, const Value* source, Arena& arena, Pool& pool) {
-    const size_t inputs = matrix.inputs;
-    matrix.coding = sizeof(Value) == sizeof(half) ? Coding::halves : Coding::floats;
+static void transpose_panels(Matrix& matrix, const Value* source, size_t inputs, Arena& arena, Pool& pool) {
     matrix.panel_stride = inputs * kPanel * sizeof(Value);
     matrix.bytes = matrix.panels * matrix.panel_stride;
     matrix.data = arena.allocate(matrix.bytes);
@@ -102,6 +100,17 @@ void pack_floats(Matrix& matrix, const Value* source, Arena& arena, Pool& pool) 
                 for (size_t k = start; k < std::min(inputs, start + kBlock); ++k)
                     to[k * kPanel + n] = from[n * inputs + k];
     });
+}
+
+void pack_words(Matrix& matrix, const uint32_t* source, Arena& arena, Pool& pool) {
+    matrix.coding = Coding::words;
+    transpose_panels(matrix, source, matrix.pairs(), arena, pool);
+}
+
+template <class Value>
+void pack_floats(Matrix& matrix, const Value* source, Arena& arena, Pool& pool) {
+    matrix.coding = sizeof(Value) == sizeof(half) ? Coding::halves : Coding::floats;
+    transpose_panels(matrix, source, matrix.inputs, arena, pool);
 }
 
 template void pack_floats(Matrix&, const half*, Arena&, Pool&);

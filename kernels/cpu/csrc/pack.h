@@ -52,4 +52,7 @@ void pack_table(Matrix& matrix, const TableSource& source, Arena& arena, Pool& p
 template <class Value>
 void pack_floats(Matrix& matrix, const Value* source, Arena& arena, Pool& pool);
 
+// `source` is [panels * 32][pairs], each of two int16.
+void pack_words(Matrix& matrix, const uint32_t* source, Arena& arena, Pool& pool);
+
 }  // namespace halfbyte

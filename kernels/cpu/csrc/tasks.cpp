@@ -16,8 +16,7 @@ class RowTiles {
     RowTiles(Team& team, const Matrix& matrix, int rows) : rows_(rows), layout_(team.kernels, matrix) {
         // A narrow matrix on many threads has too few panels to go round.
         const size_t wanted = ceil_div(kTasksPerThread * team.pool.threads(), matrix.panels);
-        height =
-            tile_height(rows, matrix.coding == Coding::table, std::min(wanted, ceil_div(rows, kFewestRows)));
+        height = tile_height(rows, matrix.has_tall_tiles(), std::min(wanted, ceil_div(rows, kFewestRows)));
         memory_ = team.shared_scratch.at_least(count() * layout_.bytes(height));
     }
 

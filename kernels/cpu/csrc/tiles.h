@@ -6,9 +6,9 @@
 namespace halfbyte {
 
 // The height that cuts `rows` into even tiles, no fewer than `fewest_tiles` unless they would be too low.
-inline int tile_height(int rows, bool table, size_t fewest_tiles = 1) {
-    const size_t tiles = std::max(ceil_div(rows, table ? kTableTileRows : kTileRows), fewest_tiles);
-    return int(round_up(ceil_div(rows, tiles), table ? 12 : 4));  // the kernels take 4 or 6 at a time
+inline int tile_height(int rows, bool tall, size_t fewest_tiles = 1) {
+    const size_t tiles = std::max(ceil_div(rows, tall ? kTableTileRows : kTileRows), fewest_tiles);
+    return int(round_up(ceil_div(rows, tiles), tall ? 12 : 4));  // the kernels take 4 or 6 at a time
 }
 
 // A row as it comes, the row in order and its steps; then a panel's offsets.

@@ -17,7 +17,7 @@ using half = uint16_t;  // the bits of an IEEE binary16
 constexpr int kPanel = 32;           // outputs that are stored and computed together
 constexpr int kBlock = 32;           // inputs that share one activation scale
 constexpr int kTileRows = 64;        // the most rows that are multiplied in one pass over a panel
-constexpr int kTableTileRows = 96;   // the same, for a matrix with a table
+constexpr int kTableTileRows = 96;   // the same, for a matrix with a table or of words
 constexpr int kPageTokens = 32;      // PAGE_TOKENS in batch.py; a page of keys is one panel
 constexpr int kSegmentTokens = 256;  // attention takes a softmax of each segment, then merges them in order
 constexpr int kPlanes = 4;
@@ -30,8 +30,8 @@ constexpr int kCacheLine = 64;
 constexpr size_t ceil_div(size_t count, size_t step) { return (count + step - 1) / step; }
 constexpr size_t round_up(size_t count, size_t step) { return ceil_div(count, step) * step; }
 
-// Nibbles and bytes have zero-points.
-enum class Coding { nibbles, bytes, table, halves, floats };
+// Nibbles and bytes have zero-points. Words are int16, with a step for each output.
+enum class Coding { nibbles, bytes, table, halves, floats, words };
 
 // One group of one panel.
 struct GroupHeader {
@@ -49,7 +49,8 @@ struct Reading {
 };
 constexpr int kNearBytes = 384;
 
-// A weight matrix as panels of 32 outputs. Halves and floats are [panels][inputs][32 outputs].
+// A weight matrix as panels of 32 outputs. Halves and floats are [panels][inputs][32 outputs], and words
+// [panels][pairs of inputs][32 outputs][2].
 //
 // Codes are in lines of [32 outputs][4 bytes], so that no sum ever crosses lanes. Inputs 8p to 8p + 7 of
 // every block lie in plane p, which is [panels][blocks][lines]:
@@ -71,14 +72,18 @@ struct Matrix {
     std::vector<int32_t> order;         // [blocks * 32] inputs, with `inputs` as padding; empty if in order
     float gain = 1;                     // a power of two, which keeps the stored halves in range
     GroupHeader* headers = nullptr;     // [panels][groups]
+    std::vector<float> steps;           // [panels * 32], for words
     Table table{};
     uint8_t* data = nullptr;
     size_t panel_stride = 0, plane_stride = 0;
     size_t bytes = 0;
 
     bool is_float() const { return coding == Coding::halves || coding == Coding::floats; }
-    int groups() const { return int(group_blocks.size()); }                // with zero-points
-    int row_floats() const { return is_float() ? inputs : groups() + 1; }  // see RowTile
+    bool has_tall_tiles() const { return coding == Coding::table || coding == Coding::words; }
+    int groups() const { return int(group_blocks.size()); }  // with zero-points
+    int pairs() const { return (inputs + 1) / 2; }
+    // See RowTile.
+    int row_floats() const { return is_float() ? inputs : (coding == Coding::words ? pairs() : groups()) + 1; }
     uint8_t* panel(int index) const { return data + index * panel_stride; }
     // These two are for a matrix with a table.
     uint8_t* block_codes(int index, unsigned block) const {
@@ -96,8 +101,8 @@ struct Matrix {
 struct RowTile {
     int first_row, rows;
     void* blocks;  // [blocks][rows] of the instruction set's InputBlock or TableInputs
-    float*
-        floats;  // [rows][float_stride]: the values, or for codes the sum of each of groups(), then the unit
+    // [rows][float_stride]: the values; or the pairs of words, or the sum of each of groups(), then the unit
+    float* floats;
     size_t float_stride;
 };
 
@@ -243,6 +248,7 @@ struct DeltaRule {
 struct Kernels {
     const char* name;
     bool staggered;
+    bool words;  // it multiplies them faster than floats
     size_t input_block_bytes, table_input_bytes;
     void (*normalize)(const Norm&, const float* x, int width, float* out);
     void (*prepare_row)(const Matrix&, const Norm&, const float* x, const RowTile&, int row, void* scratch);

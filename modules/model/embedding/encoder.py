@@ -13,6 +13,7 @@ from halfbyte.loaders.checkpoints.checkpoint import Quantization
 from halfbyte.loaders.checkpoints.encoder import EncoderCheckpoint
 from halfbyte.loaders.rtn import round_block
 from halfbyte.loaders.spec import LayerWeights
+from halfbyte.modules.model.graph import in_half_precision
 
 
 class EncoderRunner:
@@ -31,7 +32,7 @@ class EncoderRunner:
         self.profile = backend.profile
         self.kernels = backend.description
         self._hidden = Buffer("hidden", self.spec.hidden_size)
-        self._program = backend.compile(self._ops(checkpoint, rounding), self.limits)
+        self._program = backend.compile(map(in_half_precision, self._ops(checkpoint, rounding)), self.limits)
         self.weight_bytes = self._program.weight_bytes
 
     def forward(self, batch: Batch) -> Tensor:

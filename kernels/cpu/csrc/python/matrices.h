@@ -133,5 +133,25 @@ PyObject* add_matrix_of(PyObject* arguments) {
 PyObject* add_half_matrix(PyObject* arguments) { return add_matrix_of<half>(arguments); }
 PyObject* add_float_matrix(PyObject* arguments) { return add_matrix_of<float>(arguments); }
 
+PyObject* multiplies_words(PyObject* arguments) {
+    PyObject* handle;
+    parse(arguments, "O", &handle);
+    return PyBool_FromLong(unwrap<ProgramHandle>(handle).program.team->kernels.words);
+}
+
+PyObject* add_word_matrix(PyObject* arguments) {
+    PyObject *handle, *words, *steps;
+    int inputs, outputs;
+    parse(arguments, "OiiOO", &handle, &inputs, &outputs, &words, &steps);
+    Program& program = unwrap<ProgramHandle>(handle).program;
+    Matrix matrix = empty_matrix(inputs, outputs, 1);
+    matrix.steps = copy_of<float>(steps);
+    require(program.team->kernels.words, "these kernels do not multiply words");
+    require(matrix.steps.size() == size_t(outputs), "there is not one step for each output");
+    const View view(words);
+    const uint32_t* source = view.exactly<uint32_t>(size_t(matrix.pairs()) * outputs, "the words");
+    return add_matrix(program, matrix, [&](Arena& arena, Pool& pool) { pack_words(matrix, source, arena, pool); });
+}
+
 }  // namespace
 }  // namespace halfbyte

@@ -85,6 +85,8 @@ Expert parse_expert(PyObject* fields, const Program& program, const Experts& op,
     require((op.experts.empty() || inner == op.inner()) && (!expert[kUp] || expert[kUp]->columns == inner) &&
                 expert[kDown]->columns == op.out.width,
             "an expert has the wrong shape");
+    for (const auto& product : expert)
+        require(!product || product->matrix->coding != Coding::words, "an expert cannot be words");
     for (const Role role : {kGate, kUp})
         if (limit && expert[role]) {
             expert[role]->activation = role == kGate ? Activation::limited_gate : Activation::limited_up;

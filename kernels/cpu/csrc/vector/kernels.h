@@ -4,6 +4,7 @@
 //   kHeldVectors     vectors of outputs whose codes for a block, eight registers each, are held at once
 //   kStaggered       see InputBlock in rows.h; it needs 8 lanes
 //   kShortSums       products are summed in 16 bits first
+//   kWords           it has dot_words, which adds in each lane two int16 times two int16
 //   kPrefetchBytes   how far ahead each plane is fetched
 //   kFloatTileRows   rows of a tile of 16-bit weights
 //   kSumRegisters    vectors of sums that such a tile may hold
@@ -26,6 +27,7 @@
 #include "table_weights.h"
 #include "table_products.h"
 #include "floats.h"
+#include "words.h"
 #include "linear.h"
 #include "pointwise.h"
 #include "attention.h"
@@ -35,6 +37,7 @@
 
 constexpr Kernels kKernels{kName,
                            kStaggered,
+                           kWords,
                            sizeof(InputBlock),
                            sizeof(TableInputs),
                            normalize,

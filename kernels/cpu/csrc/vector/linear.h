@@ -13,6 +13,7 @@ void prepare_row(const Matrix& matrix, const Norm& norm, const float* x, const R
         x = copy;
     }
     if (floats) return;
+    if (matrix.coding == Coding::words) return round_to_words(matrix, x, tile.floats + row * tile.float_stride);
 
     float* rest = copy + round_up(matrix.inputs + 1, kBlock);
     if (matrix.coding == Coding::table) return quantize_table_row(matrix, x, tile, row, rest);
@@ -51,7 +52,7 @@ HALFBYTE_INLINE void claim_outputs(const Product& op, int panel, const RowTile& 
 HALFBYTE_INLINE void scale_totals(const Product& op, int panel, const RowTile& tile, float* totals) {
     const Matrix& matrix = *op.matrix;
     const float gain = matrix.gain;
-    const float* units = matrix.is_float() ? nullptr : tile.floats + matrix.groups();
+    const float* units = matrix.is_float() ? nullptr : tile.floats + matrix.row_floats() - 1;
     Floats bias[kPanelVectors] = {};
     if (!op.bias.empty())
         UNROLLED_FOR (int v = 0; v < kPanelVectors; ++v)
@@ -148,6 +149,7 @@ void multiply_panel(const Product& op, int panel, const RowTile& tile, Buffer ou
         case Coding::nibbles: multiply_codes<Nibbles>(matrix, panel, tile, scratch, totals); break;
         case Coding::bytes: multiply_codes<Bytes>(matrix, panel, tile, scratch, totals); break;
         case Coding::table: multiply_table(matrix, panel, tile, totals); break;
+        case Coding::words: multiply_word_rows(matrix, panel, tile, totals); break;
         case Coding::halves: multiply_float_rows<half>(matrix, panel, tile, totals); break;
         case Coding::floats: multiply_float_rows<float>(matrix, panel, tile, totals);
     }

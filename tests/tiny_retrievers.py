@@ -33,6 +33,14 @@ DEFAULTS = {
     "qwen3": {"num_key_value_heads": 1, "head_dim": 32, "max_position_embeddings": 1024},
 }
 LETTERS = [chr(code) for code in range(33, 127)]
+QUERY = "Which dog is lazy?"
+DOCUMENTS = ["The quick brown fox", "jumps over the lazy dog, twice! " * 3, "a"]
+QWEN_PROMPT = (
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the "
+    'Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
+    "<Instruct>: {}\n<Query>: {}\n<Document>: {}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+)
+QWEN_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
 
 
 def build_embedder(folder, model_type="bert", *, modules=("Pooling", "Normalize"), pooling=None, **config):
@@ -166,6 +174,26 @@ def expected_logits(folder, query, documents):
         model(torch.tensor([one.ids]), token_type_ids=torch.tensor([one.type_ids])).logits for one in pairs
     ]
     return torch.cat(rows).numpy()
+
+
+def expected_qwen_vectors(folder, texts):
+    states = expected_states(folder, [f"{text}<|endoftext|>" for text in texts])
+    return torch.nn.functional.normalize(torch.stack([each[-1] for each in states])).numpy()
+
+
+@torch.no_grad()
+def expected_qwen_logits(folder, query, documents, instruction=QWEN_INSTRUCTION):
+    """A classifier's, or else how far the logit of yes exceeds that of no."""
+    import transformers
+
+    (kind,) = json.loads((folder / "config.json").read_text())["architectures"]
+    model = getattr(transformers, kind).from_pretrained(folder, dtype=torch.float32)
+    prompts = (encode(folder, QWEN_PROMPT.format(instruction, query, text)).ids for text in documents)
+    logits = [model(torch.tensor([ids])).logits[0] for ids in prompts]
+    if kind != "Qwen3ForCausalLM":
+        return torch.cat(logits).numpy()
+    yes, no = encode(folder, "yesno").ids
+    return torch.stack([rows[-1, yes] - rows[-1, no] for rows in logits]).numpy()
 
 
 def load_retrieving(path, kernels="reference", **options):

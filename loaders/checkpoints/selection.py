@@ -18,6 +18,7 @@ from halfbyte.loaders.sources.choice import ANY_WEIGHTS, WeightChoice
 from halfbyte.loaders.sources.local.tasks import is_encoder
 from halfbyte.loaders.sources.registry import find_sources
 from halfbyte.loaders.sources.source import Source
+from halfbyte.loaders.task import KINDS
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +38,13 @@ def open_checkpoint(
 
 
 def open_native_checkpoint(path: Path, choice: WeightChoice = ANY_WEIGHTS) -> NativeCheckpoint:
-    """As `open_checkpoint`, but it refuses a model that is of none of the families."""
+    """As `open_checkpoint`, but it refuses a model that writes no text or is of none of the families."""
     sources = _sources(path, choice, 1)
+    if sources[0].task != "generate":
+        raise LoadError(
+            f"{sources[0].name} is {KINDS[sources[0].task]}, and only chat models are calibrated; "
+            "serve it with --gptq-bits 8, which rounds it as it loads, or take a GGUF of it"
+        )
     checkpoint = _select(sources, _native_opener(sources[0], choice.family), choice, rounds=True)
     assert isinstance(checkpoint, NativeCheckpoint)
     return checkpoint

@@ -11,6 +11,7 @@ from halfbyte.loaders.progress import Report
 from halfbyte.loaders.sources.early_check import refuse_bad_gguf
 from halfbyte.loaders.sources.local.model import as_file_name
 from halfbyte.loaders.sources.locate import as_listed, find_tokenizer, locate_model
+from halfbyte.loaders.task import KINDS
 from halfbyte.modules.cli.flags.loading import (
     MODEL_HELP,
     add_source_arguments,
@@ -125,6 +126,10 @@ def run(args: argparse.Namespace) -> None:
         check_output(args.out, [], args.force)  # before a download
     with show_progress() as report:
         local = as_listed(locate_model(name, folders, choice, report), folders)
+        if local.task != "generate":
+            raise UsageError(
+                f"{name} is {KINDS[local.task]}, and only chat models are converted; serve it as it is"
+            )
         model = open_checkpoint(local.path, choice, rounds=False)
         if args.tokenizer:
             model.source.tokenizer_folder = find_tokenizer(args.tokenizer, folders)

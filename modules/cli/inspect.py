@@ -60,6 +60,7 @@ def _describe(found: "Inspection") -> str:
     rows = {
         "Model": found.name,
         "Weights": found.path,
+        "Task": {"generate": "", "embed": "embedding", "rerank": "reranking"}[found.task],
         "Family": found.family + ("" if found.native else " (runs through transformers)"),
         "Format": found.format,
         **(_types(found) if found.file_type else _groups(found)),

@@ -6,14 +6,16 @@ from pathlib import Path
 
 from halfbyte.loaders.blocks import MixtureOfExperts
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
+from halfbyte.loaders.checkpoints.encoder import EncoderCheckpoint
 from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.checkpoints.selection import open_checkpoint
 from halfbyte.loaders.ggml_types import TypeTotal
 from halfbyte.loaders.sources.choice import ANY_WEIGHTS, WeightChoice
+from halfbyte.loaders.task import Task
 from halfbyte.modules.convert import marlin
 from halfbyte.modules.convert.survey import kind_of, survey
 from halfbyte.modules.convert.towers import unused_tensors
-from halfbyte.modules.model.memory import choose_context, context_bytes, weight_memory
+from halfbyte.modules.model.memory import checkpoint_footprint, choose_context, context_bytes, weight_memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +49,7 @@ class Inspection:
 
     name: str
     path: str  # the weight file, or the index of its shards
+    task: Task
     family: str
     native: bool  # False: it runs through transformers
     format: str
@@ -80,14 +83,21 @@ def inspect_model(path: Path, choice: WeightChoice = ANY_WEIGHTS) -> Inspection:
     context_size = choose_context(model.spec, None, model.steady_positions)
     round_head = found.group_size is not None and not model.store.keeps_types
     weights_bytes = weight_memory(model, round_head=round_head)
+    longest = model.spec.max_position_embeddings
+    if (task := model.source.task) != "generate":
+        longest = min(longest, model.source.recipe().max_tokens or longest)
+        context_size = min(context_size, longest)
+        footprint = checkpoint_footprint(model, None, round_head=False)
+        weights_bytes = footprint.inputs + sum(footprint.layers)  # it runs without its head
     kv_cache_bytes = context_bytes(model.spec.cache, context_size)
     has_tables = found.format in ("gguf", "mxfp4")
     symmetric, mixed, reasons = _of_types(model) if has_tables else _of_zero_points(model)
     inspection = Inspection(
         name=model.name,
         path=str(model.store.path),
+        task=task,
         family=model.spec.family,
-        native=isinstance(model, NativeCheckpoint),
+        native=isinstance(model, NativeCheckpoint | EncoderCheckpoint),
         format=model.format,
         bits=found.bits,
         group_size=found.group_size,
@@ -97,7 +107,7 @@ def inspect_model(path: Path, choice: WeightChoice = ANY_WEIGHTS) -> Inspection:
         parameters=model.parameters(),
         size_bytes=model.store.file_bytes,
         context_size=context_size,
-        max_context_size=model.spec.max_position_embeddings,
+        max_context_size=longest,
         weights_bytes=weights_bytes,
         kv_cache_bytes=kv_cache_bytes,
         memory_bytes=weights_bytes + kv_cache_bytes,
@@ -105,6 +115,10 @@ def inspect_model(path: Path, choice: WeightChoice = ANY_WEIGHTS) -> Inspection:
         file_type=found.file_type,
         tensor_types=model.source.tensor_types,
     )
+    if isinstance(model, EncoderCheckpoint):
+        return replace(
+            inspection, layers=model.spec.num_hidden_layers, active_parameters=inspection.parameters
+        )
     return _with_blocks(inspection, model) if isinstance(model, NativeCheckpoint) else inspection
 
 

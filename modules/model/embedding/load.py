@@ -29,10 +29,8 @@ def load_retriever(plan: LoadPlan, found: LocalModel) -> Retriever:
     backend, started = first_backend(plan.backend), time.perf_counter()
     model = StatesModel(plan.model, found.path, found.name)
     checkpoint, quantization = model.checkpoint, model.quantization
-    recipe, tokenizer = (
-        checkpoint.source.recipe(),
-        chosen_tokenizer(checkpoint, plan.tokenizer, plan.model_dirs),
-    )
+    recipe = checkpoint.source.recipe()
+    tokenizer = chosen_tokenizer(checkpoint, plan.tokenizer, plan.model_dirs)
     recipe, frame, readout = (_embedder if found.task == "embed" else _reranker)(model, recipe, tokenizer)
     positions = model.spec.max_position_embeddings
     longest = min(positions, recipe.max_tokens or positions)
@@ -55,6 +53,7 @@ def load_retriever(plan: LoadPlan, found: LocalModel) -> Retriever:
         file_type=quantization.file_type,
         kernels=runner.kernels,
         context_size=runner.limits.max_positions,
+        max_context_size=longest,
         vocab_size=model.spec.vocab_size,
         named_tokens=tokenizer.named_tokens,
         weight_bytes=runner.weight_bytes,

@@ -10,6 +10,7 @@ from langchain_openai import OpenAIEmbeddings
 from tests.server_process import ServerProcess
 from tests.tiny_retrievers import (
     POSITIONS,
+    QUERY,
     WIDTH,
     build_embedder,
     build_reranker,
@@ -21,7 +22,6 @@ from tests.tiny_retrievers import (
 pytestmark = pytest.mark.slow
 
 TEXTS = ["The quick brown fox", "", "jumps over the lazy dog, twice! " * 3, "naïve 東京 🙂"]
-QUERY = "Which dog is lazy?"
 
 
 @pytest.fixture(scope="module")

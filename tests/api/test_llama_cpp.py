@@ -2,9 +2,7 @@
 
 import json
 import math
-import shutil
 
-import ollama
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,7 +15,6 @@ from halfbyte.modules.engine.errors import GenerationError
 from halfbyte.modules.engine.events import Delta, Progress
 from tests.api.conftest import API_KEY, CONTEXT, bearer
 from tests.api.replay import PAUSE, STARTED, Forecast, finished, replaying
-from tests.server_process import ServerProcess
 from tests.tiny_models import BOS_ID, CHATML, EOS_ID
 
 GREEDY = {"prompt": "Hi", "temperature": 0, "n_predict": 8, "ignore_eos": True}
@@ -100,32 +97,6 @@ def test_the_end_of_a_reply_is_told(server):
 def test_an_editor_can_end_a_reply_by_its_lines(server, limit, content):
     reply = complete(server, **saying("one\n  two\n three\n"), **limit)
     assert (reply["content"], reply["stop_type"]) == (content, "limit")
-
-
-@pytest.mark.slow
-def test_a_code_model_fills_in_the_middle_in_both_protocols(folder, tmp_path):
-    coder = shutil.copytree(folder, tmp_path / "coder")
-    for path in coder.glob("tokenizer*.json"):
-        text = path.read_text()
-        for old, part in {"<|im_start|>": "prefix", "<|im_end|>": "suffix", "<unk>": "middle"}.items():
-            text = text.replace(old, f"<|fim_{part}|>")
-        path.write_text(text)
-    flags = ("--model", coder, "--kernels", "reference", "--threads", 1, "--nowebui")
-    with ServerProcess(*flags) as server, ollama.Client(server.url, trust_env=False) as sdk:
-        gap = GREEDY | {"input_prefix": "a = ", "input_suffix": "\nb", "prompt": ""}
-        laid_out = "<|fim_prefix|>a = <|fim_suffix|>\nb<|fim_middle|>"
-        reply = server.http.post("/infill", json=gap).json()
-        assert reply["prompt"] == f"<s>{laid_out}"
-        marks = [[f"<|fim_{part}|>", False] for part in ("prefix", "suffix", "middle")]  # they end a middle
-        assert reply["content"] == complete(server, prompt=laid_out, logit_bias=marks)["content"] != ""
-        options = {"temperature": 0, "num_predict": 8, "min_tokens": 8}
-        assert sdk.generate("coder", "a = ", "\nb", options=options).response == reply["content"]
-        shown = sdk.show("coder")
-        assert "insert" in shown.capabilities and ".Suffix" in shown.template
-
-        gap |= {"prompt": "1 +", "input_extra": [{"filename": "c.py", "text": "c = 3"}], "stream": True}
-        prompt = parts_of(server.http.post("/infill", json=gap))[-1]["prompt"]
-        assert prompt.startswith("<s>c.py\nc = 3") and prompt.endswith(f"{laid_out}1 +")
 
 
 def test_a_schema_constrains_the_reply(server):

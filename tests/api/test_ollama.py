@@ -131,6 +131,15 @@ def test_calls_come_as_objects_and_go_back(sdk, server):
     assert prompt.count("Cork") == prompt.count("At noon") == 2
 
 
+@pytest.mark.parametrize("arguments", ['"Cork"', '["Cork"]'])
+def test_arguments_that_are_no_object_become_a_warning(server, arguments):
+    options = saying(f'<tool_call>{{"name": "tide", "arguments": {arguments}}}</tool_call>')
+    body = {"messages": HI, "tools": [{"function": {"name": "tide"}}], "options": options}
+    *_, called, last = map(json.loads, server.http.post("/api/chat", json=body).text.splitlines())
+    assert called["message"]["tool_calls"][0]["function"]["arguments"] == {}
+    assert "Cork" in last["warnings"][0]
+
+
 def test_a_suffix_that_the_model_cannot_use_is_named(server):
     body = {"prompt": "a = ", "suffix": "b", "options": GREEDY, "stream": False}
     assert "suffix was ignored" in server.http.post("/api/generate", json=body).json()["warnings"][0]
@@ -289,6 +298,14 @@ def test_continues_thoughts_and_the_sdks_unions_are_understood():
     (tool,) = chat.tools
     assert tool["function"]["parameters"]["properties"]["days"]["type"] == ["integer", "string"]
     assert (chat.enable_thinking, chat.reasoning_effort, body.ignored()) == (True, "high", ["tools.1"])
+
+
+def test_the_nulls_of_gos_tools_are_dropped():
+    port = {"type": "string", "enum": None, "default": None}
+    parameters = {"type": "", "required": None, "properties": {"port": port}}
+    body = ChatBody(messages=HI, tools=[{"function": {"name": "tide", "parameters": parameters}}])
+    expected = {"properties": {"port": {"type": "string", "default": None}}}
+    assert body.to_request().prompt.parameters == {"tide": expected}
 
 
 def writes(respond, events, pause=lambda sent: asyncio.sleep(0)):

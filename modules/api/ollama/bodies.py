@@ -10,13 +10,14 @@ from pydantic import ConfigDict, Field, model_validator
 from halfbyte.modules.api.errors import Json
 from halfbyte.modules.api.off_loop import ListOf
 from halfbyte.modules.api.ollama.options import Options, keep_alive_seconds
-from halfbyte.modules.api.open_bodies import MAX_TOOLS, Part
+from halfbyte.modules.api.open_bodies import MAX_TOOLS, Part, function_tool
 from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.engine.request import AnyPrompt, Chat, Grammar, Infill, Message, Request, ToolCall
 
 MAX_LOGPROBS = 20
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 THOUGHT = "thinking"  # the role under which Continue sends a thought back, before its assistant's message
+NULLABLE = ("const", "default")  # the keywords of a schema whose null is a value
 THINKING_OFF = ("false", "none")
 
 
@@ -171,14 +172,8 @@ class Tool(Part):
         return self.type in ("function", "") and bool(self.function.name)
 
     def to_json(self) -> Json:
-        function = self.function.model_dump(exclude_defaults=True)
-        if isinstance(properties := self.function.parameters.get("properties"), dict):
-            function["parameters"]["properties"] = {
-                name: _as_schema(each) for name, each in properties.items()
-            }
-        elif "parameters" in function:  # Go writes null for those that it lacks
-            function["parameters"].pop("properties", None)
-        return {"type": "function", "function": function}
+        function = self.function
+        return function_tool(function.name, [function.description], _as_schema(function.parameters))
 
 
 class ChatBody(ReplyBody):
@@ -220,8 +215,19 @@ def _refuse_images(images: list[str], param: str) -> None:
         raise RequestError("This server's models cannot see pictures; send the request without images", param)
 
 
-def _as_schema(parameter: Any) -> Any:
-    """Ollama's Python SDK writes a union as the one type "integer, string", in no fixed order."""
-    if isinstance(parameter, dict) and isinstance(kind := parameter.get("type"), str) and "," in kind:
-        return parameter | {"type": sorted(each.strip() for each in kind.split(","))}
-    return parameter
+def _as_schema(given: Any) -> Any:
+    """A tool's parameters as JSON Schema.
+
+    Ollama's Go types write null or an empty type for what they lack, and its Python SDK writes a union as the
+    one type "integer, string", in no fixed order.
+    """
+    if not isinstance(given, dict):
+        return given
+    schema = {key: value for key, value in given.items() if value is not None or key in NULLABLE}
+    if (kind := schema.get("type")) == "":
+        del schema["type"]
+    elif isinstance(kind, str) and "," in kind:
+        schema["type"] = sorted(each.strip() for each in kind.split(","))
+    if isinstance(properties := schema.get("properties"), dict):
+        schema["properties"] = {name: _as_schema(each) for name, each in properties.items()}
+    return schema

@@ -4,6 +4,7 @@ import json
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from starlette.responses import Response
@@ -114,8 +115,20 @@ class ChatReply(Reply):
     def _content(self, delta: Delta, calls: Sequence[ToolCall]) -> Json:
         message: Json = {"role": "assistant", "content": delta.text} | _thinking(delta)
         if calls:
-            message["tool_calls"] = [_call(index, call) for index, call in enumerate(calls)]
+            message["tool_calls"] = [self._call(index, call) for index, call in enumerate(calls)]
         return {"message": message}
+
+    def _call(self, index: int, call: ToolCall) -> Json:
+        """Clients fail on arguments that are no object, which a model can write outside its own form."""
+        arguments = None
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(call.arguments)
+        if not isinstance(arguments, dict):
+            self._warnings.append(
+                f"The arguments of {call.name} were no JSON object: {call.arguments!a:.200}"
+            )
+            arguments = {}
+        return {"id": call.id, "function": {"index": index, "name": call.name, "arguments": arguments}}
 
 
 def timestamp(seconds: float) -> str:
@@ -129,11 +142,6 @@ def _line(body: Json) -> str:
 
 def _thinking(delta: Delta) -> Json:
     return {"thinking": delta.reasoning} if delta.reasoning else {}
-
-
-def _call(index: int, call: ToolCall) -> Json:
-    function = {"index": index, "name": call.name, "arguments": json.loads(call.arguments)}
-    return {"id": call.id, "function": function}
 
 
 def _logprobs(tokens: Sequence[ScoredToken]) -> list[Json]:

@@ -124,8 +124,12 @@ class _Writer:
             self._unenforced.update(own.keys() - SIMPLE_OBJECT)
             return self._members(own, lambda key, each: self._pair(pairs, key, each, 0), pairs.separator)
         is_closed = "properties" in schema and schema.get("additionalProperties", False) is False
-        if self._exact or not is_closed or not SIMPLE_OBJECT.issuperset(schema):
+        if not is_closed or not SIMPLE_OBJECT.issuperset(schema):
             return self._json(None)
+        if self._exact:
+            declared, stated = schema_types.properties_of(schema, schema), schema.get("required")
+            undeclared = [key for key in stated if str(key) not in declared] if isinstance(stated, list) else []
+            return self._json(None if undeclared else {"type": "object", **schema, "additionalProperties": False})
 
         def member(key: str | None, each: Any) -> str:
             escaped = _literal(key or "")[1:-1]

@@ -1,6 +1,7 @@
 """Budgets, switches and grammars, where a reply may also think and call."""
 
 import json
+from dataclasses import replace
 
 import jsonschema
 import pytest
@@ -80,6 +81,13 @@ def test_a_reply_with_a_schema_may_still_call():
     assert reply_to(tokenizer_for(templates.HERMES), script, grammar=schema(HULL)).calls == [
         ("ship_time", {})
     ]
+
+
+@pytest.mark.parametrize("required", [False, True])
+def test_a_call_has_no_arguments_but_those_listed(required):
+    chat = replace(tool({"properties": {"a": {"const": 1}}, "required": ["a"]}), tool_choice=ToolChoice(required))
+    script = '<tool_call>\n{"name": "f", "arguments": {"a": 1, "b": 2}}\n</tool_call>'
+    assert reply_to(tokenizer_for(templates.HERMES), script, chat).calls[0] == ("f", {"a": 1})
 
 
 def test_a_call_to_no_tool_becomes_a_call_to_one():

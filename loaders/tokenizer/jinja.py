@@ -12,6 +12,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from halfbyte.loaders.tokenizer import time_limit
+
 REMEMBERED_TEMPLATES = 16
 
 
@@ -46,13 +48,13 @@ class _Generation(Extension):
 
 @lru_cache(REMEMBERED_TEMPLATES)
 def _compiled(template: str) -> jinja2.Template:
-    return _sandbox().from_string(template)
+    return _sandbox().from_string(time_limit.with_checks(_sandbox().parse(template)))
 
 
 @cache
 def _sandbox() -> _Sandbox:
     sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])
-    sandbox.filters["tojson"] = _to_json
+    sandbox.filters |= {"tojson": _to_json, time_limit.FILTER: time_limit.check}
     sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda layout: time.strftime(layout)}
     return sandbox
 

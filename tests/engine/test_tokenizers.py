@@ -5,10 +5,10 @@ import re
 import pytest
 from sentencepiece import SentencePieceProcessor
 
+from halfbyte.loaders.tokenizer import time_limit
 from halfbyte.loaders.tokenizer.tokenizer import load_tokenizer
 from halfbyte.modules.engine.core import Engine
 from halfbyte.modules.engine.errors import RequestError
-from halfbyte.modules.engine.prompt import time_limit
 from halfbyte.modules.engine.prompt.prepare import prepare
 from halfbyte.modules.engine.request import Chat, Grammar, Message, Request, Sampling, ToolCall
 from halfbyte.modules.engine.sampling.grammars import Grammars
@@ -117,6 +117,7 @@ def test_tools_reach_a_template_that_knows_them_and_are_spelled_out_for_others(f
         ("{{ messages.__class__.__mro__[1].__subclasses__() }}", "unsafe"),
         (r'{{ "\ud800" }}', "surrogate"),
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "ran for over"),
+        ("{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}", "ran for over"),
     ],
 )
 def test_a_template_runs_no_code_and_not_for_ever(folder, monkeypatch, template, words):

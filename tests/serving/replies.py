@@ -8,6 +8,7 @@ REPLIES = [
     (f"Let me look.\n{HERMES}\n{HERMES}\n", "Let me look.", [CALL, CALL]),
     (HERMES.removesuffix("\n</tool_call>"), "", [CALL]),
     (LLAMA, "", [CALL]),
+    (f"<tool_call>[{LLAMA}, {LLAMA}]", "", [CALL, CALL]),
     (f" {LLAMA}; {LLAMA}", "", [CALL, CALL]),
     *(
         (text, text, [])

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from halfbyte.loaders.tokenizer.jinja import variables_read
+from halfbyte.loaders.tokenizer.time_limit import OutOfTime, time_limit
 from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.engine.prompt import history, thoughts, tools
 from halfbyte.modules.engine.prompt.dialect import SWITCHES, Dialect, dialect_of, switched
 from halfbyte.modules.engine.prompt.habits import PART_FIELDS
-from halfbyte.modules.engine.prompt.time_limit import OutOfTime, time_limit
 from halfbyte.modules.engine.reply.form import Place
 from halfbyte.modules.engine.request import Chat, Message
 

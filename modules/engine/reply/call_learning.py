@@ -144,6 +144,8 @@ def _other_heads(probe: Probes, head: Mark) -> Iterator[Mark]:
             yield probe.atoms(layout.format(name=probes.NAMES[0], kind=kind))
     if is_tag(solid(head)[0]) and solid(head)[1:2] == ("<",):  # the outer tag forgotten
         yield marks.without_space(rest := cut(head, 1)[1], rest[:1])
+    if head[:2] == ("<|tool_call|>", "["):  # Granite 3.1 has that token, and spells another tag
+        yield ("<tool_call>", *head[1:])
     last = solid(probe.header)[-1:]
     if last and head[head.index(Slot.NAME) - 1 :][:1] == last:  # no empty text before it
         yield head[head.index(Slot.NAME) :]

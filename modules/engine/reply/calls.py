@@ -109,19 +109,26 @@ class CallReader:
             return None
 
     def _loose(self, text: str, start: int) -> Read | None:
-        """One JSON object with a name and arguments in any order, in Hermes' tags or bare."""
+        """An object with a name and arguments in any order, or a list of them, in Hermes' tags or bare."""
         opening = self._patterns.loose_opens.match(text, start)
         assert opening is not None
-        if not (found := self._json(text, opening.end())) or not isinstance(call := found[0], dict):
+        if not (found := self._json(text, opening.end())):
             return None
-        if not isinstance(name := call.get("name"), str) or name not in self._schemas:
-            return None
-        arguments = call.get("arguments", call.get("parameters", {}))
+        calls = []
+        for call in found[0] if isinstance(found[0], list) else [found[0]]:
+            if (
+                not isinstance(call, dict)
+                or not isinstance(name := call.get("name"), str)
+                or name not in self._schemas
+            ):
+                return None
+            arguments = call.get("arguments", call.get("parameters", {}))
+            if not isinstance(arguments, str) or values.HALF_CHARACTER.search(arguments):
+                arguments = values.as_json(arguments)
+            calls.append(_call(name, arguments))
         closing = self._patterns.loose_closes.match(text, found[2])
         assert closing is not None
-        if not isinstance(arguments, str) or values.HALF_CHARACTER.search(arguments):
-            arguments = values.as_json(arguments)
-        return Read([_call(name, arguments)], closing.end())
+        return Read(calls, closing.end()) if calls else None
 
     def _pair_arguments(self, text: str, position: int, schema: Schema) -> tuple[dict[str, Any], int]:
         arguments, properties = {}, schema_types.properties_of(schema, schema)

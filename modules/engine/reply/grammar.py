@@ -60,6 +60,7 @@ class _Writer:
         self._lines: list[str] = []
         self._roots: list[Schema] = []
         self._values: list[tuple[int, Any]] = []  # each JSON value's root and schema
+        self._json_rules: dict[tuple[int, str], str] = {}
         self._unenforced: set[str] = set()
         self._any_literal = ""
 
@@ -114,8 +115,15 @@ class _Writer:
         return self._rule(*alternatives)
 
     def _json(self, schema: Any) -> str:
-        self._values.append((len(self._roots) - 1, schema))
-        return f"json_{len(self._values) - 1}"
+        """None is the whole of the tool's. Equal ones share a rule, since a grammar has room for few."""
+        if isinstance(schema, Mapping):
+            schema = {key: value for key, value in schema.items() if key not in DESCRIBING}
+        text, root = json.dumps(schema), len(self._roots) - 1
+        key = (root if schema is None or '"$ref"' in text else -1, text)
+        if key not in self._json_rules:
+            self._json_rules[key] = f"json_{len(self._values)}"
+            self._values.append((root, schema))
+        return self._json_rules[key]
 
     def _arguments(self, schema: Schema) -> str:
         self._roots.append(schema)
@@ -128,8 +136,12 @@ class _Writer:
             return self._json(None)
         if self._exact:
             declared, stated = schema_types.properties_of(schema, schema), schema.get("required")
-            undeclared = [key for key in stated if str(key) not in declared] if isinstance(stated, list) else []
-            return self._json(None if undeclared else {"type": "object", **schema, "additionalProperties": False})
+            undeclared = (
+                [key for key in stated if str(key) not in declared] if isinstance(stated, list) else []
+            )
+            return self._json(
+                None if undeclared else {"type": "object", **schema, "additionalProperties": False}
+            )
 
         def member(key: str | None, each: Any) -> str:
             escaped = _literal(key or "")[1:-1]

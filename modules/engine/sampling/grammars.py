@@ -65,7 +65,9 @@ class Grammars:
 
     def compile(self, grammar: Grammar) -> Matcher:
         """A matcher at the grammar's start, of the caller's own."""
-        return self._compiled(grammar).copy()
+        if isinstance(compiled := self._compiled(grammar), str):
+            raise _unusable(grammar, compiled)
+        return compiled.copy()
 
     def is_special(self, token: int) -> bool:
         """Whether a grammar matches the token only by its id, and never by its spelling."""
@@ -74,7 +76,8 @@ class Grammars:
     def spell(self, text: str) -> list[int]:
         return self._vocabulary().greedy_tokenize(text)
 
-    def _compile(self, grammar: Grammar) -> Matcher:
+    def _compile(self, grammar: Grammar) -> Matcher | str:
+        """Or why it cannot be done, which is as worth remembering."""
         import llguidance  # the engine runs without it until a request has a grammar
 
         from halfbyte.modules.engine.sampling.grammar_trial import tried
@@ -84,11 +87,11 @@ class Grammars:
             limits = llguidance.LLParserLimits(verbose_errors=False)
             matcher = llguidance.LLMatcher(self._vocabulary(), text, log_level=0, limits=limits)
         except ValueError as error:
-            raise _unusable(grammar, str(error)) from error
+            return str(error)
         matcher.compute_bitmask()  # the first mask costs the most, and copies keep what it has worked out
         if matcher.is_error():
-            raise _unusable(grammar, matcher.get_error())
-        warning = f"{grammar.param} is enforced except for {', '.join(left_out)[:500]}"
+            return matcher.get_error()
+        warning = f"In {grammar.param}, all is enforced but {', '.join(left_out)[:500]}"
         return Matcher(grammar, matcher, (warning,) if left_out else ())
 
     def _vocabulary(self) -> "LLTokenizer":
@@ -106,4 +109,5 @@ class Grammars:
 
 
 def _unusable(grammar: Grammar, reason: str) -> RequestError:
+    reason = "it has too many rules" if "symbols.len() <" in reason else reason
     return RequestError(f"{grammar.param} cannot be enforced: {reason.strip()[:500]}", grammar.param)

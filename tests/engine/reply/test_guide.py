@@ -85,9 +85,17 @@ def test_a_reply_with_a_schema_may_still_call():
 
 @pytest.mark.parametrize("required", [False, True])
 def test_a_call_has_no_arguments_but_those_listed(required):
-    chat = replace(tool({"properties": {"a": {"const": 1}}, "required": ["a"]}), tool_choice=ToolChoice(required))
+    chat = replace(
+        tool({"properties": {"a": {"const": 1}}, "required": ["a"]}), tool_choice=ToolChoice(required)
+    )
     script = '<tool_call>\n{"name": "f", "arguments": {"a": 1, "b": 2}}\n</tool_call>'
     assert reply_to(tokenizer_for(templates.HERMES), script, chat).calls[0] == ("f", {"a": 1})
+
+
+def test_granites_spelled_tag_begins_a_call_too():
+    tokenizer = tokenizer_for(templates.DROPS_CALLS, ("<|tool_call|>", "<|start_of_role|>"))
+    script = '<tool_call>[{"name": "ship_clock", "arguments": {}}]'
+    assert reply_to(tokenizer, script, Chat((ASKED,), tools=TOOLS[2:])).calls == [("ship_time", {})]
 
 
 def test_a_call_to_no_tool_becomes_a_call_to_one():

@@ -32,7 +32,9 @@ def with_checks(template: nodes.Template) -> nodes.Template:
     for node in [*template.find_all((nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block))]:
         assert isinstance(node, nodes.For | nodes.Macro | nodes.CallBlock | nodes.Block)
         statement = nodes.ExprStmt(nodes.Filter(nodes.Const(None), FILTER, [], [], None, None))
-        node.body.insert(0, statement.set_lineno(node.lineno).set_environment(template.environment))
+        node.body.insert(0, statement.set_lineno(node.lineno))
+    assert template.environment is not None
+    template.set_environment(template.environment)
     return template
 
 

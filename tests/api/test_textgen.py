@@ -107,8 +107,10 @@ def test_an_unsupported_field_that_is_set_is_named_in_the_reply_and_the_log(serv
 @pytest.mark.parametrize(
     ("kind", "fields", "ignored"),
     [
-        (ChatBody, {"reasoning_effort": "low"}, ["reasoning_effort"]),
-        (ChatBody, {"chat_template_kwargs": {"thinking": False}}, ["chat_template_kwargs.thinking"]),
+        (CompletionBody, {"reasoning_effort": "low"}, ["reasoning_effort"]),
+        (CompletionBody, {"prompt": [1], "suffix": "a"}, ["suffix"]),
+        (ChatBody, {"tools": [{"type": "web_search"}]}, ["tools of type web_search"]),
+        (ChatBody, {"structured_outputs": {"structural_tag": "{}"}}, ["structured_outputs.structural_tag"]),
         (ChatBody, {"chat_template_kwargs": {"enable_thinking": False}}, []),
         (ChatBody, {"add_bos_token": False}, ["add_bos_token"]),
         (ChatBody, {"add_bos_token": True, "response_format": {"type": "json_object"}}, []),
@@ -117,6 +119,39 @@ def test_an_unsupported_field_that_is_set_is_named_in_the_reply_and_the_log(serv
 )
 def test_a_field_that_this_route_cannot_follow_is_named(kind, fields, ignored):
     assert kind.model_validate({"prompt": "", "messages": USER, **fields}).ignored() == ignored
+
+
+@pytest.mark.parametrize("field", ["n_predict", "num_predict"])
+def test_minus_one_tokens_are_the_rest_of_the_context(field):
+    assert CompletionBody.model_validate({"prompt": "", field: -1}).to_request("", None).max_tokens is None
+
+
+@pytest.mark.parametrize(
+    ("fields", "kind", "text"),
+    [
+        ({"response_format": {"type": "json_object", "schema": {"const": 1}}}, "json_schema", '{"const": 1}'),
+        ({"guided_json": {"const": 1}}, "json_schema", '{"const": 1}'),
+        ({"structured_outputs": {"regex": "a+"}}, "regex", "a+"),
+        ({"guided_choice": ["a", "b"]}, "grammar", 'start: "a" | "b"'),
+    ],
+)
+def test_other_servers_constraints_are_enforced(fields, kind, text):
+    grammar = CompletionBody.model_validate({"prompt": "", **fields}).to_request("", None).grammar
+    assert (grammar.kind, grammar.text) == (kind, text)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"enable_thinking": True, "reasoning_budget": 9},
+        {"chat_template_kwargs": {"thinking": True}, "thinking_budget": 9},
+        {"reasoning": {"effort": "low", "max_tokens": 9}},
+        {"thinking": {"type": "enabled", "budget_tokens": 9}},
+    ],
+)
+def test_thinking_is_asked_for_in_each_clients_words(fields):
+    chat = ChatBody.model_validate({"messages": USER, **fields}).chat(None)
+    assert (chat.thinks, chat.reasoning_budget) == (True, 9)
 
 
 @pytest.mark.parametrize(("name", "alias"), [(name, alias) for name in ALIASES for alias in ALIASES[name]])

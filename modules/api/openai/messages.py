@@ -52,7 +52,7 @@ class MessageCall(BaseModel):
             return self.function.to_call(self.id or "")
         if self.custom:
             return ToolCall(self.id or "", self.custom.name, json.dumps({"input": self.custom.input}))
-        raise RequestError("A message has a tool call with no function; add it", "messages")
+        raise RequestError("An entry of tool_calls has no function; add it", "messages")
 
 
 class ChatMessage(BaseModel):

@@ -91,6 +91,12 @@ class ToolCall:
 
 
 @dataclass(frozen=True, slots=True)
+class Picture:
+    data: bytes = field(repr=False)  # the file, as the user has it
+    at: int = 0  # the characters of its message's content that come before it
+
+
+@dataclass(frozen=True, slots=True)
 class Message:
     role: str  # "system", "user", "assistant" or "tool"
     content: str
@@ -98,6 +104,7 @@ class Message:
     tool_call_id: str | None = None  # the call that a tool's message answers
     tool_name: str | None = None  # the same, for clients that give calls no ids
     reasoning: str = ""  # what the assistant thought before it
+    pictures: tuple[Picture, ...] = ()  # in their order
 
     def __post_init__(self) -> None:
         calls = (call.id + call.name + call.arguments for call in self.tool_calls)
@@ -153,6 +160,10 @@ class Chat:
             for each in self.messages
         )
         object.__setattr__(self, "size", len(tools) + sum(parts))
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [picture for message in self.messages for picture in message.pictures]
 
     @property
     def parameters(self) -> dict[str, Mapping[str, Any]]:

@@ -41,6 +41,8 @@ def render(request: Request, tokenizer: "Tokenizer | None", context_size: int) -
     elif tokenizer is None:
         raise RequestError("This engine has no tokenizer; send the prompt as token ids", "prompt")
     elif isinstance(source, Chat):
+        if source.pictures:
+            raise RequestError("This model cannot see pictures; use one that can", "messages")
         source = _without_empty_ending(source)
         if not source.drop_old_turns:
             return _render(source, source.messages, tokenizer)

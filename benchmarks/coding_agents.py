@@ -82,7 +82,7 @@ env_key = "HALFBYTE_API_KEY"
         "opencode": Agent(
             "opencode run",
             "bash",
-            {"command": COMMAND, "description": "Shows the note"},
+            {"command": COMMAND},
             files={".config/opencode/opencode.json": json.dumps(opencode)},
         ),
         "continue": Agent(

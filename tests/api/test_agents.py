@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.agents import FILES, PROTOCOLS, TOOL, TURNS, converse, least_reuse, most_recomputed
-from benchmarks.scripted_agent import ANSWER, PASSWORD, write_scripted_agent
+from benchmarks.scripted_agent import ANSWER, PASSWORD, THOUGHT, write_scripted_agent
 from tests.server_process import ServerProcess
 
 pytestmark = pytest.mark.slow
@@ -30,4 +30,5 @@ def test_the_scripted_model_answers_once_it_has_read_the_password(http):
     session = PROTOCOLS["Ollama"](http, "Be brief.")
     session.say("user", "Read it.")
     session.answer(*session.ask().call_ids, PASSWORD)
-    assert not session.ask().call_ids and session.history[-1]["content"].endswith(ANSWER)
+    session.ask()
+    assert session.history[-1] == {"role": "assistant", "thinking": THOUGHT, "content": ANSWER}

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import groupby
 
 import anthropic
 import pytest
@@ -13,7 +14,7 @@ from langchain_anthropic import ChatAnthropic
 from halfbyte.modules.api import streaming
 from halfbyte.modules.api.anthropic.bodies import MessagesBody
 from halfbyte.modules.api.anthropic.conversation import Conversation
-from halfbyte.modules.api.anthropic.replies import MessageReply
+from halfbyte.modules.api.anthropic.replies import MOST_PINGS, MessageReply
 from halfbyte.modules.engine.errors import EngineUnavailable
 from halfbyte.modules.engine.events import Delta
 from halfbyte.modules.engine.request import Message, ToolCall
@@ -112,7 +113,6 @@ def test_a_history_with_tools_gets_the_answer_of_chat_completions(claude, client
 def test_a_stop_sequence_is_reported(claude):
     message = both_ways(claude, stop_sequences=["never", "two"], **saying("one two three"))
     assert message.content[0].text == "one "
-    message = both_ways(replayed(STARTED, Delta("one "), finished(stop_string="two")))
     assert (message.stop_reason, message.stop_sequence) == ("stop_sequence", "two")
 
 
@@ -325,6 +325,19 @@ def test_pauses_are_filled_with_pings_and_a_late_failure_is_an_event(monkeypatch
     with pytest.raises(anthropic.APIStatusError, match="It ended") as caught:
         list(replayed(STARTED, EngineUnavailable("It ended")).messages.create(**ASK, stream=True))
     assert caught.value.body["error"]["type"] == "api_error"
+
+
+def test_a_long_run_of_pings_is_broken_by_empty_deltas(monkeypatch):
+    monkeypatch.setattr(streaming, "QUIET_SECONDS", 0.001)
+    long = [PAUSE] * (MOST_PINGS + 1)
+    ending = finished("tool_calls", calls=(ToolCall("a", "tide", "{}"),))
+    client = replayed(*long, STARTED, *long, Delta("", reasoning="Hm"), *long, ending)
+    with client.messages.with_streaming_response.create(**ASK, stream=True) as response:
+        names = re.findall(r"event: (\w+)", response.text().partition("event: message_start")[2])
+    assert max(len(list(run)) for name, run in groupby(names) if name == "ping") == MOST_PINGS
+    with client.messages.stream(**ASK) as stream:
+        empty, thought, call = stream.get_final_message().content
+    assert (empty.text, thought.thinking, call.name) == ("", "Hm", "tide")
 
 
 @pytest.mark.slow

@@ -15,6 +15,9 @@ from halfbyte.modules.engine.events import Delta, Finished, Started
 from halfbyte.modules.engine.request import Request, ToolCall
 from halfbyte.modules.serving.output import Events
 
+# Claude Code starts again after ten minutes of nothing but pings, which a long prompt or call can take.
+MOST_PINGS = 24
+
 
 class MessageReply:
     """A whole message is what its stream's events build, so the two cannot differ."""
@@ -28,16 +31,27 @@ class MessageReply:
         self._blocks: list[Json] = []  # those that are finished
         self._open: str | None = None  # the type of the next, if it has begun
         self._pieces: list[str] = []
+        self._pings = 0  # since any other event
 
     async def respond(self, events: Events) -> Response:
         if self._body.stream:
-            lines = (_named(event) async for event in self._events(events))
-            return Stream(
-                lines, lambda error: _named(anthropic_error(error)), lambda: _named({"type": "ping"})
-            )
+            lines = (self._line(event) async for event in self._events(events))
+            return Stream(lines, lambda error: self._line(anthropic_error(error)), self._keep_alive)
         async for _ in self._events(events):
             pass
         return pieces_response(self._message | {"content": self._blocks})
+
+    def _line(self, event: Json) -> str:
+        self._pings = self._pings + 1 if event["type"] == "ping" else 0
+        return server_event(event, event["type"])
+
+    def _keep_alive(self) -> str:
+        """A ping, or after many an empty delta. That is the rarer, as it may leave an empty block."""
+        if self._pings < MOST_PINGS or not self._message:
+            return self._line({"type": "ping"})
+        kind = self._open or "text"
+        events = [*(() if self._open else self._begin(kind)), self._delta(f"{kind}_delta", kind, "")]
+        return "".join(map(self._line, events))
 
     async def _events(self, events: Events) -> AsyncGenerator[Json, None]:
         async for _, event in events:
@@ -137,10 +151,6 @@ class MessageReply:
         if finished.reason == "tool_calls":
             return "tool_use"
         return "stop_sequence" if finished.stop_string else "end_turn"
-
-
-def _named(event: Json) -> str:
-    return server_event(event, event["type"])
 
 
 def _arguments(call: ToolCall) -> Json:

@@ -35,6 +35,7 @@ class ModelInfo:
     task: Task = "generate"
     chat_template: str | None = None
     can_infill: bool = False  # it has the tokens for filling in the middle
+    sees: bool = False  # it takes pictures
     named_tokens: Mapping[str, str] = field(default_factory=dict)  # such as {"bos_token": "<s>"}
 
     @property

@@ -167,7 +167,9 @@ class Service:
 
 def _check(connection: HTTPConnection, request: Request) -> None:
     """Bounds the memory that a prompt takes, which the sandbox does not do for a template."""
-    check_prompt_size(request.size)
+    check_prompt_size(
+        request.size - (request.prompt.picture_bytes if isinstance(request.prompt, Chat) else 0)
+    )
     if isinstance(request.prompt, Chat) and request.prompt.template:
         require_admin(connection, "instruction_template_str")
 

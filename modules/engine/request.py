@@ -9,6 +9,7 @@ from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.model.info import ChatDefaults
 
 MAX_ALTERNATIVES = 1000
+MAX_PICTURES = 256
 MAX_STRINGS = 256  # stop strings, or DRY's breakers
 MAX_STRING_CHARACTERS = 1024
 LARGE = 2**31 - 1
@@ -94,6 +95,7 @@ class ToolCall:
 class Picture:
     data: bytes = field(repr=False)  # the file, as the user has it
     at: int = 0  # the characters of its message's content that come before it
+    optional: bool = False  # a model that cannot see is told that it was there, and does not refuse
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,6 +153,8 @@ class Chat:
         require_unicode(self.user_name + self.assistant_name + (self.template or ""), "messages")
         require_unicode(tools := json.dumps(self.tools, ensure_ascii=False), "tools")
         require_between("reasoning_budget", self.reasoning_budget or 0, 0, LARGE)
+        if len(self.pictures) > MAX_PICTURES:
+            raise RequestError(f"messages holds over {MAX_PICTURES} pictures; send fewer", "messages")
         choice, names = self.tool_choice, [tool["function"]["name"] for tool in self.tools]
         if choice.required and not any(choice.name in (None, name) for name in names):
             wanted = choice.name or "a call"
@@ -159,7 +163,11 @@ class Chat:
             len(each.content + each.reasoning) + 32 + sum(32 + len(c.arguments) for c in each.tool_calls)
             for each in self.messages
         )
-        object.__setattr__(self, "size", len(tools) + sum(parts))
+        object.__setattr__(self, "size", len(tools) + sum(parts) + self.picture_bytes)
+
+    @property
+    def picture_bytes(self) -> int:
+        return sum(len(picture.data) for picture in self.pictures)
 
     @property
     def pictures(self) -> list[Picture]:

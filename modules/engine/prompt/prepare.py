@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from halfbyte.loaders.tokenizer.infill import infill_tokens
 from halfbyte.modules.engine.errors import PromptTooLong, RequestError
+from halfbyte.modules.engine.prompt import blind
 from halfbyte.modules.engine.prompt.infill import infill_prompt
 from halfbyte.modules.engine.prompt.templates import lay_out
 from halfbyte.modules.engine.reply.form import Form, Place
@@ -42,7 +43,8 @@ def render(request: Request, tokenizer: "Tokenizer | None", context_size: int) -
         raise RequestError("This engine has no tokenizer; send the prompt as token ids", "prompt")
     elif isinstance(source, Chat):
         if source.pictures:
-            raise RequestError("This model cannot see pictures; use one that can", "messages")
+            prompt = render(replace(request, prompt=blind.without_pictures(source)), tokenizer, context_size)
+            return replace(prompt, warnings=(*prompt.warnings, blind.WARNING))
         source = _without_empty_ending(source)
         if not source.drop_old_turns:
             return _render(source, source.messages, tokenizer)

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from halfbyte.kernels.adapter import Adapter
+
 PAGE_TOKENS = 32
 
 
@@ -32,6 +34,7 @@ class Span:
     # By an index into `tokens`, the slot that gets the state after that token. None puts the last in `slot`.
     # A step writes a slot once, reads no slot that another span writes, and overwrites `slot` only last.
     saves: Mapping[int, int] | None = None
+    adapter: "Adapter | None" = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +49,7 @@ class Batch:
     saves: NDArray[np.int32]  # [rows], the slot that gets the state after each row, or -1
     # [rows], in place of `tokens`: ids that a GPU is still computing, if its StepProfile takes them.
     device_tokens: "Tensor | None" = None
+    adapters: "tuple[Adapter | None, ...]" = ()  # each sequence's, or empty if none has one
 
     @classmethod
     def of(cls, spans: Sequence[Span]) -> Self:
@@ -79,9 +83,17 @@ class Batch:
             window_table,
             np.array([span.slot for span in spans], np.int32),
             saves,
+            adapters=tuple(span.adapter for span in spans) if any(span.adapter for span in spans) else (),
         )
 
+    def row_adapters(self) -> "tuple[list[Adapter], NDArray[np.int32]]":
+        """The step's adapters, each once, and for each row an index into them, or -1."""
+        used = list(dict.fromkeys(filter(None, self.adapters)))
+        indexes = np.full(len(self.starts) - 1, -1, np.int32)
+        indexes[: len(self.adapters)] = [used.index(one) if one else -1 for one in self.adapters]
+        return used, indexes.repeat(np.diff(self.starts))
+
     @classmethod
-    def of_rows(cls, rows: int) -> Self:
+    def of_rows(cls, rows: int, adapter: "Adapter | None" = None) -> Self:
         """A batch for a program with no lookup and no attention, which needs only a count of rows."""
-        return cls.of([Span([0] * rows, 0, [], rows)])
+        return cls.of([Span([0] * rows, 0, [], rows, adapter=adapter)])

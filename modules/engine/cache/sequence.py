@@ -2,9 +2,13 @@
 
 from array import array
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from halfbyte.kernels.batch import PAGE_TOKENS
 from halfbyte.modules.engine.cache.pages import page_key
+
+if TYPE_CHECKING:
+    from halfbyte.kernels.adapter import Adapter
 
 
 class Sequence:
@@ -21,6 +25,7 @@ class Sequence:
         # The first position whose logits are still owed. Everything before it may come from the cache.
         self.next_output = 0 if score_prompt else self.prompt_tokens - 1
         self.pages: list[int] = []
+        self.adapter: Adapter | None = None  # set before any page's key is asked for
         self._keys: list[bytes] = []
 
     @property
@@ -30,6 +35,6 @@ class Sequence:
     def page_key(self, index: int) -> bytes:
         while len(self._keys) <= index:
             start = len(self._keys) * PAGE_TOKENS
-            previous = self._keys[-1] if self._keys else b""
+            previous = self._keys[-1] if self._keys else self.adapter.key if self.adapter else b""
             self._keys.append(page_key(previous, self.tokens[start : start + PAGE_TOKENS].tobytes()))
         return self._keys[index]

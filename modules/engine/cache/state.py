@@ -175,14 +175,16 @@ class StateCache:
         tokens, held = list(tokens), self._held[sequence]
         window_pages = held.window_pages if self._window else None
         if not self._recurs:
-            return Span(tokens, start, sequence.pages, outputs, window_pages)
+            return Span(tokens, start, sequence.pages, outputs, window_pages, adapter=sequence.adapter)
         end = start + len(tokens)
         saves = {
             count - start - 1: slot for count, slot in sorted(held.saves.items()) if start < count <= end
         }
         slot = held.saves.get(start, held.slot) if start else held.saves[end]
         assert slot is not None
-        return Span(tokens, start, sequence.pages, outputs, window_pages, slot, saves)
+        return Span(
+            tokens, start, sequence.pages, outputs, window_pages, slot, saves, adapter=sequence.adapter
+        )
 
     def advance(self, sequence: Sequence, rows: int) -> None:
         """Records the rows that have just become the last of its cached tokens."""

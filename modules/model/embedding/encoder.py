@@ -32,7 +32,10 @@ class EncoderRunner:
         self.profile = backend.profile
         self.kernels = backend.description
         self._hidden = Buffer("hidden", self.spec.hidden_size)
-        self._program = backend.compile(map(in_half_precision, self._ops(checkpoint, rounding)), self.limits)
+        ops = map(in_half_precision, self._ops(checkpoint, rounding))
+        if is_widened(checkpoint, backend):
+            ops = map(_widened, ops)
+        self._program = backend.compile(ops, self.limits)
         self.weight_bytes = self._program.weight_bytes
 
     def forward(self, batch: Batch) -> Tensor:
@@ -68,6 +71,21 @@ class EncoderRunner:
         yield Normalize(hidden, hidden, weights.mixer.norm)
         yield from self.spec.mlp.linear_ops(hidden, None, weights.feed_forward)
         yield Normalize(hidden, hidden, weights.feed_forward.norm)
+
+
+def is_widened(checkpoint: EncoderCheckpoint, backend: Backend) -> bool:
+    """Whether an 8-bit GGUF's linears are held in 16 bits.
+
+    The CPU would round their inputs to 8 bits, which loses more than the file itself has. Encoders are small.
+    """
+    stored = checkpoint.quantization
+    return backend.name == "cpu" and stored.format == "gguf" and stored.bits == 8
+
+
+def _widened(op: Op) -> Op:
+    if not isinstance(op, Linear):
+        return op
+    return replace(op, parts=tuple(replace(part, weight=dense(part.weight).half()) for part in op.parts))
 
 
 def dense(weight: Weight) -> Tensor:

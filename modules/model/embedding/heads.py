@@ -54,7 +54,7 @@ def encoder_head(checkpoint: EncoderCheckpoint) -> tuple[Dense, ...]:
     if checkpoint.source.format == "gguf" and f"{first}.weight" not in store:
         logger.warning(
             "%s lacks the pooler of its head, which llama.cpp's converter leaves out of BERT rerankers. "
-            "It scores as in llama.cpp, and not as it was trained; serve the original folder instead",
+            "Its scores are not the model's own, and only roughly in their order; serve the original folder",
             store.path,
         )
         return (score,)

@@ -11,7 +11,7 @@ from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.rtn import RoundedWeights
 from halfbyte.loaders.spec import InputWeights, LayerWeights, OutputWeights, WeightReader
-from halfbyte.modules.model.embedding.encoder import EncoderRunner
+from halfbyte.modules.model.embedding.encoder import EncoderRunner, is_widened
 from halfbyte.modules.model.lazy_model import CheckpointModel
 from halfbyte.modules.model.memory import Footprint
 from halfbyte.modules.model.plan import ModelRequest
@@ -44,7 +44,10 @@ class StatesModel(CheckpointModel):
         return False
 
     def footprint(self, backend: Backend) -> Footprint:
-        return replace(super().footprint(backend), head=0, shared=0)
+        footprint = replace(super().footprint(backend), head=0, shared=0)
+        if isinstance(self.checkpoint, EncoderCheckpoint) and is_widened(self.checkpoint, backend):
+            return replace(footprint, layers=tuple(2 * size for size in footprint.layers))
+        return footprint
 
     def weights(self, rank: int = 0, ranks: int = 1) -> WeightReader:
         assert isinstance(self.checkpoint, NativeCheckpoint)

@@ -27,7 +27,8 @@ import convert_hf_to_gguf
 from conversion.base import TextModel
 TextModel.get_vocab_base_pre = lambda model, _: "qwen2" if "Qwen" in type(model).__name__ else "roberta-bpe"
 for folder in sys.argv[1:]:
-    sys.argv[1:] = [folder, "--outtype", "f16", "--outfile", folder + ".gguf"]
+    kind = "q8_0" if folder.endswith("q8_0") else "f16"
+    sys.argv[1:] = [folder, "--outtype", kind, "--outfile", folder + ".gguf"]
     convert_hf_to_gguf.main()
 """
 
@@ -45,6 +46,7 @@ def models(llama_cpp, tmp_path_factory):
     root = tmp_path_factory.mktemp("converted")
     folders = [
         tiny.build_embedder(root / "bert"),
+        tiny.build_embedder(root / "bert-q8_0"),
         tiny.build_embedder(root / "roberta", "roberta", pooling={"pooling_mode_cls_token": True}),
         tiny.build_embedder(root / "qwen3", "qwen3"),
         tiny.build_reranker(root / "bert-reranker"),
@@ -99,6 +101,14 @@ def test_scores_match_transformers(models, name, expected):
         load_retrieving(models / f"{name}.gguf"), RerankRequest(query=QUERY, documents=DOCUMENTS)
     )
     np.testing.assert_allclose(ranking.logits, expected(models / name, QUERY, DOCUMENTS).ravel(), atol=5e-3)
+
+
+def test_an_8_bit_encoder_loses_nothing_beyond_its_weights(models):
+    loaded = [load_retrieving(models / "bert-q8_0.gguf", kernels) for kernels in ("reference", "cpu")]
+    exact, vectors = (answer(model, EmbedRequest(texts=DOCUMENTS)).vectors for model in loaded)
+    assert loaded[1].info.file_type == "Q8_0"
+    np.testing.assert_allclose(vectors, exact, atol=3e-4)
+    assert (vectors * tiny.expected_vectors(models / "bert-q8_0", DOCUMENTS)).sum(1).min() > 0.999
 
 
 def test_a_bert_reranker_says_that_the_converter_dropped_its_pooler(models, caplog):

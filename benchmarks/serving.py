@@ -25,9 +25,12 @@ CASES = ("http", "launch", "gguf")
 
 
 @contextmanager
-def server(model: Path, threads: int, *flags: str) -> Iterator[tuple[httpx.Client, psutil.Process]]:
+def server(
+    model: Path, threads: int, *flags: str, rounded: bool = True
+) -> Iterator[tuple[httpx.Client, psutil.Process]]:
     """With the page, as users run it."""
-    command = [*HALFBYTE, "--model", model, *four_bits(model), "--threads", threads, "--port", 0, *flags]
+    bits = four_bits(model) if rounded else []
+    command = [*HALFBYTE, "--model", model, *bits, "--threads", threads, "--port", 0, *flags]
     with subprocess.Popen(
         list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
     ) as process:

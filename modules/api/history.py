@@ -2,7 +2,10 @@
 
 import base64
 from dataclasses import dataclass, field
+from itertools import islice
 
+from halfbyte.loaders.pictures import PictureError
+from halfbyte.modules.api.pictures import joined, picture_file, with_optional_pictures
 from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.engine.request import Message, ToolCall
 
@@ -12,12 +15,12 @@ SEAL = "halfbyte."
 @dataclass(slots=True)
 class _Turn:
     role: str
-    texts: list[str] = field(default_factory=list)
+    parts: list[str | bytes] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
     call_id: str | None = None
     tool_name: str | None = None
-    attachment: str | None = None  # the kind of its first
+    refusal: str | None = None  # why its first attachment cannot be used
 
 
 class History:
@@ -34,7 +37,7 @@ class History:
             self._turns.append(_Turn(role, call_id=call_id, tool_name=tool_name))
 
     def say(self, text: str) -> None:
-        self._turns[-1].texts.append(text)
+        self._turns[-1].parts.append(text)
 
     def think(self, text: str) -> None:
         self._turns[-1].thoughts.append(text)
@@ -42,10 +45,17 @@ class History:
     def call(self, call: ToolCall) -> None:
         self._turns[-1].calls.append(call)
 
-    def attach(self, kind: str) -> None:
-        """A picture, a sound or a file, of which the model is told only that it was there."""
-        self._turns[-1].attachment = self._turns[-1].attachment or kind
-        self.say(f"[{kind} left out: this model reads only text]")
+    def show(self, picture: str) -> None:
+        """A picture in base64, bare or in a data: URL."""
+        try:
+            self._turns[-1].parts.append(picture_file(picture))
+        except PictureError as error:
+            self.attach("image", str(error))
+
+    def attach(self, kind: str, why: str = "the model cannot read it") -> None:
+        """Something of which the model is told only that it was there."""
+        self._turns[-1].refusal = self._turns[-1].refusal or f"Could not process {kind} content: {why}"
+        self.say(f"[{kind} left out: {why}]")
         self.leave_out(f"{kind} content")
 
     def leave_out(self, what: str) -> None:
@@ -58,31 +68,30 @@ class History:
     def messages(self) -> tuple[Message, ...]:
         if not self._turns:
             raise RequestError(f"{self._param} holds no message; send at least one", self._param)
-        return tuple(
-            Message(
-                turn.role,
-                "\n".join(filter(None, turn.texts)),
-                tuple(turn.calls),
-                turn.call_id,
-                turn.tool_name,
-                "\n".join(filter(None, turn.thoughts)),
-            )
-            for turn in self._turns
-        )
+        return tuple(map(self._message, self._turns))
 
     def refuse_new_attachment(self) -> None:
+        """On "Could not process image", Claude Code drops the picture. Otherwise it sends it for ever."""
+        if (turn := self._new_turn()) and turn.refusal:
+            raise RequestError(f"{turn.refusal}. Send the last message without it", self._param)
+
+    def _message(self, turn: _Turn) -> Message:
+        text, pictures = joined(filter(None, turn.parts))
+        thought = "\n".join(filter(None, turn.thoughts))
+        message = Message(turn.role, text, tuple(turn.calls), turn.call_id, turn.tool_name, thought, pictures)
+        return with_optional_pictures(message) if pictures and turn is not self._new_turn() else message
+
+    def _new_turn(self) -> _Turn | None:
         """A user who has just attached something can be told. A refusal of any other would repeat for ever.
 
         Some agents pass on a tool's picture as a user's message, straight after the tool's result.
         """
-        spoken = [turn for turn in self._turns if turn.role != "system"][-2:]
-        if spoken and spoken[-1].role == "user" and spoken[-1].attachment and spoken[0].role != "tool":
-            # On "Could not process image", Claude Code drops the picture. Otherwise it sends it for ever.
-            raise RequestError(
-                f"Could not process {spoken[-1].attachment} content: this model reads only text. "
-                "Send the last message without it",
-                self._param,
-            )
+        last, before = [
+            *islice((each for each in reversed(self._turns) if each.role != "system"), 2),
+            None,
+            None,
+        ][:2]
+        return last if last and last.role == "user" and not (before and before.role == "tool") else None
 
 
 def seal(thought: str) -> str:

@@ -1,12 +1,22 @@
-"""Reads the text of a file that a user attaches to a message."""
+"""Reads a file that a user attaches to a message."""
 
 import io
 
+from halfbyte.loaders.pictures import PictureError
+from halfbyte.modules.chat.pictures import Pictures
 from halfbyte.modules.chat.tree import Attachment
 from halfbyte.modules.library.documents import naming_file, replace_lone_surrogates
+from halfbyte.modules.library.errors import BadFile
 from halfbyte.modules.library.text import decode
 
 MOST_CHARACTERS = 2_000_000  # beyond any context
+
+
+def read_picture(file_name: str, data: bytes, pictures: Pictures) -> Attachment:
+    try:
+        return Attachment(file_name, "", pictures.add(data))
+    except PictureError as error:
+        raise BadFile(f"{file_name}: {error}") from error
 
 
 def read_attachment(file_name: str, data: bytes) -> Attachment:

@@ -1,5 +1,7 @@
 """Exports chats as JSON and Markdown, and imports our JSON and text-generation-webui's logs."""
 
+import base64
+import binascii
 import contextlib
 import dataclasses
 import heapq
@@ -11,8 +13,10 @@ from datetime import datetime
 from pathlib import PurePath
 from typing import Any
 
+from halfbyte.loaders.pictures import PictureError
+from halfbyte.modules.chat.pictures import Pictures
 from halfbyte.modules.chat.tree import ROOT, Attachment, Node, Tree
-from halfbyte.modules.library.cards import CARD_VERSION, stored_character
+from halfbyte.modules.library.cards import stored_character
 from halfbyte.modules.library.documents import (
     FIRST_VERSION,
     VERSION_KEY,
@@ -25,6 +29,8 @@ from halfbyte.modules.library.documents import (
 )
 from halfbyte.modules.library.text import decode
 
+PICTURES_VERSION = 3  # of an export that holds any
+MOST_PICTURES = 1000  # of an import
 MOST_MESSAGES = 100_000  # of an import; others wait to write while it is stored
 MOST_COPIED = 50_000_000  # characters, since each version of a message is stored with its attachments
 LATEST_SECONDS = 1e11  # a later time is in milliseconds, or finer
@@ -38,15 +44,24 @@ DETAILS: Document = {
 }
 
 
-def to_json(tree: Tree) -> bytes:
-    """Every version of every message."""
+def to_json(tree: Tree, pictures: Pictures | None = None) -> bytes:
+    """Every version of every message, and each of their pictures once."""
     character = dict(tree.character.document()) if tree.character else {}
+    nodes = tree.nodes.values()
     document = {
         VERSION_KEY: character.pop(VERSION_KEY, FIRST_VERSION),
         "title": tree.title,
         "character": character or None,
-        "messages": [dataclasses.asdict(node) for node in tree.nodes.values()],
+        "messages": [
+            dataclasses.asdict(node) | {"attachments": [each.document() for each in node.attachments]}
+            for node in nodes
+        ],
     }
+    if pictures and (
+        ids := dict.fromkeys(each.picture for node in nodes for each in node.attachments if each.picture)
+    ):
+        files = {id: base64.b64encode(pictures.get(id)).decode() for id in ids}
+        document |= {VERSION_KEY: PICTURES_VERSION, "pictures": files}
     return json.dumps(document, ensure_ascii=False, indent=1).encode()
 
 
@@ -60,14 +75,16 @@ def to_markdown(tree: Tree, user_name: str, assistant_name: str) -> bytes:
     return "\n\n".join(parts).encode() + b"\n"
 
 
-def read_chat(file_name: str, data: bytes, user_name: str) -> Tree:
+def read_chat(file_name: str, data: bytes, user_name: str, pictures: Pictures | None = None) -> Tree:
     """The chat in an imported file. `user_name` helps to tell the speakers of a plain transcript apart."""
     with naming_file(file_name):
         text = decode(data)
         is_json = text.lstrip().startswith(("{", "[")) or file_name.lower().endswith(".json")
-        document = parse(text, CARD_VERSION) if is_json else {}
+        document = parse(text, PICTURES_VERSION) if is_json else {}
         if VERSION_KEY in document:
-            nodes = _our_nodes(_list(document, "messages", dict))
+            nodes = _our_nodes(
+                _list(document, "messages", dict), _restored(_map(document, "pictures"), pictures)
+            )
         elif "internal" in document or "data" in document:
             nodes = _log_nodes(document)
         elif "chat" in document:
@@ -83,7 +100,21 @@ def read_chat(file_name: str, data: bytes, user_name: str) -> Tree:
         return Tree("", title, stored_character(card) if card else None, nodes)
 
 
-def _our_nodes(messages: list[Document]) -> list[Node]:
+def _restored(files: Document, pictures: Pictures | None) -> dict[str, str]:
+    """Stores an export's pictures, and gives the id here of each."""
+    if len(files) > MOST_PICTURES:
+        raise ValueError(f"it has over {MOST_PICTURES:,} pictures; split it")
+    try:
+        return (
+            {id: pictures.restore(base64.b64decode(text_field(files, id))) for id in files}
+            if pictures
+            else {}
+        )
+    except (PictureError, binascii.Error) as error:
+        raise ValueError(f"one of its pictures cannot be read ({error})") from error
+
+
+def _our_nodes(messages: list[Document], picture_ids: dict[str, str]) -> list[Node]:
     nodes: dict[int, Node] = {}
     for message in messages:
         details = _map(message, "details")
@@ -94,7 +125,7 @@ def _our_nodes(messages: list[Document]) -> list[Node]:
             content=text_field(message, "content"),
             chosen=boolean_field(message, "chosen", True),
             created=_time(text_field(message, "created")),
-            attachments=_attachments(message),
+            attachments=_attachments(message, picture_ids),
             details={
                 key: text_field(details, key)
                 if isinstance(sample, str)
@@ -120,7 +151,7 @@ def _log_nodes(document: Document) -> list[Node]:
         for role, cell in zip(("user", "assistant"), row, strict=False):
             content = text_field({f"row {index + 1}": cell}, f"row {index + 1}")
             notes = _map(metadata, f"{role}_{index}")
-            files = _attachments(notes)
+            files = _attachments(notes, {})
             if content == GREETING_MARK or not (content or files):
                 continue
             versions = [
@@ -167,10 +198,14 @@ def _spoken_nodes(speeches: list[str], user_name: str) -> list[Node]:
     ]
 
 
-def _attachments(message: Document) -> tuple[Attachment, ...]:
-    files = _list(message, "attachments", dict)
-    found = (Attachment(text_field(file, "name"), text_field(file, "text", "content")) for file in files)
-    return tuple(attachment for attachment in found if attachment.text)
+def _attachments(message: Document, picture_ids: dict[str, str]) -> tuple[Attachment, ...]:
+    found = []
+    for file in _list(message, "attachments", dict):
+        name, picture = text_field(file, "name"), text_field(file, "picture")
+        if picture and picture not in picture_ids:
+            raise ValueError(f"it lacks the picture of {name!r}")
+        found.append(Attachment(name, text_field(file, "text", "content"), picture_ids.get(picture, "")))
+    return tuple(each for each in found if each.text or each.picture)
 
 
 def _time(text: str) -> float:

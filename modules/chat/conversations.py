@@ -18,6 +18,7 @@ from halfbyte.modules.library.cards import Character
 from halfbyte.modules.library.characters import Characters
 from halfbyte.modules.library.errors import ActionError, NotFound
 
+MOST_PICTURES = 32  # of a message
 BLANK_REPLY = Node(role="assistant", content="", details={"model": ""})
 
 Result = TypeVar("Result")
@@ -69,6 +70,10 @@ class Conversations:
         """Returns the chat, which is a new one for a draft or None."""
         if not text.strip() and not files:
             raise ActionError("Type a message first")
+        if len(pictures := [each.picture for each in files if each.picture]) > MOST_PICTURES:
+            raise ActionError(f"A message takes up to {MOST_PICTURES} pictures; remove some")
+        for picture in pictures:  # a draft may have outlived its database
+            await asyncio.to_thread(account.history.pictures.get, picture, thumbnail=True)
         if not isinstance(chat, str):
             draft = chat or await asyncio.to_thread(self.draft, account)
             title = text.strip() or files[0].name
@@ -230,7 +235,12 @@ class Conversations:
     ) -> tuple[Request, int]:
         context_size = info.context_size if (info := self._engine.info) else None
         prompt, dropped = chat_prompt(
-            path, self._character(tree), account.preferences, context_size, continue_last=continue_last
+            path,
+            self._character(tree),
+            account.preferences,
+            context_size,
+            continue_last=continue_last,
+            pictures=account.history.pictures,
         )
         return account.request(prompt), dropped
 

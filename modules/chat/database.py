@@ -48,7 +48,21 @@ MIGRATIONS = (
         DELETE FROM drafts WHERE owner = old.owner AND name GLOB 'chat/' || old.id || '/*';
     END
     """,
+    # An attachment may name a picture.
+    """
+    CREATE TABLE pictures (
+        owner TEXT, id TEXT, added REAL NOT NULL, thumbnail BLOB NOT NULL, data BLOB NOT NULL,
+        PRIMARY KEY (owner, id)
+    )
+    """,
 )
+
+UNUSED_PICTURES = """
+    DELETE FROM pictures WHERE added < ? AND (owner, id) NOT IN (
+        SELECT owner, json_extract(file.value, '$.picture') AS picture
+        FROM messages JOIN chats ON chats.id = chat, json_each(attachments) AS file WHERE picture IS NOT NULL
+    ) AND NOT EXISTS (SELECT 1 FROM drafts WHERE drafts.owner = pictures.owner AND instr(value, pictures.id))
+"""
 
 DAMAGED = "it is damaged, so move it away to start a new one"
 IN_USE = "another program is using it, so close that and start again"
@@ -141,7 +155,8 @@ def _prepare(database: Database) -> None:
     with database:
         for table in ("chats", "messages"):
             database.execute(f"DELETE FROM {table} WHERE deleted < ?", (time.time() - UNDO_SECONDS,))
+        database.execute(UNUSED_PICTURES, (time.time() - UNDO_SECONDS,))
 
 
 def _attached_text(attachments: str) -> str:
-    return "\n".join(text for attachment in json.loads(attachments) for text in attachment.values())
+    return "\n".join(each[key] for each in json.loads(attachments) for key in ("name", "text"))

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from halfbyte.modules.chat.database import Database
+from halfbyte.modules.chat.pictures import Pictures
 from halfbyte.modules.chat.tree import ROOT, Attachment, Node, Tree
 from halfbyte.modules.library.cards import Character, stored_character
 from halfbyte.modules.library.documents import one_line
@@ -36,6 +37,7 @@ class History:
         self._database = database
         self.owner = owner
         self.lock = database.lock
+        self.pictures = Pictures(database, owner)
 
     def summaries(self, search: str = "", limit: int = -1, *, deleted: bool = False) -> list[Summary]:
         """The newest first. `search` looks in titles, and in every version of every message and its files."""
@@ -177,7 +179,7 @@ class History:
                 self._database.execute("INSERT INTO drafts VALUES (?, ?, ?)", row)
 
     def _insert(self, chat: str, node: Node) -> int:
-        attachments = json.dumps([dataclasses.asdict(each) for each in node.attachments])
+        attachments = json.dumps([each.document() for each in node.attachments])
         place = chat, node.parent, node.chosen, node.created or time.time()
         cursor = self._database.execute(
             "INSERT INTO messages VALUES (NULL, ?, ?, ?, NULL, ?, ?, ?, ?, ?)",

@@ -15,6 +15,10 @@ ROOT = 0  # the parent of a chat's first message
 class Attachment:
     name: str
     text: str
+    picture: str = ""  # the id of a stored one, in place of a text
+
+    def document(self) -> dict[str, str]:
+        return {"name": self.name, "text": self.text} | ({"picture": self.picture} if self.picture else {})
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

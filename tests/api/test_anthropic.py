@@ -17,9 +17,11 @@ from halfbyte.modules.api.anthropic.conversation import Conversation
 from halfbyte.modules.api.anthropic.replies import MOST_PINGS, MessageReply
 from halfbyte.modules.engine.errors import EngineUnavailable
 from halfbyte.modules.engine.events import Delta
+from halfbyte.modules.engine.prompt.blind import without_pictures
 from halfbyte.modules.engine.request import Message, ToolCall
 from tests.api.conftest import API_KEY, CONTEXT
 from tests.api.replay import PAUSE, STARTED, Forecast, finished, replaying, saying, spelled_call
+from tests.photos import in_base64, saved
 
 HI = {"role": "user", "content": "Hi"}
 ASK = {"model": "claude-any", "messages": [HI], "max_tokens": 200}
@@ -28,7 +30,10 @@ SCHEMA = {"type": "object", "properties": {"port": {"type": "string"}}}
 TIDE = {"name": "tide", "description": "High water", "input_schema": SCHEMA}
 CALL = spelled_call("tide", port="Cork")
 USE = {"type": "tool_use", "id": "a", "name": "tide", "input": {"port": "Cork"}}
-PICTURE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+PICTURE = {
+    "type": "image",
+    "source": {"type": "base64", "media_type": "image/png", "data": in_base64(saved())},
+}
 
 
 @pytest.fixture(scope="module")
@@ -232,7 +237,9 @@ def test_an_old_picture_or_a_tools_does_not_end_the_session(claude, messages):
     assert (
         "image content" in claude.messages.create(**ASK | {"messages": messages, "max_tokens": 1}).warnings[0]
     )
-    assert any("[image left out" in message.content for message in chat_of(messages=messages).messages)
+    assert any(
+        "[image left out" in each.content for each in without_pictures(chat_of(messages=messages)).messages
+    )
 
 
 @pytest.mark.parametrize("stream", [False, True])

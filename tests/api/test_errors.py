@@ -91,7 +91,7 @@ def test_a_bad_prompt_is_refused_before_any_stream_starts(server, prompt, stream
         ([{"role": "robot", "content": "4"}], "messages.0.role"),
         ([{"role": "user"}], "no content"),
         ([{"role": "user", "content": "\ud800"}], "surrogate"),
-        ([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}], "image_url"),
+        ([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}], "no PNG"),
         ([{"role": "assistant", "content": "", "tool_calls": [{}]}], "tool_calls"),
     ],
 )

@@ -23,6 +23,7 @@ from halfbyte.modules.engine.events import Delta, Finished, Started, Timings
 from halfbyte.modules.engine.request import Message, ToolCall
 from tests.api.conftest import ADMIN_KEY, API_KEY, CONTEXT, bearer
 from tests.api.replay import Forecast
+from tests.photos import saved
 
 HI = [{"role": "user", "content": "Hi"}]
 GREEDY = {"temperature": 0, "num_predict": 8, "min_tokens": 8}
@@ -184,8 +185,8 @@ def test_a_long_chat_loses_its_oldest_turns_unless_truncate_is_false(server):
 @pytest.mark.parametrize(
     ("ask", "status", "words"),
     [
-        (lambda sdk: sdk.chat("tiny", [HI[0] | {"images": [b"png"]}]), 400, "cannot see pictures"),
-        (lambda sdk: list(sdk.generate("tiny", images=[b"png"], stream=True)), 400, "cannot see pictures"),
+        (lambda sdk: sdk.chat("tiny", [HI[0] | {"images": [saved()]}]), 400, "cannot see pictures"),
+        (lambda sdk: list(sdk.generate("tiny", images=[saved()], stream=True)), 400, "cannot see pictures"),
         (lambda sdk: sdk.chat("tiny", HI, keep_alive="soon"), 400, "keep_alive is 'soon'"),
         (lambda sdk: sdk.chat("tiny", HI, options={"top_k": "many"}), 400, "options.top_k"),
         (lambda sdk: sdk.chat("tiny", HI, format={"type": "sailor"}), 400, "format"),

@@ -21,6 +21,7 @@ from halfbyte.modules.engine.events import Delta
 from halfbyte.modules.engine.request import Message, ToolCall, ToolChoice
 from tests.api.conftest import API_KEY, CONTEXT
 from tests.api.replay import PAUSE, STARTED, Forecast, finished, replaying, saying, spelled_call
+from tests.photos import data_url, saved
 
 HI = {"role": "user", "content": "Hi"}
 ASK = {"model": "gpt-any", "input": "Hi"}
@@ -30,7 +31,7 @@ TIDE = {"type": "function", "name": "tide", "description": "High water", "parame
 SEA = {"type": "namespace", "name": "mcp__sea__", "description": "The sea", "tools": [TIDE]}
 PATCH = {"type": "custom", "name": "patch"}
 CALLED = {"type": "function_call", "call_id": "a", "name": "tide", "arguments": '{"port": "Cork"}'}
-PICTURE = [{"type": "input_image", "image_url": "data:image/png;base64,AAAA"}]
+PICTURE = [{"type": "input_image", "image_url": data_url(saved())}]
 
 
 def result(output):

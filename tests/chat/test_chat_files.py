@@ -76,7 +76,7 @@ def test_an_export_comes_back_whole(account):
         ('{"name": "Zoë"}', "holds no chat"),
         ('{"internal": [["a", "b"],\n', "line 2 is not valid JSON"),
         ('{"internal": [["a"]]}', "row 1 should be a pair"),
-        ('{"halfbyte": 3, "messages": []}', "newer halfbyte"),
+        ('{"halfbyte": 4, "messages": []}', "newer halfbyte"),
         (
             '{"halfbyte": 1, "messages": [{"id": 1, "parent": 1, "role": "user"}]}',
             "a parent that comes before",

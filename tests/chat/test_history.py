@@ -110,7 +110,7 @@ def test_the_released_database_is_migrated_with_every_row(tmp_path):
     with closing(database.open_database(tmp_path / "chats.sqlite")) as new:
         assert [rows(new, query) for query in tables] == before
         moved = rows(new, "SELECT chat, text FROM prompts JOIN messages ON messages.id = message")
-        assert (sorted(moved), rows(new, "PRAGMA user_version")) == (sorted(prompts), [(2,)])
+        assert (sorted(moved), rows(new, "PRAGMA user_version")) == (sorted(prompts), [(3,)])
         assert History(new, "").prompt("58fa4be656a8f3c7", 7).endswith("Again hello")
         assert History(new, "").get("d0d01006935e5acc").character.greeting == "Bonsoir, {{user}} 🌊"
 

@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.library.samples import pdf
+from tests.photos import saved, turned
 from tests.ui.driving import (
     CONTEXT,
     MARKUP,
@@ -117,17 +118,43 @@ def test_code_formulas_and_reasoning(page):
     assert page.evaluate("navigator.clipboard.readText()") == code
 
 
+PASTE = """([kind, bytes]) => {
+    const data = new DataTransfer();
+    data.items.add(new File([new Uint8Array(bytes)], `${kind}.png`));
+    const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
+    const event = kind === "paste" ? new ClipboardEvent(kind, options) : new DragEvent(kind, options);
+    document.querySelector("[aria-label=Message]").dispatchEvent(event);
+}"""
+
+
+def test_pictures_are_pasted_dropped_or_attached_and_stay_with_their_message(page):
+    for kind in ("paste", "drop"):
+        page.evaluate(PASTE, [kind, list(saved())])
+    upload(page, "Attach a file", "photo.jpg", turned())
+    expect(page.locator(".composer img")).to_have_count(3)
+    button(page, "Remove drop.png").click()
+    page.reload()
+    expect(page.locator(".composer img")).to_have_count(2)
+    say(page, "hello")
+    expect(page.locator(".failure")).to_contain_text("cannot see pictures")
+    page.reload()
+    expect(page.locator(".user").get_by_alt_text("photo.jpg")).to_have_js_property("naturalWidth", 64)
+    expect(page.locator(".user img")).to_have_count(2)
+    button(page, "Remove the last turn").click()
+    expect(page.locator(".composer img")).to_have_count(2)
+
+
 def test_attachments_and_old_turns_that_are_dropped(server, page):
     open_tab(page, "Settings")
     expect(page.get_by_label("Your name")).to_have_value("User")
     page.get_by_label("System prompt").fill("Stay")
     page.get_by_label("Context limit").fill("24")
-    saved = ("custom_system_message: Stay", "truncation_length: 24")
-    server.wait_until(lambda: all(line in server.http.get("/ui/export/settings").text for line in saved))
+    kept = ("custom_system_message: Stay", "truncation_length: 24")
+    server.wait_until(lambda: all(line in server.http.get("/ui/export/settings").text for line in kept))
     open_tab(page, "Chat")
 
     upload(page, "Attach a file", "photo.jpg", b"\xff\xd8\xff\xe0")
-    expect(page.get_by_role("alert")).to_contain_text("photo.jpg: it is not UTF-8 text")
+    expect(page.get_by_role("alert")).to_contain_text("photo.jpg: The picture is")
     upload(page, "Attach a file", "paper.pdf", pdf("one two three four five six seven"))
     say(page, "and hello")
     expect(page.locator(".user .file")).to_have_text("paper.pdf")

@@ -112,7 +112,7 @@ class Conversation:
                 case "document" | "search_result" | "compaction":
                     self._read_document(block)
                 case "image":
-                    history.attach("image")
+                    history.show(block.source.data if isinstance(block.source, Source) else "")
                 case "redacted_thinking":
                     pass
                 case _:

@@ -162,7 +162,7 @@ class CompletionBody(Body):
         if pictures or (self.model_extra or {}).get("image_data"):
             name = "multimodal_data" if pictures else "image_data"
             raise RequestError(
-                f"This server's models cannot see pictures; send the request without {name}", name
+                f"{name} is not supported; a model can see pictures through /v1/chat/completions", name
             )
         return [each.prompt_string if isinstance(each, PromptObject) else each for each in prompts]
 

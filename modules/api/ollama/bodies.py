@@ -11,8 +11,18 @@ from halfbyte.modules.api.errors import Json
 from halfbyte.modules.api.off_loop import ListOf
 from halfbyte.modules.api.ollama.options import Options, keep_alive_seconds
 from halfbyte.modules.api.open_bodies import MAX_TOOLS, Part, function_tool
+from halfbyte.modules.api.pictures import required_file, sparing_tools
 from halfbyte.modules.engine.errors import RequestError
-from halfbyte.modules.engine.request import AnyPrompt, Chat, Grammar, Infill, Message, Request, ToolCall
+from halfbyte.modules.engine.request import (
+    AnyPrompt,
+    Chat,
+    Grammar,
+    Infill,
+    Message,
+    Picture,
+    Request,
+    ToolCall,
+)
 
 MAX_LOGPROBS = 20
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
@@ -112,7 +122,7 @@ class GenerateBody(ReplyBody):
     prompt: str = ""
     suffix: str = Field("", description="The text after the reply, which then fills in the middle")
     raw: bool = Field(False, description="The prompt is continued as it is, with no chat template")
-    images: ListOf[str] = Field(default_factory=list, description="Refused")
+    images: ListOf[str] = Field(default_factory=list, description="In base64")
     template: str = Field("", description="Not supported")
     context: ListOf[int] = Field(default_factory=list, description="Not supported")
 
@@ -126,10 +136,13 @@ class GenerateBody(ReplyBody):
         return [*super().ignored(), *names]
 
     def _prompt(self) -> AnyPrompt:
-        _refuse_images(self.images, "images")
+        if self.images and (self.raw or self.suffix):
+            raise RequestError("images need a chat template; send them without raw and suffix", "images")
         if self.suffix:
             return Infill(self.prompt, self.suffix)
-        return self.prompt if self.raw else self._chat([Message("user", self.prompt)])
+        if self.raw:
+            return self.prompt
+        return self._chat([Message("user", self.prompt, pictures=_pictures(self.images, "images"))])
 
 
 class CalledFunction(Part):
@@ -151,7 +164,7 @@ class ChatMessage(Part):
     role: str
     content: str = ""
     thinking: str = ""
-    images: ListOf[str] = Field(default_factory=list, description="Refused")
+    images: ListOf[str] = Field(default_factory=list, description="In base64")
     tool_calls: ListOf[MessageCall] = Field(default_factory=list)
     tool_name: str = ""
     tool_call_id: str = ""
@@ -195,7 +208,6 @@ class ChatBody(ReplyBody):
         messages: list[Message] = []
         thought = ""
         for each in self.messages:
-            _refuse_images(each.images, "messages")
             if each.role.lower() == THOUGHT:
                 thought += each.content
                 continue
@@ -203,16 +215,18 @@ class ChatBody(ReplyBody):
             calls = tuple(call.to_call() for call in each.tool_calls)
             answers = each.tool_call_id or None, each.tool_name or None
             reasoning = (each.thinking or thought) if role == "assistant" else ""
-            messages.append(Message(role, each.content, calls, *answers, reasoning))
+            messages.append(
+                Message(role, each.content, calls, *answers, reasoning, _pictures(each.images, "messages"))
+            )
             thought = ""
         is_open = bool(messages) and messages[-1].role == "assistant" and not messages[-1].tool_calls
         tools = tuple(tool.to_json() for tool in self.tools if tool.is_usable)
-        return self._chat(messages, continue_last=is_open, tools=tools)
+        return self._chat(sparing_tools(messages), continue_last=is_open, tools=tools)
 
 
-def _refuse_images(images: list[str], param: str) -> None:
-    if images:
-        raise RequestError("This server's models cannot see pictures; send the request without images", param)
+def _pictures(images: list[str], param: str) -> tuple[Picture, ...]:
+    """They come before their message's text."""
+    return tuple(Picture(required_file(each, param)) for each in images)
 
 
 def _as_schema(given: Any) -> Any:

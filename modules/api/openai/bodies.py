@@ -11,6 +11,7 @@ from halfbyte.modules.api.fields import GenerationFields
 from halfbyte.modules.api.off_loop import ListOf
 from halfbyte.modules.api.open_bodies import MAX_TOOLS
 from halfbyte.modules.api.openai.messages import ChatMessage, ChosenTool, TemplateOptions, Tool
+from halfbyte.modules.api.pictures import sparing_tools
 from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.engine.request import Chat, Grammar, Infill, Message, ToolChoice, require_between
 from halfbyte.modules.library.cards import Character
@@ -122,11 +123,12 @@ class ChatBody(Body):
     def chat(self, card: Character | None) -> Chat:
         card = card or Character("Assistant")
         texts = self.name2 or card.name, self.context or card.context, self.greeting or card.greeting
-        messages = [message.to_message() for message in self.messages]
+        messages = sparing_tools([message.to_message() for message in self.messages])
         speaker = Character(*texts, lorebook=card.lorebook).filled(
             self.name1 or card.user_name or "User", [message.content for message in messages]
         )
-        system = [messages.pop(0).content] if messages and messages[0].role == "system" else []
+        has_system = bool(messages) and messages[0].role == "system" and not messages[0].pictures
+        system = [messages.pop(0).content] if has_system else []
         if speaker.greeting and messages and messages[0].role == "user":
             messages.insert(0, Message("assistant", speaker.greeting))
         if system := [*filter(None, (speaker.context, self.user_bio)), *system]:

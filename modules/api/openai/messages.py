@@ -7,22 +7,31 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from halfbyte.modules.api.errors import Json
 from halfbyte.modules.api.off_loop import ListOf
+from halfbyte.modules.api.pictures import joined, required_file
 from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.engine.request import Message, ToolCall
 
 ROLES = {"developer": "system", "function": "tool"}
 
 
+class ImageUrl(BaseModel):
+    url: str = Field(description="A data: URL")
+
+
 class ContentPart(BaseModel):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: ImageUrl | str | None = None
 
-    def to_text(self) -> str:
+    def read(self) -> str | bytes:
+        if self.type == "image_url" and self.image_url is not None:
+            url = self.image_url if isinstance(self.image_url, str) else self.image_url.url
+            return required_file(url, "messages")
         if (text := {"text": self.text, "refusal": self.refusal}.get(self.type)) is None:
             raise RequestError(
                 f"A content part of type {self.type!r} cannot be used; "
-                'send only parts of the form {"type": "text", "text": "..."}',
+                'send {"type": "text", "text": "..."} or {"type": "image_url", "image_url": {"url": "..."}}',
                 "messages",
             )
         return text
@@ -75,13 +84,13 @@ class ChatMessage(BaseModel):
         )
         if self.content is None and role in ("system", "user"):
             raise RequestError(f"A {self.role} message has no content; give it some text", "messages")
-        text = (
-            self.content
-            if isinstance(self.content, str)
-            else "\n".join(each.to_text() for each in self.content or ())
+        text, pictures = joined(
+            [self.content] if isinstance(self.content, str) else (each.read() for each in self.content or ())
         )
         tool_name = name if role == "tool" else None
-        return Message(role, text or refusal, tuple(calls), self.tool_call_id, tool_name or None, thought)
+        return Message(
+            role, text or refusal, tuple(calls), self.tool_call_id, tool_name or None, thought, pictures
+        )
 
 
 class Function(BaseModel):

@@ -23,6 +23,7 @@ from halfbyte.modules.ui.visitor import Site
 class File(BaseModel):
     name: Text
     text: Text
+    picture: Text = ""
 
 
 class NewChat(BaseModel):
@@ -65,7 +66,7 @@ def chat_routes(site: Site) -> APIRouter:
 
     @router.post("/send")
     async def send(visitor: CurrentVisitor, body: Sending) -> Json:
-        account, files = visitor.account, [Attachment(file.name, file.text) for file in body.files]
+        account, files = visitor.account, [Attachment(**file.model_dump()) for file in body.files]
         chat: str | Tree | None = body.chat
         if not chat:
             chat = await asyncio.to_thread(conversations.draft, account, body.character, body.greeting)
@@ -142,7 +143,8 @@ def chat_routes(site: Site) -> APIRouter:
     def export(visitor: CurrentVisitor, chat: str, format: Literal["json", "md"]) -> Response:
         tree = visitor.account.history.get(chat)
         speaker = conversations.speakers(visitor.account, tree)
-        data = to_json(tree) if format == "json" else to_markdown(tree, speaker.user_name, speaker.name)
-        return download(tree.title, f".{format}", data)
+        if format == "json":
+            return download(tree.title, ".json", to_json(tree, visitor.account.history.pictures))
+        return download(tree.title, ".md", to_markdown(tree, speaker.user_name, speaker.name))
 
     return router

@@ -1,7 +1,6 @@
 """Imports, exports and attachments. A file is a request's body and is never stored as it came."""
 
 import asyncio
-import dataclasses
 import io
 from collections.abc import Callable
 from functools import partial
@@ -11,8 +10,10 @@ from fastapi import APIRouter, Request
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import FileResponse, Response
 
-from halfbyte.modules.chat.attachments import read_attachment
+from halfbyte.modules.chat.attachments import read_attachment, read_picture
 from halfbyte.modules.chat.chat_files import read_chat
+from halfbyte.modules.chat.pictures import is_picture, media_type
+from halfbyte.modules.chat.tree import Attachment
 from halfbyte.modules.library.documents import to_yaml
 from halfbyte.modules.library.errors import NotFound
 from halfbyte.modules.library.preferences import read_settings
@@ -38,8 +39,19 @@ def file_routes(site: Site) -> APIRouter:
             return await run_in_threadpool(parse, body.getvalue())
 
     @router.post("/attach")
-    async def attach(name: str, request: Request) -> Json:
-        return dataclasses.asdict(await parse_body(request, partial(read_attachment, name)))
+    async def attach(visitor: CurrentVisitor, name: str, request: Request) -> Json:
+        def read(data: bytes) -> Attachment:
+            if is_picture(name, data):
+                return read_picture(name, data, visitor.account.history.pictures)
+            return read_attachment(name, data)
+
+        return (await parse_body(request, read)).document()
+
+    @router.get("/pictures/{id}")
+    def attached_picture(visitor: CurrentVisitor, id: str, thumbnail: bool = False) -> Response:
+        data = visitor.account.history.pictures.get(id, thumbnail=thumbnail)
+        headers = {"Cache-Control": "private, max-age=86400", "X-Content-Type-Options": "nosniff"}
+        return Response(data, headers=headers, media_type=media_type(data))
 
     @router.post("/import/{kind}")
     async def import_file(
@@ -54,7 +66,7 @@ def file_routes(site: Site) -> APIRouter:
     def store(visitor: Visitor, kind: str, name: str, data: bytes) -> Json:
         account = visitor.account
         if kind == "chat":
-            tree = read_chat(name, data, account.preferences.name1)
+            tree = read_chat(name, data, account.preferences.name1, account.history.pictures)
             return {"key": account.history.create(tree.title, tree.character, tree.nodes.values())}
         if kind == "settings":
             changes, unused = read_settings(name, data)

@@ -61,7 +61,9 @@ class Conversation:
 
     def _read_parts(self, parts: str | list[InputPart]) -> None:
         for part in [InputPart(type="input_text", text=parts)] if isinstance(parts, str) else parts:
-            if part.text is None and part.refusal is None:
+            if part.type == "input_image":
+                self.history.show(part.image_url)
+            elif part.text is None and part.refusal is None:
                 self.history.attach(part.type.removeprefix("input_")[:32])
             else:
                 self.history.say(part.text or part.refusal or "")

@@ -5,6 +5,7 @@ import { chatDraft, draft, setDraft, watchDrafts } from "../drafts.js";
 import { chooseFiles } from "../files.js";
 import { reporting } from "../page.js";
 import { post } from "../server.js";
+import { thumbnail } from "./thumbnail.js";
 
 export class Composer {
     // A message stays in the box until `send(chat, text, files)` has stored it, and calls `take`.
@@ -29,6 +30,13 @@ export class Composer {
             if (!event.dataTransfer.files.length) return;
             event.preventDefault();
             this.attach(this.chat, [...event.dataTransfer.files]);
+        };
+        ui.conversation.onpaste = event => {
+            // A spreadsheet or a document puts a picture of the text beside the text, which is what is meant.
+            const { files, types } = event.clipboardData;
+            if (!files.length || (types.includes("text/plain") && types.includes("text/html"))) return;
+            event.preventDefault();
+            this.attach(this.chat, [...files]);
         };
         addEventListener("beforeunload", event => this.reading.size && event.preventDefault());
     }
@@ -57,8 +65,14 @@ export class Composer {
         growWithText(input);
         const remove = file => () => this.take(chat, "", [file]);
         const dontSend = () => (this.waiting.delete(chat), this.render());
+        // Each key renders, and a picture that is made anew would flicker.
+        const shown = JSON.stringify([chat, isWaiting, this.readingFor(chat).map(each => each.name),
+            files.map(file => [file.name, file.picture, file.text.length])]);
+        if (shown === this.shown) return;
+        this.shown = shown;
         this.ui.files.replaceChildren(
-            ...files.map(file => make("span.file", {}, icon("attach"), file.name,
+            ...files.map(file => make(file.picture ? "span.picture" : "span.file", {},
+                file.picture ? thumbnail(file) : [icon("attach"), file.name],
                 iconButton("close", `Remove ${file.name}`, remove(file)))),
             ...this.readingFor(chat).map(({ name }) => make("span.file.quiet", {}, icon("attach"), `Reading ${name}…`)),
             ...(isWaiting ? [make("button.plain.stops", { type: "button", onclick: dontSend }, "Will be sent once read. Cancel")] : []));
@@ -86,7 +100,8 @@ export class Composer {
     take(chat, text, files) {
         const held = this.read(chat), left = [...held.files];
         for (const file of files) {
-            const at = left.findIndex(each => each.name === file.name && each.text === file.text);
+            const at = left.findIndex(each => each.name === file.name && each.text === file.text
+                && (each.picture || "") === (file.picture || ""));
             if (at >= 0) left.splice(at, 1);
         }
         const rest = text && held.text.startsWith(text) ? held.text.slice(text.length).replace(/^\n/, "") : held.text;

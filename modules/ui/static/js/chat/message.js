@@ -4,6 +4,7 @@ import { copy, counted, growWithText, icon, iconButton, make, progressLine, spee
 import { chatDraft, draft, setDraft } from "../drafts.js";
 import { reporting, tell } from "../page.js";
 import { address, get } from "../server.js";
+import { thumbnail } from "./thumbnail.js";
 
 const ENDINGS = { cancelled: "Stopped", length: "Reached the length limit", edited: "Edited" };
 
@@ -12,7 +13,7 @@ export function messageElement(message, chat, isLast, act) {
     const element = make(`article.turn.${message.role}${isLast ? ".last" : ""}`);
     if (message.role === "user") {
         const files = message.attachments.map(name => make("span.file", {}, icon("attach"), name));
-        element.append(make("div.files", {}, files), message.text && make("div.said", {}, message.text));
+        element.append(make("div.files", {}, message.pictures.map(thumbnail), files), message.text && make("div.said", {}, message.text));
     } else {
         element.append(...replyParts(message, chat));
     }

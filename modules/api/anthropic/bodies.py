@@ -41,6 +41,7 @@ class Block(Part):
         "tool_use": ("name",),
         "tool_result": (),
         "document": ("source",),
+        "image": ("source",),
         "search_result": (),
         "compaction": (),
         "tool_reference": ("tool_name",),

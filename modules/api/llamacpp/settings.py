@@ -44,7 +44,7 @@ def properties(info: ModelInfo, is_sleeping: bool) -> Json:
         "model_alias": info.name,
         "model_ftype": info.precision,
         "model_path": info.name,  # callers are not told the server's folders
-        "modalities": {"vision": False, "video": False, "audio": False},
+        "modalities": {"vision": info.sees, "video": False, "audio": False},
         "endpoint_slots": False,
         "endpoint_props": False,
         "endpoint_metrics": False,  # /metrics has halfbyte's own names

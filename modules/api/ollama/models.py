@@ -134,6 +134,7 @@ def _description(model: LocalModel, info: ModelInfo | None, summary: Summary, pr
     capabilities = list(CAPABILITIES[task])
     if task == "generate":
         capabilities += ["thinking"] * bool(THINKS.search(prompting.chat_template))
+        capabilities += ["vision"] * bool(info and info.sees)
         capabilities += ["insert"] * prompting.can_infill
     lengths = {"context_length": summary.context_length, "embedding_length": summary.embedding_length}
     parameters: list[tuple[str, object]] = []

@@ -51,7 +51,7 @@ class InputPart(Part):
     type: str
     text: str | None = None
     refusal: str | None = None
-    image_url: str = Field("", description="A data: URL")
+    image_url: str = Field(default="", description="A data: URL")
 
 
 class InputItem(Part):

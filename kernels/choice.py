@@ -34,6 +34,11 @@ def choose_backend(
     return backend
 
 
+def cpu_backend(kernels: KernelChoice, threads: int | None) -> Backend:
+    """One more backend, on the CPU whatever `kernels` says of the GPU. It leaves torch's threads alone."""
+    return _backend("auto" if kernels == "cuda" else kernels, threads, cpu_only=True)
+
+
 def gpu_backend(device: torch.device | str = "cuda", required: bool = False) -> Backend:
     """The CUDA kernels if they pass their self-check on `device`. If not, plain torch, unless `required`.
 

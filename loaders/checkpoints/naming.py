@@ -14,10 +14,12 @@ NESTED_BASES = {
     "model.language_model.": "",
     "language_model.model.": "language_model.",
     "language_model.": "",
+    "model.text_model.": "",
 }
 # Text needs neither the towers for pictures and sound nor the layers that draft further tokens.
 TOWERS = (
     "audio_tower",
+    "connector",
     "embed_audio",
     "embed_vision",
     "mtp",

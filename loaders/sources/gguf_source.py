@@ -54,7 +54,7 @@ class GgufStore(TensorStore):
 
 def _restored(view: View, expert: int, module: Module, suffix: str) -> LazyTensor:
     """One of a module's tensors as Hugging Face has it."""
-    tensor = _lazy_tensor(view.of_expert(expert))
+    tensor = lazy_tensor(view.of_expert(expert))
     if suffix == ".scale":
         return tensor
     for order in filter(None, (view.rows, module.row_order)):
@@ -73,7 +73,7 @@ def _restored(view: View, expert: int, module: Module, suffix: str) -> LazyTenso
     return tensor
 
 
-def _lazy_tensor(entry: TensorEntry) -> LazyTensor:
+def lazy_tensor(entry: TensorEntry) -> LazyTensor:
     if not entry.type.quantized:
         layout = torch.empty(entry.shape, dtype=FLOATS[entry.type.name], device="meta")
         return tensor_at(entry.path, entry.offset, layout)

@@ -39,6 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.act_order and not args.shape:
         raise UsageError("--act-order goes with --shape; a model's files say whether it has act-order")
+    if args.mmproj and args.shape:
+        raise UsageError("--shape has no use for --mmproj; drop it")
     if args.tokenizer and args.shape:
         raise UsageError("--shape has no use for --tokenizer; drop it")
     if not args.new_tokens and (args.depth or args.streams > 1 or not args.prompt_tokens):

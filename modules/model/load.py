@@ -25,6 +25,8 @@ from halfbyte.modules.model.parallel.leader import ParallelRunner, RankGroup
 from halfbyte.modules.model.parallel.split import split
 from halfbyte.modules.model.plan import BackendChoice, LoadPlan, Offload, TensorParallel
 from halfbyte.modules.model.runner import Runner
+from halfbyte.modules.model.vision.load import open_tower
+from halfbyte.modules.model.vision.tower import Tower
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +38,7 @@ class Model:
     runner: Runner
     tokenizer: Tokenizer
     info: ModelInfo
+    tower: Tower | None = None  # if it takes pictures
 
 
 def exit_on_loss(error: HalfbyteError) -> None:
@@ -64,6 +67,7 @@ def load_model(
     capacity = plan_capacity(spec, plan.context_size, checkpoint.steady_positions, max_rows, sequences)
     if plan.chat_template:
         tokenizer.replace_template(plan.chat_template)
+    tower = open_tower(checkpoint, tokenizer, plan.backend, plan.mmproj, found.manifest)
     if rounding:
         logger.info(
             "%s has no %d-bit file, so it is quantized while loading (round-to-nearest, %s); "
@@ -105,7 +109,7 @@ def load_model(
     )
     if info.context_note and sequences > 1:
         logger.warning("%s", info.context_note)
-    return Model(runner, tokenizer, info)
+    return Model(runner, tokenizer, info, tower)
 
 
 def _memory_flags(plan: LoadPlan) -> list[str]:

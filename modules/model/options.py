@@ -26,6 +26,7 @@ class LoadOptions:
     context_size: int | None = None  # --ctx-size
     exact_head: bool = False  # --exact-head: keep a quantized model's float output head in 16 bits
     tokenizer: str | None = None  # --tokenizer: named as `model` is
+    mmproj: Path | None = None  # --mmproj: a GGUF with the tower for pictures
     chat_template: str | None = None  # in place of the model's own
     tensor_parallel: int = 1
     rank_info: RankInfo | None = None  # if the ranks are there already, as under torchrun
@@ -41,7 +42,7 @@ class LoadOptions:
         """The same flags for another model, without those that describe this one alone."""
         if self.model in ("", name):
             return replace(self, model=name)
-        return replace(self, model=name, family=None, tokenizer=None)
+        return replace(self, model=name, family=None, tokenizer=None, mmproj=None)
 
     @property
     def model_dirs(self) -> tuple[Path, ...]:

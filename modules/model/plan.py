@@ -67,6 +67,7 @@ class LoadPlan:
     backend: BackendChoice
     placement: Offload | TensorParallel
     tokenizer: str | None = None  # another model's, to use in place of its own
+    mmproj: Path | None = None  # the tower for pictures, in place of any that is found
     chat_template: str | None = None
     context_size: int | None = None
     speculate: int = 0
@@ -89,6 +90,7 @@ def plan_load(options: LoadOptions) -> LoadPlan:
         backend=BackendChoice(options.kernels, _threads_of_a_rank(options), options.cpu_only),
         placement=placement,
         tokenizer=options.tokenizer,
+        mmproj=options.mmproj,
         chat_template=options.chat_template,
         context_size=options.context_size,
         speculate=options.speculate,

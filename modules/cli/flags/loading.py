@@ -76,6 +76,12 @@ def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(group, rounds=True)
     add_tokenizer_argument(group)
     group.add_argument(
+        "--mmproj",
+        type=Path,
+        metavar="FILE",
+        help="a GGUF with the model's tower for pictures (default: its own, or the mmproj beside it)",
+    )
+    group.add_argument(
         "--exact-head", action="store_true", help="keep a quantized model's float output head in 16 bits"
     )
     group.add_argument(
@@ -122,6 +128,7 @@ def load_options(args: argparse.Namespace) -> LoadOptions:
         context_size=args.ctx_size,
         exact_head=args.exact_head,
         tokenizer=args.tokenizer,
+        mmproj=args.mmproj and Path(os.path.expanduser(args.mmproj)),
     )
     return with_devices(options, args)
 

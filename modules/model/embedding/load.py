@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 def load_retriever(plan: LoadPlan, found: LocalModel) -> Retriever:
     """`found` is the model that `plan` names, and its task is to embed or to rerank."""
+    if plan.mmproj:
+        raise LoadError(f"{plan.model.name} embeds or reranks text alone; drop --mmproj")
     backend, started = first_backend(plan.backend), time.perf_counter()
     model = StatesModel(plan.model, found.path, found.name)
     checkpoint, quantization = model.checkpoint, model.quantization

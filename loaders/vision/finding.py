@@ -1,0 +1,57 @@
+"""The places where a model's tower may lie."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from halfbyte.loaders.errors import LoadError
+from halfbyte.loaders.sources.gguf.header import read_header
+from halfbyte.loaders.sources.local.ollama import read_layers
+from halfbyte.loaders.sources.mmproj import mmproj_names
+from halfbyte.loaders.sources.quantizations import split_tag
+from halfbyte.loaders.sources.source import Source
+from halfbyte.loaders.vision.folder import folder_tower
+from halfbyte.loaders.vision.gguf import gguf_tower, has_tower
+from halfbyte.loaders.vision.stored import DECODERS, StoredTower
+
+Opener = Callable[[], StoredTower | None]
+
+
+def named_tower(path: Path) -> StoredTower:
+    if not path.is_file():
+        raise LoadError(f"--mmproj {path} is not a file; give the model's mmproj GGUF")
+    return gguf_tower(read_header(path))
+
+
+def own_towers(source: Source, manifest: Path | None) -> Iterator[Opener]:
+    """The likeliest first. `manifest` is Ollama's."""
+    if not any(source.config.get("model_type") in types for types in DECODERS.values()):
+        return
+    if source.format != "gguf":
+        yield partial(folder_tower, source)
+        return
+    if has_tower(header := read_header(source.path)):
+        yield partial(gguf_tower, header)
+    paths = (read_layers(manifest) or {}).get("projector", []) if manifest else mmprojs_beside(source.path)
+    for path in paths:
+        yield partial(_read, path)
+
+
+def mmprojs_beside(model: Path) -> list[Path]:
+    """A repository keeps a split in a folder named for its tag, and the mmproj above that."""
+    base, tag = split_tag(model.parent.name)
+    root = (
+        model.parent.parent
+        if tag and (not base or model.name.startswith(model.parent.name))
+        else model.parent
+    )
+    names: set[str] = set()
+    for folder in {root, model.parent}:
+        with suppress(OSError):
+            names.update(path.relative_to(root).as_posix() for path in folder.iterdir())
+    return [root / name for name in mmproj_names(model.relative_to(root).as_posix(), names)]
+
+
+def _read(path: Path) -> StoredTower:
+    return gguf_tower(read_header(path))

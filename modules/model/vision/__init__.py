@@ -1,0 +1,1 @@
+"""The towers that turn a picture into rows for the decoder. One file for each family."""

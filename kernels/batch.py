@@ -21,6 +21,18 @@ def pages_for(tokens: int) -> int:
 
 
 @dataclass(frozen=True, slots=True)
+class PictureRows:
+    """What pictures change of a span's or a batch's rows. None is what text has."""
+
+    pasted: NDArray[np.int32] | None = None  # [count], the rows that `Paste` ops write, ascending
+    values: NDArray[np.float32] | None = None  # [levels, count, width], what they write
+    rotary_positions: NDArray[np.int32] | None = None  # [rows, 3]: time, row, column; none past `positions`
+    # [rows], the last position that each sees in attention that looks both ways. It lies in the row's own
+    # span, and never falls from one row of that to the next.
+    last_seen: NDArray[np.int32] | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Span:
     """One sequence's share of a step."""
 
@@ -35,6 +47,7 @@ class Span:
     # A step writes a slot once, reads no slot that another span writes, and overwrites `slot` only last.
     saves: Mapping[int, int] | None = None
     adapter: "Adapter | None" = None
+    pictures: PictureRows | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +63,7 @@ class Batch:
     # [rows], in place of `tokens`: ids that a GPU is still computing, if its StepProfile takes them.
     device_tokens: "Tensor | None" = None
     adapters: "tuple[Adapter | None, ...]" = ()  # each sequence's, or empty if none has one
+    pictures: PictureRows = PictureRows()
 
     @classmethod
     def of(cls, spans: Sequence[Span]) -> Self:
@@ -84,6 +98,7 @@ class Batch:
             np.array([span.slot for span in spans], np.int32),
             saves,
             adapters=tuple(span.adapter for span in spans) if any(span.adapter for span in spans) else (),
+            pictures=_joined(spans, starts, positions),
         )
 
     def row_adapters(self) -> "tuple[list[Adapter], NDArray[np.int32]]":
@@ -97,3 +112,25 @@ class Batch:
     def of_rows(cls, rows: int, adapter: "Adapter | None" = None) -> Self:
         """A batch for a program with no lookup and no attention, which needs only a count of rows."""
         return cls.of([Span([0] * rows, 0, [], rows, adapter=adapter)])
+
+
+def _joined(spans: Sequence[Span], starts: Sequence[int], positions: Sequence[int]) -> PictureRows:
+    pasted, values, rotary_positions, last_seen = [], [], None, None
+    for span, start in zip(spans, starts, strict=False):
+        if (own := span.pictures) is None:
+            continue
+        rows = slice(start, start + len(span.tokens))
+        if own.pasted is not None and own.values is not None:
+            pasted.append(own.pasted + start)
+            values.append(own.values)
+        if own.rotary_positions is not None:
+            if rotary_positions is None:
+                rotary_positions = np.array(positions, np.int32).repeat(3).reshape(-1, 3)
+            rotary_positions[rows] = own.rotary_positions
+        if own.last_seen is not None:
+            last_seen = np.array(positions, np.int32) if last_seen is None else last_seen
+            last_seen[rows] = own.last_seen
+    if not pasted:
+        return PictureRows(None, None, rotary_positions, last_seen)
+    joined = np.ascontiguousarray(np.concatenate(values, 1), np.float32)
+    return PictureRows(np.concatenate(pasted, dtype=np.int32), joined, rotary_positions, last_seen)

@@ -50,6 +50,14 @@ class Rotary:
     frequencies: tuple[float, ...]
     interleaved: bool = False  # pair i is (2i, 2i + 1) as in GPT-J, and otherwise (i, i + pairs)
     magnitude: float = 1.0  # multiplies the cosine and the sine (YaRN)
+    # Qwen's pairs take turns among a picture's time, row and column. So many follow each of the last two.
+    grid_pairs: tuple[int, int] = (0, 0)
+
+    @property
+    def axes(self) -> list[int]:
+        """For each pair, which of a row's `rotary_positions` turns it."""
+        counts = (0, *self.grid_pairs)
+        return [pair % 3 if pair // 3 < counts[pair % 3] else 0 for pair in range(len(self.frequencies))]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -64,6 +72,17 @@ class Lookup:
     def __post_init__(self) -> None:
         if isinstance(self.table, QuantizedWeight) and self.table.zeros is not None:
             raise ValueError("embeddings cannot have zero-points")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Paste:
+    """Writes one level of the batch's pictures into their rows, if it has that level.
+
+    Level 0 replaces them, and any other is added. It comes before KeepOutputRows.
+    """
+
+    out: Buffer
+    level: int = 0
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -165,6 +184,7 @@ class Attention:
     query_growth: QueryGrowth | None = None
     lends: str | None = None  # a name for its pages
     borrows: str | None = None  # the name of the pages that it reads
+    both_ways: bool = False  # a token also sees the later ones up to the batch's `last_seen`
 
     def __post_init__(self) -> None:
         if self.softcap is not None and not 0 < self.softcap < math.inf:
@@ -326,4 +346,4 @@ class Callback:
 
 RowOp = Linear | Normalize | Scale | Multiply | Experts  # these work on each row alone
 MixerOp = Attention | Convolve | DeltaRule  # these keep state, and come before KeepOutputRows
-Op = Lookup | RowOp | MixerOp | EncoderAttention | KeepOutputRows | Callback
+Op = Lookup | Paste | RowOp | MixerOp | EncoderAttention | KeepOutputRows | Callback

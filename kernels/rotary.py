@@ -7,7 +7,10 @@ from halfbyte.kernels.ops import Rotary
 
 
 def rotary_table(rotary: Rotary, positions: Tensor) -> Tensor:
-    """float32 [positions, 2, pairs]: cosines, then sines. Angles are float32, as in transformers."""
+    """float32 [positions, 2, pairs]: cosines, then sines. Angles are float32, as in transformers.
+
+    `positions` may have a column for each pair.
+    """
     frequencies = torch.tensor(rotary.frequencies, dtype=torch.float32, device=positions.device)
-    angles = positions.float()[:, None] * frequencies
+    angles = (positions if positions.ndim == 2 else positions[:, None]).float() * frequencies
     return torch.stack([angles.cos(), angles.sin()], dim=1) * rotary.magnitude

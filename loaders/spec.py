@@ -70,6 +70,8 @@ class DecoderSpec:
     logit_cap: float | None = None
     long_rotary: LongRotary | None = None
     headless: bool = False  # it gives its final hidden states in place of logits
+    deepstack: bool = False  # more of a picture's features are added to its rows after the first layers
+    picture_token: int = 0  # what a picture's rows look up in the tables of tokens
 
     def for_context(self, context_size: int) -> Self:
         """The spec to run with. Cached keys stay rotated, so the context's size chooses LongRoPE's table."""

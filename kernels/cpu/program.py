@@ -27,6 +27,7 @@ from halfbyte.kernels.ops import (
     Norm,
     Normalize,
     Op,
+    Paste,
     QueryGrowth,
     Rotary,
     Scale,
@@ -66,6 +67,7 @@ class CpuProgram:
 
     def run(self, batch: Batch) -> None:
         self._rotary_tables.cover(batch)
+        pictures = batch.pictures
         arrays = (
             batch.tokens,
             batch.positions,
@@ -75,6 +77,7 @@ class CpuProgram:
             batch.window_table,
             batch.slots,
             batch.saves,
+            (pictures.pasted, pictures.values, pictures.rotary_positions, pictures.last_seen),
         )
         for stretch, op in enumerate(self._callbacks):
             if not (rows := self._native.run(self._handle, *arrays, stretch)):
@@ -86,6 +89,8 @@ class CpuProgram:
         match op:
             case Lookup():
                 self._record_lookup(op)
+            case Paste():
+                self._native.add_paste(self._handle, self._pair(op.out), op.level)
             case Linear():
                 self._record_linear(op)
             case Normalize():
@@ -188,6 +193,8 @@ class CpuProgram:
             growth.period,
             op.window is not None,
             self._lenders[op.borrows] if op.borrows else -1,
+            *rotary.grid_pairs,
+            op.both_ways,
         )
         if op.lends:
             self._lenders[op.lends] = number

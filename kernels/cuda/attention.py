@@ -43,14 +43,16 @@ class CudaAttention:
             None if op.sinks is None else gpu.keep(op.sinks, torch.float32),
         )
         rotary = op.rotary
-        turn = (
+        self._grid_pairs = rotary.grid_pairs if rotary else (0, 0)
+        self.has_axes = any(self._grid_pairs)
+        self._turn = (
             (workspace.rotary_tables.of(rotary), len(rotary.frequencies), rotary.interleaved)
             if rotary
             else (None, 0, 0)
         )
         growth = (float(op.query_growth.rate), op.query_growth.period) if op.query_growth else (0.0, 1)
         norms = (norm_arguments(CudaNorm.of(gpu, one)) for one in (op.query_norm, op.key_norm, op.value_norm))
-        self._conversion = (self._lender is None, *turn, *growth, *chain(*norms))
+        self._conversion = (*growth, *chain(*norms))
         self.out, self.destination, self._moments = op.out, Destination(), Moments()
         self.grows = limits.grows(op.window) and not self._lender
         pages = limits.pages_of(op.window)
@@ -83,9 +85,10 @@ class CudaAttention:
         if step.job_count:
             self._attend_rows(step)
 
-    def _head_arguments(self) -> tuple[Argument, ...]:
+    def _head_arguments(self, step: Step) -> tuple[Argument, ...]:
         """HEAD_PARAMETERS in csrc/heads.cuh."""
-        return self._qkv, self._cache, *self._sizes, *self._conversion
+        turn = *self._turn, step.rotary_positions if self.has_axes else None, *self._grid_pairs
+        return self._qkv, self._cache, *self._sizes, self._lender is None, *turn, *self._conversion
 
     def _attend_rows(self, step: Step) -> None:
         kernel, workspace = self._decode, self._workspace
@@ -93,18 +96,19 @@ class CudaAttention:
         pages = (step.jobs(self.windowed), step.page_tables)
         own = (*pages, self._out, kernel.lanes, workspace.sums.tensor, workspace.tickets)
         handed = (self._moments, self.destination) if step.hands_on else (Moments(), Destination())
-        arguments = (*own, *self._softmax, *self._head_arguments(), *next_arguments(*handed))
+        arguments = (*own, *self._softmax, *self._head_arguments(step), *next_arguments(*handed))
         grid = (splits, self._head_blocks, step.job_count)
         self._gpu.launch(Launch(kernel.variant, "attend", grid, THREADS, kernel.shared_bytes, arguments))
 
     def _attend_prompts(self, step: Step, rows: int) -> None:
         op, kernel, queries = self.op, self._prompt, self._workspace.halves.tensor
-        arguments = (step.positions, step.places(self.windowed), queries, *self._head_arguments())
+        arguments = (step.positions, step.places(self.windowed), queries, *self._head_arguments(step))
         grid = (-(-(op.qkv.width // op.head_dim) // 4), rows)
         self._gpu.launch(Launch(APPEND, "append", grid, THREADS, 0, arguments))
 
         prompts = step.jobs(self.windowed)[4 * step.job_count :]
-        tensors = (prompts, step.page_tables, queries, self._cache, self._out)
+        last_seen = step.last_seen if op.both_ways and step.pictures.last_seen is not None else None
+        tensors = (prompts, step.page_tables, last_seen, queries, self._cache, self._out)
         arguments = (*tensors, *self._sizes, *self._softmax)
         blocks = -(-step.longest_span * (op.heads // op.kv_heads) // kernel.queries)
         grid = (blocks * op.kv_heads, step.prompt_count)

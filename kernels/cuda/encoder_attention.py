@@ -10,7 +10,8 @@ from halfbyte.kernels.cuda.variants import APPEND, THREADS, prompt_kernel
 from halfbyte.kernels.cuda.workspace import Workspace
 from halfbyte.kernels.ops import EncoderAttention
 
-AS_THEY_ARE = (True, None, 0, 0, 0.0, 1, *norm_arguments(None) * 3)  # heads are not rotated, scaled or normed
+# Heads are not rotated, scaled or normed.
+AS_THEY_ARE = (True, None, 0, 0, None, 0, 0, 0.0, 1, *norm_arguments(None) * 3)
 BOTH_WAYS = 0  # as a window in csrc/prompt.cu
 
 
@@ -33,6 +34,6 @@ class CudaEncoderAttention:
         gpu.launch(Launch(APPEND, "append", (-(-3 * heads // 4), rows), THREADS, 0, converting))
 
         softmax = (BOTH_WAYS, float(self._op.scale), 0.0, None)
-        attending = (step.sequences, in_order, queries, cache, self._out, *self._sizes, *softmax)
+        attending = (step.sequences, in_order, None, queries, cache, self._out, *self._sizes, *softmax)
         grid = (-(-step.longest_span // kernel.queries) * heads, step.span_count)
         gpu.launch(Launch(kernel.variant, "attend_prompts", grid, THREADS, kernel.shared_bytes, attending))

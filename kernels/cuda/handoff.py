@@ -17,7 +17,13 @@ from halfbyte.kernels.cuda.experts import CudaExperts
 from halfbyte.kernels.cuda.linear import Handoff, Product
 from halfbyte.kernels.cuda.matrices import TiledMatrix, dequantized_pieces
 from halfbyte.kernels.cuda.recurrent import CudaConvolve, CudaDeltaRule
-from halfbyte.kernels.cuda.rows import CudaElementwise, CudaKeepOutputRows, CudaLookup, CudaNormalize
+from halfbyte.kernels.cuda.rows import (
+    CudaElementwise,
+    CudaKeepOutputRows,
+    CudaLookup,
+    CudaNormalize,
+    CudaPaste,
+)
 from halfbyte.kernels.cuda.variants import TILE
 from halfbyte.kernels.cuda.workspace import Destination, Moments, Workspace
 from halfbyte.kernels.fusing import Combine
@@ -33,7 +39,7 @@ PlainOp = (
     | CudaDeltaRule
     | CudaEncoderAttention
 )
-CudaOp = PlainOp | Product | CudaAttention | CudaKeepOutputRows
+CudaOp = PlainOp | Product | CudaAttention | CudaKeepOutputRows | CudaPaste
 # Gives the moments of a buffer's present rows, and makes some launch write them. Its argument says that they
 # are for a layer norm, which wants them taken about an estimate of the mean.
 Measure = Callable[[bool], Moments]
@@ -45,7 +51,7 @@ def link(ops: Iterable[CudaOp], workspace: Workspace) -> None:
     measures: dict[Buffer, Measure] = {}
     linears: dict[Product | None, _Linear] = {}
     for op in ops:
-        if isinstance(op, CudaKeepOutputRows):  # a decode step keeps every row
+        if isinstance(op, CudaKeepOutputRows | CudaPaste):  # a decode step keeps every row as it is
             continue
         previous = measures.pop(op.out, None)
         makers.pop(op.out, None)

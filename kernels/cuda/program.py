@@ -18,7 +18,13 @@ from halfbyte.kernels.cuda.linear import Product, products
 from halfbyte.kernels.cuda.matrices import TiledMatrix
 from halfbyte.kernels.cuda.recurrent import CudaConvolve, CudaDeltaRule
 from halfbyte.kernels.cuda.repacker import Repacker
-from halfbyte.kernels.cuda.rows import CudaElementwise, CudaKeepOutputRows, CudaLookup, CudaNormalize
+from halfbyte.kernels.cuda.rows import (
+    CudaElementwise,
+    CudaKeepOutputRows,
+    CudaLookup,
+    CudaNormalize,
+    CudaPaste,
+)
 from halfbyte.kernels.cuda.step import Step, most_outputs
 from halfbyte.kernels.cuda.variants import fused_rows
 from halfbyte.kernels.cuda.workspace import Scratch, Workspace
@@ -39,6 +45,7 @@ from halfbyte.kernels.ops import (
     Multiply,
     Normalize,
     Op,
+    Paste,
     RowOp,
     Scale,
 )
@@ -76,6 +83,8 @@ class CudaProgram:
         windowed = {op.windowed for op in mixers if isinstance(op, CudaAttention)}
         recurrent = any(not isinstance(op, CudaAttention) for op in mixers)
         encodes = any(isinstance(op, CudaEncoderAttention) for op in self._ops)
+        has_axes = any(isinstance(op, CudaAttention) and op.has_axes for op in mixers)
+        sees_ahead = any(isinstance(op, CudaAttention) and op.op.both_ways for op in mixers)
         self.lookups = [op for op in self._ops if isinstance(op, CudaLookup)]
         self.products = [op for op in self._ops if isinstance(op, Product)]
         self.experts = [op for op in self._ops if isinstance(op, CudaExperts)]
@@ -86,7 +95,7 @@ class CudaProgram:
         needed = scratch.missing_bytes + sum(op.cache_bytes for op in mixers)
         with explained_shortage(gpu.device, "the KV cache and workspace", needed), gpu.active(), scratch.turn:
             scratch.allocate()
-            self._step = Step(gpu, limits, windowed, recurrent, handoff_rows, encodes)
+            self._step = Step(gpu, limits, windowed, recurrent, handoff_rows, encodes, has_axes, sees_ahead)
             self._choose_paths()
             for op in mixers:
                 op.allocate()
@@ -163,13 +172,15 @@ class CudaProgram:
 
     def _build(
         self,
-        op: Lookup | RowOp | MixerOp | EncoderAttention | KeepOutputRows,
+        op: Lookup | Paste | RowOp | MixerOp | EncoderAttention | KeepOutputRows,
         repacker: Repacker,
         lent: dict[str, CudaAttention],
     ) -> Iterator[CudaOp]:
         match op:
             case Lookup():
                 yield CudaLookup(op, self._workspace, repacker.embeddings(op))
+            case Paste():
+                yield CudaPaste(op, self._workspace)
             case Linear():
                 yield from products(op, self._workspace, repacker)
             case Normalize():

@@ -12,7 +12,8 @@ from halfbyte.kernels.cuda.step import Step
 from halfbyte.kernels.cuda.tables import TableMatrix
 from halfbyte.kernels.cuda.variants import ROWS, TABLE_ROWS
 from halfbyte.kernels.cuda.workspace import Workspace
-from halfbyte.kernels.ops import Buffer, KeepOutputRows, Lookup, Multiply, Norm, Normalize, Scale
+from halfbyte.kernels.ops import Buffer, KeepOutputRows, Lookup, Multiply, Norm, Normalize, Paste, Scale
+from halfbyte.kernels.pasting import paste
 
 TABLE_TYPES = (torch.float16, torch.bfloat16, torch.float32)  # as in csrc/rows.cu
 ROW_SHARED_BYTES = 512
@@ -117,6 +118,16 @@ class CudaElementwise:
     def run(self, step: Step, rows: int) -> None:
         grid = (-(-self.out.width // COLUMN_THREADS), rows)
         self._gpu.launch(Launch(ROWS, self._kernel, grid, COLUMN_THREADS, 0, self._arguments))
+
+
+class CudaPaste:
+    """It launches nothing in a step that has no picture, and only such a step is replayed."""
+
+    def __init__(self, op: Paste, workspace: Workspace) -> None:
+        self._op, self._out = op, workspace.buffer(op.out)
+
+    def run(self, step: Step, rows: int) -> None:
+        paste(self._op, step.pictures, self._out[:rows])
 
 
 class CudaKeepOutputRows:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from halfbyte.kernels.backend import Limits
-from halfbyte.kernels.batch import PAGE_TOKENS, Batch, pages_for
+from halfbyte.kernels.batch import PAGE_TOKENS, Batch, PictureRows, pages_for
 from halfbyte.kernels.cuda.gpu import Gpu
 
 Words = NDArray[np.int32]
@@ -36,7 +36,8 @@ class Step:
     """The tensors stay where they are; `load` changes their contents and the counts.
 
     `windowed` has False if some attention has no window, and True if some has one. `encodes` says that
-    some looks both ways.
+    some looks both ways, `has_axes` that some has three rotary positions, and `sees_ahead` that some
+    looks both ways within pictures.
     """
 
     def __init__(
@@ -47,6 +48,8 @@ class Step:
         recurrent: bool,
         handoff_rows: int,
         encodes: bool = False,
+        has_axes: bool = False,
+        sees_ahead: bool = False,
     ) -> None:
         self._gpu, self._limits, self._recurrent, self._handoff_rows = gpu, limits, recurrent, handoff_rows
         rows, self._fixed_words = limits.max_rows, 0
@@ -54,6 +57,8 @@ class Step:
         self._live_rows = self._reserve(1)
         self._spans, self._saves = self._reserve(4 * rows * recurrent), self._reserve(rows * recurrent)
         self._encodes, self._sequences = encodes, self._reserve(4 * rows * encodes)
+        self._has_axes, self._rotary_positions = has_axes, self._reserve(3 * rows * has_axes)
+        self._sees_ahead, self._last_seen = sees_ahead, self._reserve(rows * sees_ahead)
         self._pagings = {kind: _Paging(self._reserve(4 * rows), self._reserve(rows)) for kind in windowed}
         self._page_columns = pages_for(limits.max_positions)
         short_tables = rows * min(self._page_columns, SHORT_TABLE)
@@ -66,6 +71,8 @@ class Step:
         self.live_rows = words[self._live_rows]  # one count, without the padding
         self.spans, self.saves = words[self._spans], words[self._saves]  # as in csrc/recurrent.cu
         self.sequences = words[self._sequences]  # as prompts in csrc/prompt.cu; positions are rows
+        self.rotary_positions, self.last_seen = words[self._rotary_positions], words[self._last_seen]
+        self.pictures = PictureRows()
         self.page_tables = words[self._fixed_words :]  # end to end
 
         self.rows = self.outputs = self.job_count = self.span_count = 0  # each with its padding
@@ -98,6 +105,7 @@ class Step:
         if self._encodes:
             sequences = fixed[self._sequences].reshape(-1, 4)[: len(counts)]
             sequences[:, :2], sequences[:, 3] = batch.starts[:-1, None], counts
+        self._plan_pictures(batch, fixed)
         tables: list[Words] = []
         for windowed, paging in self._pagings.items():
             table = (batch.window_table if windowed else batch.page_table)[:, : self._page_columns]
@@ -107,7 +115,8 @@ class Step:
             tables.append(table.ravel())
 
         self.rows, self.outputs = rows, outputs
-        self.replayable = outputs == rows <= GRAPH_ROWS and not (self.prompt_count or self._encodes)
+        is_plain = not (self.prompt_count or self._encodes) and batch.pictures.pasted is None
+        self.replayable = outputs == rows <= GRAPH_ROWS and is_plain
         if self.replayable:
             padded = min(1 << (rows - 1).bit_length(), self._limits.max_rows)
             self.rows = self.outputs = self.job_count = self.span_count = self.longest_span = padded
@@ -127,8 +136,11 @@ class Step:
         """Fills in a job for each row of a short span and for each prompt, and prompts' places."""
         starts, counts = batch.starts[:-1], np.diff(batch.starts)
         sequences = np.arange(len(counts)).repeat(counts)
-        firsts, in_prompt = batch.positions[starts], counts[sequences] > SHORT_SPAN
-        [short], [long] = (~in_prompt).nonzero(), (counts > SHORT_SPAN).nonzero()
+        is_prompt = counts > SHORT_SPAN
+        if (last_seen := batch.pictures.last_seen) is not None:  # only the prompts' kernel looks ahead
+            is_prompt[sequences[last_seen > batch.positions]] = True
+        firsts, in_prompt = batch.positions[starts], is_prompt[sequences]
+        [short], [long] = (~in_prompt).nonzero(), is_prompt.nonzero()
         owners, pages_at = sequences[short], table_at + np.arange(len(counts)) * table.shape[1]
         jobs[:, 0] = -1
         jobs[: len(short)].T[:] = short, batch.positions[short], pages_at[owners], firsts[owners]
@@ -139,6 +151,21 @@ class Step:
             places[: len(pages)] = np.where(
                 in_prompt, pages * PAGE_TOKENS + batch.positions % PAGE_TOKENS, -1
             )
+
+    def _plan_pictures(self, batch: Batch, fixed: Words) -> None:
+        self.pictures, positions = batch.pictures, batch.positions
+        turns, last_seen = batch.pictures.rotary_positions, batch.pictures.last_seen
+        if turns is not None and ((turns < 0) | (turns > positions[:, None])).any():
+            raise ValueError("a rotary position is past its row's own")
+        if self._has_axes:
+            by_row = fixed[self._rotary_positions].reshape(-1, 3)
+            by_row[: len(positions)] = positions[:, None] if turns is None else turns
+        if last_seen is not None and self._sees_ahead:
+            most, ends = np.roll(last_seen, -1), batch.starts[1:] - 1
+            most[ends] = positions[ends]
+            if ((last_seen < positions) | (last_seen > most)).any():
+                raise ValueError("a row sees past its span, or less than the one before")
+            fixed[self._last_seen][: len(positions)] = last_seen
 
     def _plan_recurrence(self, batch: Batch, counts: Words, fixed: Words) -> None:
         starts, spans = batch.starts[:-1], fixed[self._spans].reshape(-1, 4)[: len(counts)]

@@ -29,9 +29,11 @@ from halfbyte.kernels.ops import (
     Multiply,
     Normalize,
     Op,
+    Paste,
     RowOp,
     Scale,
 )
+from halfbyte.kernels.pasting import paste
 from halfbyte.kernels.reference import functions, recurrent
 from halfbyte.kernels.step_profile import CPU_STEPS
 
@@ -96,6 +98,8 @@ class ReferenceProgram:
                     rows = len(batch.output_rows)
                     for values in map(self.buffer, op.buffers):
                         values[:rows] = values[self._tensor(batch.output_rows)]
+                case Paste():
+                    paste(op, batch.pictures, self.buffer(op.out)[:rows])
                 case Callback():
                     op.function(self.buffer(op.buffer)[:rows])
                 case _:
@@ -121,7 +125,13 @@ class ReferenceProgram:
 
     def _attention(self, op: Attention, batch: Batch) -> Tensor:
         positions = self._tensor(batch.positions)
-        queries, keys, values = functions.split_heads(self.buffer(op.qkv)[: len(positions)], positions, op)
+        qkv, turns, last_seen = self.buffer(op.qkv), batch.pictures.rotary_positions, batch.pictures.last_seen
+        queries, keys, values = functions.split_heads(
+            qkv[: len(positions)], positions, op, None if turns is None else self._tensor(turns)
+        )
+        ahead = (
+            self._tensor(last_seen if op.both_ways and last_seen is not None else batch.positions) - positions
+        )
         owner, table = self._owners[op], batch.page_table if op.window is None else batch.window_table
         length = held_pages(int(table.max()) + 1, self._limits.pages_of(op.window)) * PAGE_TOKENS
         empty = partial(torch.empty, device=self.device)
@@ -136,7 +146,7 @@ class ReferenceProgram:
             if not op.borrows:
                 cache[:, places[positions[start:end] - first]] = new[:, start:end]
             seen_keys, seen_values = cache[:, places].float()
-            results.append(functions.attend(queries[start:end], seen_keys, seen_values, op))
+            results.append(functions.attend(queries[start:end], seen_keys, seen_values, op, ahead[start:end]))
         return torch.cat(results)
 
     def _recur(self, op: Convolve | DeltaRule, batch: Batch) -> Tensor:

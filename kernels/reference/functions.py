@@ -128,11 +128,12 @@ def row_result(op: RowOp, read: Callable[[Buffer], Tensor]) -> Tensor:
 
 
 def rotate(x: Tensor, positions: Tensor, rotary: Rotary | None) -> Tensor:
-    """x is [rows, heads, head_dim]."""
+    """x is [rows, heads, head_dim], and positions is [rows], or [rows, 3] as a batch's rotary positions."""
     if rotary is None:
         return x
     pairs = len(rotary.frequencies)
-    cos, sin = rotary_table(rotary, positions)[:, None].unbind(2)
+    by_pair = positions[:, rotary.axes] if positions.ndim == 2 else positions
+    cos, sin = rotary_table(rotary, by_pair)[:, None].unbind(2)
     if rotary.interleaved:
         first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
     else:
@@ -143,27 +144,35 @@ def rotate(x: Tensor, positions: Tensor, rotary: Rotary | None) -> Tensor:
     return rotated
 
 
-def split_heads(qkv: Tensor, positions: Tensor, op: Attention) -> tuple[Tensor, Tensor, Tensor]:
+def split_heads(
+    qkv: Tensor, positions: Tensor, op: Attention, rotary_positions: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     """Queries, keys and values, each [rows, heads, head_dim] and ready to attend with.
 
     An op that borrows its pages has no heads of the last two.
     """
     kv_heads = 0 if op.borrows else op.kv_heads
     queries, keys, values = qkv.unflatten(1, (-1, op.head_dim)).split([op.heads, kv_heads, kv_heads], dim=1)
-    queries = rotate(normalize(queries, op.query_norm), positions, op.rotary)
+    turns = positions if rotary_positions is None else rotary_positions
+    queries = rotate(normalize(queries, op.query_norm), turns, op.rotary)
     if growth := op.query_growth:
         queries = queries * (1 + growth.rate * torch.log1p(positions // growth.period))[:, None, None]
-    keys = rotate(normalize(keys, op.key_norm), positions, op.rotary)
+    keys = rotate(normalize(keys, op.key_norm), turns, op.rotary)
     return queries, keys, normalize(values, op.value_norm)
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, op: Attention) -> Tensor:
-    """One sequence, whose last tokens are the queries. Gives [queries, heads * head_dim]."""
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, op: Attention, ahead: Tensor | None = None
+) -> Tensor:
+    """One sequence, whose last tokens are the queries. Gives [queries, heads * head_dim].
+
+    Each query sees `ahead` later tokens too.
+    """
     keys = keys.repeat_interleave(op.heads // op.kv_heads, dim=1)
     values = values.repeat_interleave(op.heads // op.kv_heads, dim=1)
     positions = torch.arange(len(keys), device=keys.device)
     distance = positions[-len(queries) :, None] - positions
-    hidden = (distance < 0) | (distance >= (op.window or len(keys)))
+    hidden = (distance < (0 if ahead is None else -ahead[:, None])) | (distance >= (op.window or len(keys)))
     scores = torch.einsum("qhd,khd->hqk", queries, keys) * op.scale
     if op.softcap is not None:
         scores = op.softcap * torch.tanh(scores / op.softcap)

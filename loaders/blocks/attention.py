@@ -37,6 +37,7 @@ class SelfAttention(BaseBlock):
     query_growth: QueryGrowth | None = None
     lends: str | None = None  # a name for its keys and values
     borrows: str | None = None  # the name of an earlier layer's, which it reads in place of its own
+    both_ways: bool = False  # a picture's tokens all see each other, if its tower asks for that
 
     @property
     def qkv_roles(self) -> tuple[str, ...]:
@@ -93,6 +94,7 @@ class SelfAttention(BaseBlock):
             query_growth=self.query_growth,
             lends=self.lends,
             borrows=self.borrows,
+            both_ways=self.both_ways,
         )
         ops: tuple[Op, ...] = Linear(hidden, qkv, parts, norm), attend
         if self.gated:

@@ -78,6 +78,7 @@ def describe(config: Config, model_type: str) -> tuple[DecoderSpec, Layout]:
             scale=config.number("query_pre_attn_scalar", 256) ** -0.5,
             sliding_window=read_window(config, positions[FULL]) if kind == SLIDING else None,
             qk_norm=is_gemma3,
+            both_ways=is_gemma3,
             softcap=_cap(config, "attn_logit_softcapping"),
         )
     kinds = layer_kinds(config, SLIDING, config.count("sliding_window_pattern", 6) if is_gemma3 else 2)

@@ -80,7 +80,8 @@ def describe(config: Config, model_type: str) -> tuple[DecoderSpec, Layout]:
         layer_inputs=LayerInputNames(*INPUT_NAMES, rows),
         spare=tuple(f"{index}.self_attn.{part}_" for index in borrowers for part in "kv"),
     )
-    return spec, layout
+    pad = next((token for token in config.ids("pad_token_id") if token < spec.vocab_size), 0)
+    return replace(spec, picture_token=pad), layout
 
 
 def _layer_configs(config: Config, kinds: list[str]) -> list[tuple[Config, str]]:
@@ -105,6 +106,7 @@ def _attention(config: Config, kind: str) -> SelfAttention:
         scale=1.0,
         sliding_window=read_window(config, positions) if kind == SLIDING else None,
         qk_norm=True,
+        both_ways=kind == SLIDING,
         value_norm_eps=config.number("rms_norm_eps", 1e-6),
         keys_as_values=kind == FULL and config.flag("attention_k_eq_v", False),
     )

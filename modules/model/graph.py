@@ -13,6 +13,7 @@ from halfbyte.kernels.ops import (
     Norm,
     Normalize,
     Op,
+    Paste,
     Projection,
     Scale,
 )
@@ -46,6 +47,8 @@ class DecoderGraph:
         for index in layers:
             ops = self.layer_ops(index, weights.layer(index))
             yield from map(in_half_precision, ops) if self.spec.headless else ops
+            if self.spec.deepstack and index + 1 < len(self.spec.layers):  # later no row reads another
+                yield Paste(self.hidden, level=index + 1)
         if len(self.spec.layers) - 1 in layers:
             yield from self.output_ops(weights.outputs())
 
@@ -57,6 +60,7 @@ class DecoderGraph:
             yield Linear(self.embedded, self.hidden, (weights.project_in,))
         if self.spec.embedding_scale != 1:
             yield Scale(self.hidden, self.spec.embedding_scale)
+        yield Paste(self.hidden)
         if weights.positions is not None:
             yield Lookup(self.hidden, weights.positions, by_position=True)
         if block := self.spec.layer_input:

@@ -23,6 +23,7 @@ from halfbyte.kernels.ops import (
     Multiply,
     Normalize,
     Op,
+    Paste,
     RowOp,
     Scale,
 )
@@ -73,7 +74,7 @@ def window_ops(ops: Iterable[Op]) -> Iterator[WindowOp]:
                 yield op
             case Attention() | Convolve() | DeltaRule():
                 yield op
-            case KeepOutputRows():  # calibration needs every row
+            case KeepOutputRows() | Paste():  # calibration needs every row, and has no pictures
                 pass
             case Lookup() | EncoderAttention() | Callback():
                 raise AssertionError(f"a decoder's layer on one device has no {type(op).__name__}")

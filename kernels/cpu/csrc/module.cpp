@@ -35,11 +35,38 @@ PyObject* new_program(PyObject* arguments) {
     return wrap(std::make_unique<ProgramHandle>(unwrap<TeamHandle>(team).team, limits));
 }
 
+// Holds the arrays of a PictureRows in batch.py. The values are large, and so are not copied.
+class PictureArrays {
+  public:
+    PictureArrays(PyObject* arrays, size_t batch_rows) {
+        PyObject *pasted, *values, *rotary_positions, *last_seen;
+        parse(arrays, "OOOO", &pasted, &values, &rotary_positions, &last_seen);
+        pasted_ = copy_of<int32_t>(pasted);
+        rotary_positions_ = copy_of<int32_t>(rotary_positions);
+        last_seen_ = copy_of<int32_t>(last_seen);
+        require((rotary_positions_.empty() || rotary_positions_.size() == 3 * batch_rows) &&
+                    (last_seen_.empty() || last_seen_.size() == batch_rows),
+                "the batch's arrays do not match");
+        if (!rotary_positions_.empty()) rows.rotary_positions = rotary_positions_.data();
+        if (!last_seen_.empty()) rows.last_seen = last_seen_.data();
+        if (pasted_.empty()) return;
+        rows.count = pasted_.size(), rows.pasted = pasted_.data();
+        rows.floats = values_.emplace(values).count<float>();
+        rows.values = values_->exactly<float>(rows.floats, "the pictures' values");
+    }
+
+    PictureRows rows;
+
+  private:
+    std::vector<int32_t> pasted_, rotary_positions_, last_seen_;
+    std::optional<View> values_;
+};
+
 PyObject* run(PyObject* arguments) {
-    PyObject *handle, *arrays[8];
+    PyObject *handle, *arrays[9];
     int stretch, rows;
-    parse(arguments, "OOOOOOOOOi", &handle, &arrays[0], &arrays[1], &arrays[2], &arrays[3], &arrays[4],
-          &arrays[5], &arrays[6], &arrays[7], &stretch);
+    parse(arguments, "OOOOOOOOOOi", &handle, &arrays[0], &arrays[1], &arrays[2], &arrays[3], &arrays[4],
+          &arrays[5], &arrays[6], &arrays[7], &arrays[8], &stretch);
     const auto tokens = copy_of<int32_t>(arrays[0]), positions = copy_of<int32_t>(arrays[1]),
                starts = copy_of<int32_t>(arrays[2]), page_table = copy_of<int32_t>(arrays[3]),
                output_rows = copy_of<int32_t>(arrays[4]), window_table = copy_of<int32_t>(arrays[5]),
@@ -48,10 +75,12 @@ PyObject* run(PyObject* arguments) {
                 slots.size() == starts.size() - 1 && window_table.size() == page_table.size(),
             "the batch's arrays do not match");
     const int sequences = int(slots.size());
+    const PictureArrays pictures(arrays[8], tokens.size());
     const Batch batch{int(tokens.size()),      sequences,         int(page_table.size() / sequences),
                       int(output_rows.size()), tokens.data(),     positions.data(),
                       starts.data(),           page_table.data(), output_rows.data(),
-                      window_table.data(),     slots.data(),      saves.data()};
+                      window_table.data(),     slots.data(),      saves.data(),
+                      pictures.rows};
     Program& program = unwrap<ProgramHandle>(handle).program;
     {
         const WithoutGil released;
@@ -111,6 +140,7 @@ PyMethodDef functions[] = {
     FUNCTION(add_linear),
     FUNCTION(add_lookup),
     FUNCTION(add_matrix_lookup),
+    FUNCTION(add_paste),
     FUNCTION(add_normalize),
     FUNCTION(add_scale),
     FUNCTION(add_multiply),

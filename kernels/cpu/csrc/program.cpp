@@ -39,6 +39,17 @@ void run_op(Team& team, const Lookup& op, const Batch& batch) {
         batch.rows, [&](int row, int thread) { look_up(team.kernels, op, batch, row, team.floats(thread)); });
 }
 
+void run_op(Team& team, const Paste& op, const Batch& batch) {
+    const PictureRows& pictures = batch.pictures;
+    const size_t width = op.out.width, first = op.level * pictures.count * width;
+    if (first >= pictures.floats) return;
+    team.pool.for_each(int(pictures.count), [&](int index, int) {
+        const float* values = pictures.values + first + index * width;
+        float* out = op.out.row(pictures.pasted[index]);
+        for (size_t i = 0; i < width; ++i) out[i] = op.level ? out[i] + values[i] : values[i];
+    });
+}
+
 void run_op(Team&, const KeepOutputRows& op, const Batch& batch) {
     for (const Buffer& buffer : op.buffers)
         for (int row = 0; row < batch.outputs; ++row)
@@ -59,6 +70,26 @@ void check_pages(const Batch& batch, bool windowed, int window, int pages) {
         for (int index = first_seen / kPageTokens; index < needed; ++index)
             require(unsigned(batch.pages(sequence, windowed)[index]) < unsigned(pages),
                     windowed ? "no such KV page of a window" : "no such KV page");
+    }
+}
+
+void check_pictures(const Batch& batch) {
+    const PictureRows& pictures = batch.pictures;
+    for (size_t index = 0; index < pictures.count; ++index)
+        require((index ? pictures.pasted[index - 1] : -1) < pictures.pasted[index] &&
+                    pictures.pasted[index] < batch.rows,
+                "the pictures' rows do not suit the batch");
+    for (int index = 0; pictures.rotary_positions && index < 3 * batch.rows; ++index)
+        require(0 <= pictures.rotary_positions[index] &&
+                    pictures.rotary_positions[index] <= batch.positions[index / 3],
+                "a rotary position is past its row's own");
+    for (int sequence = 0; pictures.last_seen && sequence < batch.sequences; ++sequence) {
+        const int end = batch.starts[sequence + 1];
+        for (int row = end - 1, most = batch.positions[row]; row >= batch.starts[sequence]; --row) {
+            require(batch.positions[row] <= pictures.last_seen[row] && pictures.last_seen[row] <= most,
+                    "a row sees past its span, or less than the one before");
+            most = pictures.last_seen[row];
+        }
     }
 }
 
@@ -100,6 +131,12 @@ void Program::check(const Batch& batch) const {
                             unsigned(lookup->entries),
                         lookup->by_position ? "a position is past the model's last"
                                             : "a token is not in the vocabulary");
+
+    check_pictures(batch);
+    for (const Op& op : ops)
+        if (const auto* paste = std::get_if<Paste>(&op); paste && batch.pictures.count)
+            require(batch.pictures.floats % (batch.pictures.count * paste->out.width) == 0,
+                    "the pictures' rows do not suit the batch");
 
     if (slots_.size()) check_slots(batch, limits.slots);
     for (const bool windowed : {false, true}) {

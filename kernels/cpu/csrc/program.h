@@ -39,10 +39,18 @@ struct Limits {
     int max_rows, max_positions, pages, window_pages, slots;
 };
 
+// PictureRows in batch.py. What it lacks is null, or has a count of 0.
+struct PictureRows {
+    size_t count = 0, floats = 0;  // of `pasted` and of `values`
+    const int32_t *pasted = nullptr, *rotary_positions = nullptr, *last_seen = nullptr;
+    const float* values = nullptr;
+};
+
 // The arrays of Batch in batch.py.
 struct Batch {
     int rows, sequences, page_columns, outputs;
     const int32_t *tokens, *positions, *starts, *page_table, *output_rows, *window_table, *slots, *saves;
+    PictureRows pictures;
 
     const int32_t* pages(int sequence, bool windowed) const {
         return (windowed ? window_table : page_table) + size_t(sequence) * page_columns;
@@ -62,6 +70,11 @@ struct Lookup {
     TableType type;
     int entries;
     bool by_position;
+};
+
+struct Paste {
+    Buffer out;
+    int level;
 };
 
 struct Linear {
@@ -112,7 +125,7 @@ struct KeepOutputRows {
 struct Pause {};
 
 using Op = std::variant<Lookup, Linear, Normalize, Scale, Multiply, Experts, Attention, EncoderAttention,
-                        Convolve, DeltaRule, KeepOutputRows, Pause>;
+                        Convolve, DeltaRule, KeepOutputRows, Pause, Paste>;
 
 // `batch.rows` is how many are left. The ops that keep state come before any are dropped.
 void run_op(Team& team, const Linear& op, const Batch& batch);

@@ -51,7 +51,8 @@ std::vector<QueryTile> query_tiles(const Attention& op, const Batch& batch, int 
             const int end = batch.starts[sequence + 1];
             for (int row = batch.starts[sequence]; row < end; row += tile_tokens)
                 tiles.push_back({row, std::min(tile_tokens, end - row), batch.positions[row], head,
-                                 batch.pages(sequence, op.windowed)});
+                                 batch.pages(sequence, op.windowed), batch.pictures.rotary_positions,
+                                 op.both_ways ? batch.pictures.last_seen : nullptr});
         }
     return tiles;
 }
@@ -61,7 +62,7 @@ int first_segment(const Attention& op, const QueryTile& tile) {
 }
 
 int end_segment(const QueryTile& tile) {
-    return (tile.first_position + tile.tokens - 1) / kSegmentTokens + 1;
+    return (tile.seen_end(tile.tokens - 1) - 1) / kSegmentTokens + 1;
 }
 
 size_t tile_floats(const Attention& op, int tokens) {
@@ -168,11 +169,7 @@ void run_op(Team& team, const Attention& op, const Batch& batch) {
 
     team.pool.for_each(op.lender < 0 ? int(tiles.size()) : 0, [&](int task, int) {
         const QueryTile& tile = tiles[task];
-        for (int token = 0; token < tile.tokens; ++token) {
-            const int position = tile.first_position + token;
-            team.kernels.append_token(op, tile.first_row + token, position,
-                                      tile.pages[position / kPageTokens], tile.kv_head);
-        }
+        for (int token = 0; token < tile.tokens; ++token) team.kernels.append_token(op, tile, token);
     });
 
     const auto is_long = [&](const QueryTile& tile) {

@@ -165,6 +165,8 @@ struct Attention {
     int growth_period;
     bool windowed;          // its pages are those of the batch's window table
     int lender;             // the op of the program whose pages it reads, or -1 if it has its own
+    int grid_pairs[3];      // by axis; see Rotary in ops.py
+    bool both_ways;
     half* cache = nullptr;  // this op's part of page 0
     size_t page_stride = 0;
 
@@ -184,6 +186,12 @@ struct Attention {
 struct QueryTile {
     int first_row, tokens, first_position, kv_head;
     const int32_t* pages;
+    const int32_t *rotary_positions, *last_seen;  // the batch's, or null
+
+    // The position after the last that one of its tokens sees.
+    int seen_end(int token) const {
+        return 1 + (last_seen ? last_seen[first_row + token] : first_position + token);
+    }
 };
 
 struct EncoderAttention {
@@ -256,7 +264,7 @@ struct Kernels {
     void (*copy_row)(const Matrix&, const RowTile& from, const RowTile& to, int row);
     void (*multiply_panel)(const Product&, int panel, const RowTile&, Buffer out, void* scratch);
     void (*read_row)(const Matrix&, int output, float* out);
-    void (*append_token)(const Attention&, int row, int position, int page, int kv_head);
+    void (*append_token)(const Attention&, const QueryTile&, int token);
     // Leaves the states of the tile's queries, over the given segments, in `states`.
     void (*attend)(const Attention&, const QueryTile&, int first_segment, int end_segment, float* states,
                    void* scratch);

@@ -106,8 +106,9 @@ DEVICE void score_tile(float (&scores)[TOKENS / 8][4], const char* queries, cons
 
 // A prompt is its first row, that row's position, where its pages start in `page_table`, and its count of rows.
 // With a window of 0, every query sees its whole prompt and no more, as the last one would with a window that long.
+// `last_seen` is null, or for each row the last position that it sees.
 extern "C" __global__ void __launch_bounds__(kThreads, WIDTH == 64 ? 3 : 2)
-    attend_prompts(const int* prompts, const int* page_table, const unsigned short* queries,
+    attend_prompts(const int* prompts, const int* page_table, const int* last_seen, const unsigned short* queries,
                    const unsigned short* cache, float* out, int heads, int kv_heads, int head_dim, int width,
                    SOFTMAX_PARAMETERS) {
     const int4 prompt = load<int4>(prompts + 4 * blockIdx.y);
@@ -117,6 +118,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, WIDTH == 64 ? 3 : 2)
     const int least_query = window ? 0 : last_query;
     if (!window) window = prompt.w;
     const auto position_of = [=](int query) { return prompt.y + min(max(query, least_query), last_query) / group; };
+    const auto last_seen_by = [=](int query) {
+        return last_seen ? load<int>(last_seen + prompt.x + min(query, last_query) / group) : position_of(query);
+    };
     const auto head_of = [=](int query) { return kv_head * group + query % group; };
     const auto place_of = [=](int query) { return (long long)(prompt.x + query / group) * heads + head_of(query); };
 
@@ -137,7 +141,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, WIDTH == 64 ? 3 : 2)
     const int warp = threadIdx.x / 32, slice = warp % SLICES, t = threadIdx.x % 4;
     const int own_query = first_query + warp / SLICES * 16 + threadIdx.x % 32 / 4;  // and 8 further on
     const int positions[2] = {position_of(own_query), position_of(own_query + 8)};
-    const int earliest = position_of(first_query), latest = position_of(first_query + kQueries - 1);
+    const int earliest = position_of(first_query), latest = last_seen_by(first_query + kQueries - 1);
     const int begin = max(0, earliest + 1 - window), slot_stride = 2 * kv_heads * width;
     const int* const pages = page_table + prompt.z;
     const unsigned short *keys = cache + kv_head * width, *values = keys + kv_heads * width;
@@ -158,13 +162,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, WIDTH == 64 ? 3 : 2)
 
         to_logits(scores, scale, softcap);
         if (first + TOKENS - 1 > earliest || latest - first >= window) {
+            const int lasts[2] = {last_seen_by(own_query), last_seen_by(own_query + 8)};
 #pragma unroll
             for (int n = 0; n < TOKENS / 8; ++n)
 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
-                    // As unsigned, the distance to a later token is too large as well.
-                    const unsigned distance = positions[i / 2] - (first + 8 * n + 2 * t + i % 2);
-                    if (distance >= unsigned(window)) scores[n][i] = kHidden;
+                    const int key = first + 8 * n + 2 * t + i % 2;
+                    if (key > lasts[i / 2] || positions[i / 2] - key >= window) scores[n][i] = kHidden;
                 }
         }
         softmax.weigh(scores);

@@ -1,7 +1,8 @@
 """What every rank does, rank 0 included: size up its shard, load it, and run steps."""
 
+import io
 import socket
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from itertools import accumulate
 from typing import Any, Self
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from halfbyte.kernels.backend import Backend, Limits
-from halfbyte.kernels.batch import Batch
+from halfbyte.kernels.batch import Batch, PictureRows
 from halfbyte.kernels.choice import device_of
 from halfbyte.loaders.cache_shape import CacheShape
 from halfbyte.modules.model.device_runner import DeviceRunner
@@ -93,16 +94,29 @@ def rank_gpu(rank_info: RankInfo) -> int:
 
 
 def pack_batch(batch: Batch) -> bytes:
-    sizes = np.array([len(batch.tokens), *batch.page_table.shape], np.int32)
+    pictures = _pack_pictures(batch.pictures)
+    sizes = np.array([len(batch.tokens), *batch.page_table.shape, len(pictures)], np.int32)
     by_row, tables = (batch.tokens, batch.positions, batch.saves), (batch.page_table, batch.window_table)
     arrays = sizes, *by_row, batch.starts, batch.slots, *map(np.ravel, tables), batch.output_rows
-    return STEP + np.concatenate(arrays).tobytes()
+    return STEP + np.concatenate(arrays).tobytes() + pictures
 
 
 def unpack_batch(message: bytearray) -> Batch:
-    words = np.frombuffer(message, np.int32, offset=len(STEP))
-    rows, sequences, columns = words[:3].tolist()
+    rows, sequences, columns, picture_bytes = np.frombuffer(message, np.int32, 4, len(STEP)).tolist()
+    cut = len(message) - picture_bytes
+    words = np.frombuffer(memoryview(message)[len(STEP) : cut], np.int32)
+    pictures = PictureRows(**np.load(io.BytesIO(message[cut:]))) if picture_bytes else PictureRows()
     ends = list(accumulate([rows, rows, rows, sequences + 1, sequences, 2 * sequences * columns]))
-    tokens, positions, saves, starts, slots, tables, output_rows = np.split(words[3:], ends)
+    tokens, positions, saves, starts, slots, tables, output_rows = np.split(words[4:], ends)
     page_table, window_table = tables.reshape(2, sequences, columns)
-    return Batch(tokens, positions, starts, page_table, output_rows, window_table, slots, saves)
+    return Batch(
+        tokens, positions, starts, page_table, output_rows, window_table, slots, saves, pictures=pictures
+    )
+
+
+def _pack_pictures(pictures: PictureRows) -> bytes:
+    arrays = {field.name: getattr(pictures, field.name) for field in fields(pictures)}
+    packed = io.BytesIO()
+    if present := {name: array for name, array in arrays.items() if array is not None}:
+        np.savez(packed, **present)
+    return packed.getvalue()

@@ -22,6 +22,7 @@ from halfbyte.kernels.ops import (
     Multiply,
     Normalize,
     Op,
+    Paste,
     Projection,
     Scale,
 )
@@ -137,7 +138,7 @@ def _touched(op: Op) -> tuple[Buffer, ...]:
             return op.qkv, op.out
         case DeltaRule():
             return op.qkv, op.gates, op.out
-        case Lookup() | Scale():
+        case Lookup() | Paste() | Scale():
             return (op.out,)
         case KeepOutputRows():
             return op.buffers

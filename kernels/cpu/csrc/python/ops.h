@@ -157,6 +157,16 @@ PyObject* add_normalize(PyObject* arguments) {
     Py_RETURN_NONE;
 }
 
+PyObject* add_paste(PyObject* arguments) {
+    PyObject *handle, *out;
+    int level;
+    parse(arguments, "OOi", &handle, &out, &level);
+    require(level >= 0, "a level of pictures is negative");
+    auto& owner = unwrap<ProgramHandle>(handle);
+    owner.program.ops.emplace_back(Paste{owner.buffer(out), level});
+    Py_RETURN_NONE;
+}
+
 PyObject* add_scale(PyObject* arguments) {
     PyObject *handle, *out;
     float factor, cap;
@@ -183,10 +193,11 @@ PyObject* add_multiply(PyObject* arguments) {
 PyObject* add_attention(PyObject* arguments) {
     PyObject *handle, *qkv, *out, *rotary, *query_norm, *key_norm, *value_norm, *sinks;
     int heads, kv_heads, dim, window, pairs, interleaved, period, windowed, lender;
+    int row_pairs, column_pairs, both_ways;
     float scale, softcap, rate;
-    parse(arguments, "OOOiiifiOipOOOfOfipi", &handle, &qkv, &out, &heads, &kv_heads, &dim, &scale, &window,
+    parse(arguments, "OOOiiifiOipOOOfOfipiiip", &handle, &qkv, &out, &heads, &kv_heads, &dim, &scale, &window,
           &rotary, &pairs, &interleaved, &query_norm, &key_norm, &value_norm, &softcap, &sinks, &rate,
-          &period, &windowed, &lender);
+          &period, &windowed, &lender, &row_pairs, &column_pairs, &both_ways);
     require(kv_heads > 0 && heads >= kv_heads && heads % kv_heads == 0, "KV heads do not divide the heads");
     require(0 < dim && dim <= kMaxHeadDim, "the CPU kernels take heads of at most 512 dimensions");
     require(0 <= pairs && 2 * pairs <= dim && window > 0 && period > 0,
@@ -211,7 +222,9 @@ PyObject* add_attention(PyObject* arguments) {
                  rate,
                  period,
                  bool(windowed),
-                 lender};
+                 lender,
+                 {0, row_pairs, column_pairs},
+                 bool(both_ways)};
     require(op.sinks.empty() || op.sinks.size() == size_t(heads), "there is not one sink for each head");
     require(op.qkv.width == (heads + (lender < 0 ? 2 * kv_heads : 0)) * dim && op.out.width == heads * dim,
             "attention's buffers have the wrong width");

@@ -2,9 +2,20 @@
 
 constexpr float kMasked = -1e30f;
 
-void rotate(const Attention& op, int position, float* head) {
+void rotate(const Attention& op, const QueryTile& tile, int token, float* head) {
     const int pairs = op.rotary_pairs;
-    const float *cosines = op.rotary + size_t(position) * 2 * pairs, *sines = cosines + pairs;
+    const float* cosines = op.rotary + size_t(tile.first_position + token) * 2 * pairs;
+    float gathered[kMaxHeadDim];
+    if (tile.rotary_positions) {
+        const int32_t* by_axis = tile.rotary_positions + 3 * (tile.first_row + token);
+        for (int i = 0; i < pairs; ++i) {
+            const size_t position = by_axis[i / 3 < op.grid_pairs[i % 3] ? i % 3 : 0];
+            gathered[i] = op.rotary[position * 2 * pairs + i];
+            gathered[pairs + i] = op.rotary[position * 2 * pairs + pairs + i];
+        }
+        cosines = gathered;
+    }
+    const float* sines = cosines + pairs;
     if (op.rotary_interleaved) {
         for (int i = 0; i < pairs; ++i) {
             const float first = head[2 * i], second = head[2 * i + 1];
@@ -25,13 +36,15 @@ HALFBYTE_INLINE void narrow(const float* x, int count, half* out) {
     store_halves(out, minimum(splat(65504), maximum(splat(-65504), load_some(x, count))));
 }
 
-void append_token(const Attention& op, int row, int position, int page, int kv_head) {
+void append_token(const Attention& op, const QueryTile& tile, int token) {
+    const int row = tile.first_row + token, position = tile.first_position + token;
+    const int page = tile.pages[position / kPageTokens], kv_head = tile.kv_head;
     const int dim = op.head_dim, slot = position % kPageTokens;
     float* key = op.qkv.row(row) + (op.heads + kv_head) * dim;
     float* value = key + op.kv_heads * dim;
     if (!op.key_norm.weight.empty()) normalize(op.key_norm, key, dim, key);
     if (!op.value_norm.weight.empty()) normalize(op.value_norm, value, dim, value);
-    rotate(op, position, key);
+    rotate(op, tile, token, key);
 
     half *keys = op.keys(page, kv_head) + slot, *values = op.values(page, kv_head) + slot * op.padded_dim();
     for (int i = 0; i < dim; i += kLanes) {
@@ -85,8 +98,9 @@ HALFBYTE_INLINE void weigh_scores(float* scores, Range computed, Range seen, flo
 
 // The positions that a query sees in the segment that starts at `base`, counted from there.
 HALFBYTE_INLINE Range seen_by(const Attention& op, const QueryTile& tile, int query, int base) {
-    const int position = tile.first_position + query / op.group_heads();
-    return {std::max(0, op.first_seen(position) - base), std::min(kSegmentTokens, position + 1 - base)};
+    const int token = query / op.group_heads();
+    return {std::max(0, op.first_seen(tile.first_position + token) - base),
+            std::min(kSegmentTokens, tile.seen_end(token) - base)};
 }
 
 // The order in which a segment's pages are read: its keys, its values, then the next segment's keys.
@@ -98,7 +112,7 @@ struct ReadingOrder {
     ReadingOrder(const Attention& op, const QueryTile& tile, int first_page, int end_page)
         : quarter_bytes(op.head_dim * kCacheLine / 4) {
         const int count = end_page - first_page,
-                  last_page = (tile.first_position + tile.tokens - 1) / kPageTokens;
+                  last_page = (tile.seen_end(tile.tokens - 1) - 1) / kPageTokens;
         for (int i = 0; i < int(std::size(pages)); ++i) {
             const int page = tile.pages[std::min(last_page, first_page + (i < count ? i : i - count))];
             pages[i] = uintptr_t(count <= i && i < 2 * count ? op.values(page, tile.kv_head)
@@ -166,7 +180,7 @@ void attend(const Attention& op, const QueryTile& tile, int first_segment, int e
         else
             normalize(op.query_norm, source, dim, query);
         const int position = tile.first_position + q / heads;
-        rotate(op, position, query);
+        rotate(op, tile, q / heads, query);
         float factor = op.scale;
         if (op.growth_rate != 0)
             factor *= 1 + op.growth_rate * std::log1p(float(position / op.growth_period));

@@ -1,0 +1,18 @@
+import pytest
+
+from halfbyte.kernels.cuda import CudaBackend
+from tests.kernels.test_pictures import OPTIONS, attention_error, check_pasting, check_refusals
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", OPTIONS)
+def test_attention_over_pictures_matches_the_reference(gpu, options):
+    assert attention_error(CudaBackend(gpu), {"heads": 2, "kv_heads": 1, **options}) < 3e-3
+
+
+def test_the_first_level_replaces_rows_and_later_ones_are_added(gpu):
+    check_pasting(CudaBackend(gpu))
+
+
+def test_rows_outside_the_batch_are_refused(gpu):
+    check_refusals(CudaBackend(gpu))

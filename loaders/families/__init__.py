@@ -23,6 +23,7 @@ from halfbyte.loaders.families import (
     phi3,
     qwen3_5,
     qwen3_moe,
+    qwen3_vl,
     smollm3,
 )
 from halfbyte.loaders.families.family import Family, Layout
@@ -46,6 +47,7 @@ FAMILIES = (
     phi3.FAMILY,
     qwen3_5.FAMILY,
     qwen3_moe.FAMILY,
+    qwen3_vl.FAMILY,
     smollm3.FAMILY,
 )
 

@@ -16,6 +16,7 @@ from halfbyte.loaders.families.decoder import (
 )
 from halfbyte.loaders.families.family import BlockNames, Family, Layout, activation, even_share
 from halfbyte.loaders.families.qwen3_moe import qwen_feed_forwards
+from halfbyte.loaders.families.qwen3_vl import with_grid
 from halfbyte.loaders.spec import DecoderSpec, LayerSpec
 
 LINEAR = "linear_attention"
@@ -43,12 +44,15 @@ EXPERT_NAMES = replace(
     linears={**EXPERTS.linears, **mlp_names("mlp.shared_expert"), "shared_gate": "mlp.shared_expert_gate"},
 )
 DEFAULTS = {"head_dim": 256, "max_position_embeddings": 32768}
+USUAL_SECTIONS = (11, 11, 10)
 DENSE_TYPES = ("qwen3_5", "qwen3_5_text")
 
 
 def describe(config: Config, model_type: str) -> tuple[DecoderSpec, Layout]:
     attention, positions = read_attention(config, default_fraction=0.25)
     attention = replace(attention, qk_norm=True, gated=config.flag("attn_output_gate", True))
+    if model_type != "qwen3_next":
+        attention = with_grid(attention, config, USUAL_SECTIONS)
     delta = _delta_net(config)
     kinds = layer_kinds(config, LINEAR, config.count("full_attention_interval", 4))
     feed_forwards: list[Block]

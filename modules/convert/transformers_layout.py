@@ -22,6 +22,7 @@ READ_APART = {
     "mixtral": "w1",
     "qwen3_5": "gate_proj",
     "qwen3_moe": "gate_proj",
+    "qwen3_vl": "gate_proj",
 }
 
 

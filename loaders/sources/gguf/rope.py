@@ -8,6 +8,7 @@ from halfbyte.loaders.sources.gguf.sizes import Sizes
 from halfbyte.loaders.sources.gguf.stored import StoredTensors
 
 TYPE = "rope.scaling.type"
+SECTIONS = ("rope.dimension_sections", "rope.mrope_section", "mrope_sections")  # the last two are Ollama's
 MAX_FACTOR = 1e6
 DIVISORS = "rope_freqs.weight"
 SHORT_DIVISORS, LONG_DIVISORS = "rope_factors_short.weight", "rope_factors_long.weight"
@@ -59,6 +60,15 @@ def part_of_heads(settings: Settings, sizes: Sizes, stored: StoredTensors) -> di
         "partial_rotary_factor": fraction(dimensions, sizes.head_dim),
         **(rope_scaling(settings, sizes, stored, dimensions) or {}),
     }
+
+
+def grid_sections(settings: Settings) -> dict[str, Any]:
+    """What `rope_parameters` says of the pairs that follow a picture's time, rows and columns, if any."""
+    key = next((key for key in SECTIONS if key in settings), None)
+    if key is None:
+        return {}
+    sections = settings.get(key)
+    return {"mrope_section": sections[:3] if isinstance(sections, list) else [sections] * 3}
 
 
 def trained_positions(settings: Settings, sizes: Sizes) -> int:

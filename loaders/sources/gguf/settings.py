@@ -15,7 +15,7 @@ IRRELEVANT = re.compile(
     r"vocab_size|tensor_data_layout|expert_used_count|expert_shared_feed_forward_length"
     r"|rope\.(scaling\.finetuned|dimension_sections|mrope_section|mrope_interleaved)|mrope_sections"
     r"|(vision|audio|mm)\..*|(image|video|vision_start|vision_end)_token_(id|index)"
-    r"|spatial_merge_size|deepstack_mapping|classifier\.output_labels"
+    r"|spatial_merge_size|deepstack_mapping|n_deepstack_layers|classifier\.output_labels"
     r"|attention\.layer_norm(_rms)?_epsilon"  # of the kind of norm that the architecture does not have
 )
 # What llama.cpp applies to every architecture, each with the value at which it changes nothing.

@@ -27,6 +27,8 @@ ARCHITECTURES: Mapping[str, Architecture] = MappingProxyType(
         "qwen2": Architecture(llama.qwen2),
         "qwen3": Architecture(llama.qwen3, pools=True),
         "qwen3moe": Architecture(llama.qwen3_moe),
+        "qwen3vl": Architecture(llama.qwen3_vl),
+        "qwen3vlmoe": Architecture(llama.qwen3_vl_moe),
         "qwen35": Architecture(qwen3_5.dense, drafts=True, kv_by_layer=True),
         "qwen35moe": Architecture(qwen3_5.moe, drafts=True, kv_by_layer=True),
         "qwen3next": Architecture(qwen3_5.qwen3_next, drafts=True, kv_by_layer=True),

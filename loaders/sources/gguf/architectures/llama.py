@@ -147,3 +147,17 @@ def qwen3_moe(settings: Settings, sizes: Sizes, stored: StoredTensors) -> Descri
     mixer = common.attention(sizes) | common.qk_norms(sizes)
     layer = common.norms(sizes) | mixer | common.routed(sizes, experts)
     return Description(config, common.outer(sizes), lambda _: layer)
+
+
+def qwen3_vl(settings: Settings, sizes: Sizes, stored: StoredTensors) -> Description:
+    return _with_grid(qwen3(settings, sizes, stored), common.model("qwen3_vl_text", "Qwen3VL"), settings)
+
+
+def qwen3_vl_moe(settings: Settings, sizes: Sizes, stored: StoredTensors) -> Description:
+    model = common.model("qwen3_vl_moe_text", "Qwen3VLMoe")
+    return _with_grid(qwen3_moe(settings, sizes, stored), model, settings)
+
+
+def _with_grid(plain: Description, model: Fields, settings: Settings) -> Description:
+    scaling = {"rope_type": "default", **(plain.config["rope_scaling"] or {}), **rope.grid_sections(settings)}
+    return replace(plain, config={**plain.config, **model, "rope_scaling": scaling})

@@ -119,7 +119,7 @@ def _hybrid(
     delta, recurs = DeltaSizes.read(settings), _recurrent_layers(settings, sizes)
     config = config | {
         **common.decoder_fields(settings, sizes, stored),
-        "rope_parameters": rope.part_of_heads(settings, sizes, stored),
+        "rope_parameters": rope.part_of_heads(settings, sizes, stored) | rope.grid_sections(settings),
         "layer_types": common.layer_types(recurs, "linear_attention"),
         "linear_conv_kernel_dim": delta.taps,
         "linear_num_key_heads": delta.key_heads,

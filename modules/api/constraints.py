@@ -1,4 +1,4 @@
-"""Constraints on a reply, as the clients of vLLM and SGLang spell them."""
+"""Constraints on a reply, as the clients of vLLM, SGLang and TabbyAPI spell them."""
 
 import json
 from collections.abc import Mapping
@@ -9,7 +9,11 @@ from halfbyte.modules.engine.request import Grammar
 
 GROUP = "structured_outputs"  # its keys are the kinds
 KINDS = ("json", "json_object", "regex", "choice", "grammar")
-KIND_OF = {"guided_json": "json", "guided_regex": "regex", "regex": "regex", "guided_choice": "choice"}
+KIND_OF = {
+    "guided_json": "json",
+    "guided_choice": "choice",
+    **dict.fromkeys(("guided_regex", "regex", "regex_pattern"), "regex"),
+}
 
 
 def foreign_constraints(fields: Mapping[str, Any]) -> list[Grammar]:

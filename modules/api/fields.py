@@ -42,7 +42,9 @@ OFF_AT_MINUS_ONE = ("top_k", "repetition_penalty_range", "dry_penalty_last_n", "
 # What would change the answer and is not implemented. Zero, false and empty values ask for nothing...
 UNSUPPORTED = (
     "adaptive_target",
+    "allowed_token_ids",
     "auto_max_new_tokens",
+    "bad_words",
     "banned_strings",
     "dynamic_temperature",
     "dynatemp_range",
@@ -52,6 +54,7 @@ UNSUPPORTED = (
     "format",
     "function_call",
     "functions",
+    "grammar_lazy",
     "guided_whitespace_pattern",
     "instruction_template",
     "max_tokens_second",
@@ -62,6 +65,7 @@ UNSUPPORTED = (
     "penalty_alpha",
     "reasoning_effort",  # on the routes that do not declare it, as are the next and suffix
     "response_format",
+    "response_schema",
     "skew",
     "smoothing_factor",
     "structural_tag",
@@ -133,7 +137,7 @@ class GenerationFields(SamplerNumbers):
                 given[name] = given[spellings[0]]
         if "max_tokens" in body:  # here null asks for the rest of the context
             given.setdefault("max_tokens", None)
-        if "max_tokens" not in body and given.get("max_tokens") in NO_LIMIT:
+        if body.get("max_tokens") is None and given.get("max_tokens") in NO_LIMIT:
             given["max_tokens"] = None
         return given
 

@@ -11,6 +11,7 @@ from websockets.sync.client import connect
 from halfbyte.modules.api.fields import ALIASES
 from halfbyte.modules.api.openai.bodies import ChatBody, CompletionBody
 from halfbyte.modules.api.textgen.legacy import GenerateBody
+from halfbyte.modules.engine.errors import RequestError
 
 ENDLESS = {"prompt": "Hi", "max_new_tokens": 8000, "ban_eos_token": True}
 USER = [{"role": "user", "content": "Hello"}]
@@ -112,6 +113,7 @@ def test_an_unsupported_field_that_is_set_is_named_in_the_reply_and_the_log(serv
         (ChatBody, {"tools": [{"type": "web_search"}]}, ["tools of type web_search"]),
         (ChatBody, {"structured_outputs": {"structural_tag": "{}"}}, ["structured_outputs.structural_tag"]),
         (ChatBody, {"chat_template_kwargs": {"enable_thinking": False}}, []),
+        (ChatBody, {"allowed_token_ids": [0], "bad_words": ["a"]}, ["allowed_token_ids", "bad_words"]),
         (ChatBody, {"add_bos_token": False}, ["add_bos_token"]),
         (ChatBody, {"add_bos_token": True, "response_format": {"type": "json_object"}}, []),
         (GenerateBody, {"response_format": {"type": "json_object"}}, ["response_format"]),
@@ -122,14 +124,18 @@ def test_a_field_that_this_route_cannot_follow_is_named(kind, fields, ignored):
 
 
 @pytest.mark.parametrize("field", ["n_predict", "num_predict"])
-def test_minus_one_tokens_are_the_rest_of_the_context(field):
-    assert CompletionBody.model_validate({"prompt": "", field: -1}).to_request("", None).max_tokens is None
+@pytest.mark.parametrize("more", [{}, {"max_tokens": None}])
+def test_minus_one_tokens_are_the_rest_of_the_context(field, more):
+    body = CompletionBody.model_validate({"prompt": "", field: -1, **more})
+    assert body.to_request("", None).max_tokens is None
 
 
 @pytest.mark.parametrize(
     ("fields", "kind", "text"),
     [
         ({"response_format": {"type": "json_object", "schema": {"const": 1}}}, "json_schema", '{"const": 1}'),
+        ({"response_format": {"type": "json_object", "value": {"const": 1}}}, "json_schema", '{"const": 1}'),
+        ({"regex_pattern": "a+"}, "regex", "a+"),
         ({"guided_json": {"const": 1}}, "json_schema", '{"const": 1}'),
         ({"structured_outputs": {"regex": "a+"}}, "regex", "a+"),
         ({"guided_choice": ["a", "b"]}, "grammar", 'start: "a" | "b"'),
@@ -138,6 +144,12 @@ def test_minus_one_tokens_are_the_rest_of_the_context(field):
 def test_other_servers_constraints_are_enforced(fields, kind, text):
     grammar = CompletionBody.model_validate({"prompt": "", **fields}).to_request("", None).grammar
     assert (grammar.kind, grammar.text) == (kind, text)
+
+
+def test_a_schema_in_the_place_of_its_wrapper_is_refused():
+    wanted = {"type": "json_object", "json_schema": {"const": 1}}
+    with pytest.raises(RequestError, match=r"json_schema\.schema"):
+        CompletionBody.model_validate({"prompt": "", "response_format": wanted}).to_request("", None)
 
 
 @pytest.mark.parametrize(

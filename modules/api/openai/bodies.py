@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, Field, StrictInt
+from pydantic import AliasChoices, BaseModel, Field, StrictInt
 
 from halfbyte.modules.api.errors import Json
 from halfbyte.modules.api.fields import GenerationFields
@@ -31,7 +31,9 @@ class NamedSchema(BaseModel):
 class ResponseFormat(BaseModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
-    definition: Json | None = Field(None, alias="schema", description="As llama.cpp's clients send it")
+    definition: Json | None = Field(
+        None, validation_alias=AliasChoices("schema", "value"), description="As llama.cpp and TGI take it"
+    )
 
 
 class Body(GenerationFields):
@@ -45,11 +47,13 @@ class Body(GenerationFields):
 
     def _constraints(self) -> list[Grammar]:
         others, wanted = super()._constraints(), self.response_format
-        if wanted is None or (wanted.type == "text" and wanted.definition is None):
+        if wanted is None:
             return others
         schema = wanted.json_schema.definition if wanted.json_schema else None
         schema = wanted.definition if schema is None else schema
-        if schema is None and wanted.type == "json_schema":
+        if schema is None and wanted.type == "text":
+            return others
+        if schema is None and (wanted.type == "json_schema" or wanted.json_schema):
             raise RequestError("response_format has no json_schema.schema; add it", "response_format")
         return [*others, Grammar("json_schema", json.dumps(schema or {"type": "object"}), "response_format")]
 

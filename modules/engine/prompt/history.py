@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, product
 from typing import Any
 
 from halfbyte.loaders.tokenizer.literal import Literal
@@ -74,27 +75,42 @@ def _hidden_arguments(text: str, literal: Literal) -> str:
 
 def linked(messages: Sequence[Message], *, named_ids: bool = False, short_ids: bool = False) -> list[Message]:
     """Every call has an id, and every result has its call's id and name. Ids depend on no later message."""
-    linked_messages, waiting, count = [], list[tuple[ToolCall, ToolCall]](), 0
+    linked_messages, waiting, count = [], _Unanswered(), 0
     for message in messages:
         if message.tool_calls:
-            waiting = []
+            waiting = _Unanswered()
             for call in message.tool_calls:
                 own_id = f"functions.{call.name}:{count}" if named_ids else call.id or f"call{count:05}"
                 if short_ids and not (len(own_id) == SHORT_ID and own_id.isalnum()):
                     own_id = hashlib.sha256(own_id.encode()).hexdigest()[:SHORT_ID]
-                waiting.append((call, replace(call, id=own_id)))
+                waiting.add(call, own_id)
                 count += 1
-            message = replace(message, tool_calls=tuple(own for _, own in waiting))
-        elif message.role == "tool" and waiting:
-            place = max(range(len(waiting)), key=lambda index: _fit(waiting[index][0], message))
-            own = waiting.pop(place)[1]
+            message = replace(message, tool_calls=tuple(waiting.calls.values()))
+        elif message.role == "tool" and (own := waiting.take(message)):
             message = replace(message, tool_call_id=own.id, tool_name=own.name)
         linked_messages.append(message)
     return linked_messages
 
 
-def _fit(call: ToolCall, result: Message) -> tuple[bool, bool]:
-    return bool(call.id) and call.id == result.tool_call_id, call.name == result.tool_name
+class _Unanswered:
+    """The calls of one turn that have no result yet."""
+
+    def __init__(self) -> None:
+        self.calls: dict[int, ToolCall] = {}  # by their places, with their new ids
+        self._places = defaultdict[tuple[str | None, str | None], deque[int]](deque)  # by id and name
+
+    def add(self, call: ToolCall, new_id: str) -> None:
+        for key in product((call.id or None, None), (call.name, None)):
+            self._places[key].append(len(self.calls))
+        self.calls[len(self.calls)] = replace(call, id=new_id)
+
+    def take(self, result: Message) -> ToolCall | None:
+        """The first with its id, or else with its name, or else the first of all."""
+        for key in product((result.tool_call_id or None, None), (result.tool_name, None)):
+            while self._places[key]:
+                if call := self.calls.pop(self._places[key].popleft(), None):
+                    return call
+        return None
 
 
 def one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:

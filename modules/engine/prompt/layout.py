@@ -29,7 +29,9 @@ class Layout:
     ) -> str:
         habits, failures = self.habits, []
         nonce = f"n{secrets.token_hex(8)}x"
-        messages, texts = self._with_calls_fitted(history.one_opening_system(messages), nonce)
+        if not habits.shows_late_system:
+            messages = history.one_opening_system(messages)
+        messages, texts = self._with_calls_fitted(list(messages), nonce)
         for offered, listed in self._offers(messages, tools):
             for arranged in self._arrangements(listed):
                 try:

@@ -7,6 +7,7 @@ import pytest
 
 from halfbyte.loaders.tokenizer.tokenizer import load_tokenizer
 from halfbyte.modules.engine.errors import RequestError
+from halfbyte.modules.engine.prompt.history import linked
 from halfbyte.modules.engine.prompt.prepare import render
 from halfbyte.modules.engine.request import Chat, Infill, Message, Request, ToolCall
 from tests.engine.reply import templates
@@ -53,6 +54,22 @@ def test_the_pages_tags_become_the_models_marks_when_it_continues():
     text = prompt_of(tokenizer_for(templates.CHANNELS), ASKED, begun, continue_last=True).text
     thought = "<|end|><|start|>assistant<|channel|>analysis<|message|>Hm."
     assert text.endswith(thought + "<|end|><|start|>assistant<|channel|>final<|message|>It comes")
+
+
+def test_two_opening_system_messages_stay_two_where_the_template_takes_them():
+    messages = Message("system", "Be brief."), Message("system", "Be kind."), ASKED
+    assert prompt_of(tokenizer_for(templates.HERMES), *messages).text.count("<|im_start|>system") == 2
+    only_first = "{% if messages[1:] | selectattr('role', 'eq', 'system') | list %}{{ 1 / 0 }}{% endif %}"
+    text = prompt_of(tokenizer_for(only_first + templates.HERMES), *messages).text
+    assert text.startswith("<|im_start|>system\nBe brief.\n\nBe kind.<|im_end|>")
+
+
+def test_a_result_finds_its_call_by_id_or_else_by_name_or_else_in_order():
+    called = Message("assistant", "", (call("a", "1"), call("b", "2"), call("b"), call("c", "4")))
+    results = [Message("tool", "", tool_call_id="4"), Message("tool", "", tool_name="b")]
+    results += [Message("tool", "")] * 3
+    ids = [each.tool_call_id for each in linked([called, *results])[1:]]
+    assert ids == ["4", "2", "1", "call00002", None]
 
 
 def test_no_header_follows_without_a_generation_prompt():

@@ -61,6 +61,7 @@ class _Writer:
         self._roots: list[Schema] = []
         self._values: list[tuple[int, Any]] = []  # each JSON value's root and schema
         self._json_rules: dict[tuple[int, str], str] = {}
+        self._literals: dict[tuple[int, str, int], str] = {}  # by root, schema and depth
         self._unenforced: set[str] = set()
         self._any_literal = ""
 
@@ -223,6 +224,12 @@ class _Writer:
 
     def _literal_value(self, pairs: Pairs, schema: Any, depth: int) -> str:
         """A value in Python's syntax, or in one with bare keys and strings between two tokens."""
+        key = (len(self._roots), json.dumps(schema), depth)  # a schema that refers to itself repeats a lot
+        if key not in self._literals:
+            self._literals[key] = self._new_literal(pairs, schema, depth)
+        return self._literals[key]
+
+    def _new_literal(self, pairs: Pairs, schema: Any, depth: int) -> str:
         root, alternatives = self._roots[-1], []
         comma = self._mark((",", " ") if pairs.python else (",",))
         for branch in schema_types.branches(schema, root) if depth < MAX_DEPTH else [{}]:
@@ -287,4 +294,4 @@ def _python_words(types: frozenset[str]) -> list[str]:
 
 
 def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # Lark takes no bare DEL

@@ -62,6 +62,9 @@ class Guide:
                 allowed[way.tokens[0]] = True
             elif way.matcher:
                 allowed |= way.matcher.allowed()[: len(logits)]
+        if not (self._plan.answer or allowed.any()):  # the vocabulary cannot spell the rest of a call
+            self._ways = []
+            return
         np.putmask(logits, ~allowed, -np.inf)
         if len(self._ways) == 1 and (tokens := self._ways[0].tokens):
             logits[tokens[0]] = 0  # even if the request bans it

@@ -13,6 +13,9 @@ from halfbyte.modules.engine.reply.probes import TEXT, THOUGHT, Probes, Render
 if TYPE_CHECKING:
     from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
 
+# An added token of another shape may hold part of a mark, or more than one, and is read as its text.
+BRACKETED = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+
 # For templates that show no past thought.
 USUAL_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 
@@ -22,7 +25,11 @@ HARMONY_OPENS = ("<|channel|>commentary<|message|>", "<|channel|>final <|constra
 
 def learn(render: Render, tokenizer: "Tokenizer", template: str, *, with_calls: bool) -> Form:
     added = tokenizer.backend.get_added_tokens_decoder()
-    tokens = {token.content: token_id for token_id, token in added.items() if is_tag(token.content)}
+    tokens = {
+        token.content: token_id
+        for token_id, token in added.items()
+        if (is_tag(token.content) if token.special else BRACKETED.fullmatch(token.content))
+    }
     probe = Probes(render, tokenizer, tokens)
     plain = probe.reply(probes.answer(TEXT))
     opening, ending = _around(plain, TEXT)

@@ -39,7 +39,7 @@ class Plan:
         assert self._form is not None
         tokens = []
         for part in filter(None, self._form.alphabet.split(text)):
-            token = self._whole_token(part)
+            token = self._special_token(part)
             tokens += self._grammars.spell(part) if token is None else [token]
         return tokens
 
@@ -56,7 +56,8 @@ class Plan:
             and (not grammar or (grammar.kind == "json_schema" and form.calls.triggers))
         ):
             try:
-                self.calls = self._grammars.compile(call_grammar(form.calls, chat, self._whole_token))
+                calls = call_grammar(form.calls, chat, self._special_token)
+                self.calls = self._grammars.compile(calls, by_text=True)
             except RequestError as error:
                 self.warnings.append(f"{error}; calls are read, but not held to their schemas")
         if not (thought := form.thought):
@@ -72,6 +73,11 @@ class Plan:
             self.opens = self._tokens(
                 thought.opens[: len(thought.opens) - bool(thought.tags and is_space(thought.opens[-1]))]
             )
+
+    def _special_token(self, spelling: str) -> int | None:
+        assert self._form is not None and self._tokenizer is not None
+        token = self._form.alphabet.ids.get(spelling)
+        return token if token in self._tokenizer.special_ids else None
 
     def _whole_token(self, spelling: str) -> int | None:
         assert self._form is not None

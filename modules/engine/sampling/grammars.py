@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
 
 REMEMBERED_GRAMMARS = 16  # clients send one schema again and again
+SPECIAL_MARK = b"\xff"  # llguidance takes what starts so for a special token; UTF-8 never does
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,30 +54,55 @@ class Matcher:
             raise _unusable(self.grammar, self.state.get_error())
 
 
+class _Pieces:
+    """A vocabulary as llguidance's wrapper wants it: each token's bytes, and then a token for each byte."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: "Tokenizer", size: int, ends: Sequence[int]) -> None:
+        pieces = map(tokenizer.token_bytes, range(size))
+        self.tokens = [b"" if each.startswith(SPECIAL_MARK) else each for each in pieces]
+        self.tokens += [bytes([byte]) for byte in range(SPECIAL_MARK[0])]
+        self.special_token_ids = sorted(tokenizer.special_ids.union(ends))
+        self.eos_token_id = ends[0] if ends else None
+        self._size = size
+
+    def __call__(self, data: bytes) -> list[int]:
+        return [self._size + byte for byte in data]
+
+
 class Grammars:
     """Compiles grammars for one model, from any thread. Indexing its vocabulary waits for the first one."""
 
     def __init__(self, tokenizer: "Tokenizer | None", vocab_size: int) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
-        self._indexed: LLTokenizer | None = None
+        self._indexed: dict[bool, LLTokenizer] = {}
         self._indexing = threading.Lock()
         self._compiled = lru_cache(REMEMBERED_GRAMMARS)(self._compile)
 
-    def compile(self, grammar: Grammar) -> Matcher:
-        """A matcher at the grammar's start, of the caller's own."""
-        if isinstance(compiled := self._compiled(grammar), str):
+    def compile(self, grammar: Grammar, *, by_text: bool = False) -> Matcher:
+        """A matcher at the grammar's start, of the caller's own.
+
+        llguidance reads only some kinds of tokenizer, and takes added tokens such as `<table>` for special.
+        `by_text` has neither fault, but cannot tokenize a text, so the grammar must say `no_forcing`.
+        """
+        if isinstance(compiled := self._compiled(grammar, by_text), str):
             raise _unusable(grammar, compiled)
         return compiled.copy()
 
     def is_special(self, token: int) -> bool:
-        """Whether a grammar matches the token only by its id, and never by its spelling."""
-        return self._vocabulary().is_special_token(token)
+        """Whether a grammar that is not `by_text` matches the token only by its id."""
+        try:
+            return self._vocabulary(by_text=False).is_special_token(token)
+        except ValueError:  # compiling reports it
+            return False
 
     def spell(self, text: str) -> list[int]:
-        return self._vocabulary().greedy_tokenize(text)
+        """For a matcher that is `by_text`."""
+        return self._vocabulary(by_text=True).tokenize_str(text)
 
-    def _compile(self, grammar: Grammar) -> Matcher | str:
+    def _compile(self, grammar: Grammar, by_text: bool) -> Matcher | str:
         """Or why it cannot be done, which is as worth remembering."""
         import llguidance  # the engine runs without it until a request has a grammar
 
@@ -85,7 +111,7 @@ class Grammars:
         try:
             text, left_out = tried(grammar.kind, grammar.text)
             limits = llguidance.LLParserLimits(verbose_errors=False)
-            matcher = llguidance.LLMatcher(self._vocabulary(), text, log_level=0, limits=limits)
+            matcher = llguidance.LLMatcher(self._vocabulary(by_text), text, log_level=0, limits=limits)
         except ValueError as error:
             return str(error)
         matcher.compute_bitmask()  # the first mask costs the most, and copies keep what it has worked out
@@ -94,18 +120,23 @@ class Grammars:
         warning = f"In {grammar.param}, all is enforced but {', '.join(left_out)[:500]}"
         return Matcher(grammar, matcher, (warning,) if left_out else ())
 
-    def _vocabulary(self) -> "LLTokenizer":
-        from llguidance import LLTokenizer
+    def _vocabulary(self, by_text: bool) -> "LLTokenizer":
+        from llguidance import LLTokenizer, TokenizerWrapper
 
         tokenizer = self._tokenizer
         if tokenizer is None:
             raise ValueError("this engine has no tokenizer")
         with self._indexing:
-            if self._indexed is None:
+            if by_text not in self._indexed:
                 size = max(self._vocab_size, tokenizer.vocab_size)
                 ends = sorted(token for token in tokenizer.eos_ids if token < size)
-                self._indexed = LLTokenizer(tokenizer.backend.to_str(), size, ends or None)
-            return self._indexed
+                source = (
+                    TokenizerWrapper(_Pieces(tokenizer, size, ends))
+                    if by_text
+                    else tokenizer.backend.to_str()
+                )
+                self._indexed[by_text] = LLTokenizer(source, size, ends or None)
+            return self._indexed[by_text]
 
 
 def _unusable(grammar: Grammar, reason: str) -> RequestError:

@@ -168,6 +168,16 @@ def test_an_invalid_schema_is_named_and_its_tool_can_still_be_called():
     assert reply.calls == [("f", {"a": 1})] and "invalid schema" in reply.warnings[0]
 
 
+def test_a_schema_that_refers_to_itself_many_times_is_enforced():
+    lists = [{"type": "array", "items": {"$ref": "#/$defs/tree"}, "title": str(each)} for each in range(30)]
+    tree = {"anyOf": [{"type": "integer"}, *lists]}
+    chat = tool({"properties": {"a\x7f": {"$ref": "#/$defs/tree"}}, "$defs": {"tree": tree}})
+    reply = reply_to(
+        tokenizer_for(templates.QUOTE_TOKENS), "<|tool_call>call:f{a\x7f:[[1],2]}<tool_call|>", chat
+    )
+    assert (reply.calls, reply.warnings) == ([("f", {"a\x7f": [[1], 2]})], ())
+
+
 @pytest.mark.parametrize(
     ("limits", "text"),
     [({"min_indent": 2}, "a\n  b\n\n\t c\n"), ({"max_reply_ms": 0}, "a\n")],

@@ -22,9 +22,12 @@ from halfbyte.modules.engine.echo import Echo
 from halfbyte.modules.engine.errors import GenerationError, PromptTooLong, RequestError
 from halfbyte.modules.engine.events import Activity, Delta, Finished, Progress, Started, Timings
 from halfbyte.modules.engine.generation import Generation, Row
+from halfbyte.modules.engine.pictures.encoder import PictureEncoder
+from halfbyte.modules.engine.pictures.sight import Sight
 from halfbyte.modules.engine.prompt.breaks import chat_breaks
 from halfbyte.modules.engine.prompt.dialect import literal_of
-from halfbyte.modules.engine.prompt.prepare import Prompt, prepare, render
+from halfbyte.modules.engine.prompt.pictures import Placeholders
+from halfbyte.modules.engine.prompt.prepare import Prompt, check_pictures, prepare, render
 from halfbyte.modules.engine.request import Chat, Request, require_token_ids
 from halfbyte.modules.engine.rules import Rules
 from halfbyte.modules.engine.sampling.grammars import Grammars
@@ -37,6 +40,7 @@ from halfbyte.modules.model.info import ChatDefaults
 if TYPE_CHECKING:
     from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
     from halfbyte.modules.model.runner import Runner
+    from halfbyte.modules.model.vision.tower import Tower
 
 logger = logging.getLogger(__name__)
 
@@ -68,11 +72,14 @@ class Engine:
         sampling_defaults: Mapping[str, float] | None = None,
         chat_defaults: ChatDefaults | None = None,
         context_advice: str = "",
+        tower: "Tower | None" = None,
     ) -> None:
         limits = runner.limits
         self.context_size = min(limits.max_positions, limits.pages * PAGE_TOKENS)
         self.cache_bytes = cache_bytes(runner.spec.cache, limits)
-        self._scheduler = Scheduler(runner, reuse_prefixes)
+        self._sight = Sight(tower, tokenizer, runner) if tower and tokenizer else None
+        self._encoder = PictureEncoder(self._sight.encode) if self._sight else None
+        self._scheduler = Scheduler(runner, reuse_prefixes, self._encoder)
         self.pool, self.state = self._scheduler.pool, self._scheduler.state
         self._vocab_size = runner.spec.vocab_size
         self._grammars = Grammars(tokenizer, self._vocab_size)
@@ -137,8 +144,8 @@ class Engine:
 
     def render(self, request: Request) -> Prompt:
         request = request.with_chat_defaults(self._chat_defaults)
-        prompt = render(request, self._tokenizer, self._context_for(request))
-        return replace(prompt, tokens=array("q", prompt.tokens), form=None)
+        prompt = render(request, self._tokenizer, self._context_for(request), self._placeholders(request))
+        return replace(prompt, tokens=array("q", prompt.tokens), form=None, pictures=None)
 
     def tokenize(self, text: str, add_bos: bool) -> "array[int]":
         """An array, which unlike a list crosses to the front process as one copy."""
@@ -182,6 +189,8 @@ class Engine:
     def step(self) -> list[Outcome]:
         """Runs the model once. Finished or an error is a request's last event."""
         self._release_choices()
+        if failures := self._picture_failures():
+            return failures
         step, self._queued = self._queued, None
         would_guess = False
         if step is not None and any(map(step.is_valid, range(len(step.work)))):
@@ -191,6 +200,9 @@ class Engine:
             )
         else:
             plan = self._scheduler.plan()
+            if not plan and self._scheduler.running and self._encoder:
+                self._encoder.wait()
+                return []
             if not plan:
                 return self._refuse_oldest() if self._scheduler.waiting else []
             if guesses := self._guess(plan):
@@ -215,15 +227,35 @@ class Engine:
 
     def _prompt(self, request: Request) -> Prompt:
         context_size = self._context_for(request)
+        placeholders = self._placeholders(request)
         try:
-            prompt = prepare(request, self._tokenizer, self._vocab_size, context_size)
+            if placeholders:
+                check_pictures(request, placeholders, context_size)
+            prompt = prepare(request, self._tokenizer, self._vocab_size, context_size, placeholders)
         except PromptTooLong as error:
             advice = self._context_advice if context_size == self.context_size else LIMIT_ADVICE
             raise PromptTooLong(error.prompt_tokens, context_size, error.param or "", advice) from None
         logger.debug("Prompt: %r", prompt.tokens if prompt.text is None else prompt.text)
         if self.state.takes_snapshots and isinstance(request.prompt, Chat) and self._tokenizer:
-            return replace(prompt, breaks=chat_breaks(request.prompt, prompt, self._tokenizer))
+            return replace(prompt, breaks=chat_breaks(request.prompt, prompt, self._tokenizer, placeholders))
         return prompt
+
+    def _placeholders(self, request: Request) -> Placeholders | None:
+        has_pictures = isinstance(request.prompt, Chat) and request.prompt.pictures
+        return Placeholders(self._sight) if self._sight and has_pictures else None
+
+    def _picture_failures(self) -> list[Outcome]:
+        """Ends the requests whose pictures the tower has failed on."""
+        failures: list[Outcome] = []
+        if self._encoder and not self._encoder.is_idle:
+            for sequence in list(self._scheduler.running):
+                if error := next(filter(None, map(self._encoder.failure, sequence.pictures_ahead)), None):
+                    logger.error("%s", error)
+                    failures.append((sequence.request_id, error))
+                    generation = self._generations[sequence.request_id]
+                    self._end(generation, generation.timings(), "error")
+            self._scheduler.release_pictures()
+        return failures
 
     def _refuse_oldest(self) -> list[Outcome]:
         error, request_id = self._scheduler.shortage(), self._scheduler.waiting[0].request_id

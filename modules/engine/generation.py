@@ -48,6 +48,7 @@ class Generation:
         request = rules.request
         is_scored = request.echo and request.logprobs is not None
         self.sequence = Sequence(request_id, prompt.tokens, is_scored, prompt.breaks)
+        self.sequence.pictures = prompt.pictures
         self.seed = secrets.randbits(31) if request.sampling.seed is None else request.sampling.seed + choice
         self._request = request
         self.prompt = prompt

@@ -10,6 +10,7 @@ from halfbyte.modules.engine.cache.pages import PagePool
 from halfbyte.modules.engine.cache.sequence import Sequence
 from halfbyte.modules.engine.cache.state import StateCache
 from halfbyte.modules.engine.errors import Overloaded
+from halfbyte.modules.engine.pictures.encoder import PictureEncoder
 from halfbyte.modules.model.cache_size import SNAPSHOT_BYTES, USUAL_CONTEXT, page_bytes, snapshot_bytes
 
 if TYPE_CHECKING:
@@ -23,9 +24,12 @@ KEY_BYTES = 4096  # is charged for a page that holds nothing, which bounds the k
 
 
 class Scheduler:
-    """Plans steps, first come, first served. The first to start loses its pages to no other, so all end."""
+    """Plans steps, first come, first served. The first to start loses its pages to no other, so all end.
 
-    def __init__(self, runner: "Runner", reuse_prefixes: bool) -> None:
+    A sequence whose next picture is still with the `encoder` keeps its pages, and has no rows until then.
+    """
+
+    def __init__(self, runner: "Runner", reuse_prefixes: bool, encoder: PictureEncoder | None = None) -> None:
         limits = runner.limits
         self.running: list[Sequence] = []  # in the order in which they started
         self.waiting: deque[Sequence] = deque()  # oldest first; they have no pages
@@ -34,6 +38,7 @@ class Scheduler:
         self.pool = PagePool(limits.pages, _idle_pages_kept(runner, 0), self._headroom.spares)
         self.state = StateCache(runner.spec.cache, limits, self.pool, reuse_prefixes)
         self._runner = runner
+        self._encoder = encoder
         self._max_rows = limits.max_rows
         self._prefill_rows_beside_decode = runner.profile.prefill_rows_beside_decode
         self._max_running = min(MAX_RUNNING, limits.max_rows)
@@ -54,11 +59,17 @@ class Scheduler:
         if sequence.pages:
             self.running.remove(sequence)
             self._release(sequence)
+            self.release_pictures()
         else:
             self.waiting.remove(sequence)
 
+    def release_pictures(self) -> None:
+        """Tells the encoder which pictures the running sequences have yet to read."""
+        if self._encoder and not self._encoder.is_idle:
+            self._encoder.keep_only({each.key for own in self.running for each in own.pictures_ahead})
+
     def plan(self) -> list[tuple[Sequence, Span]]:
-        """The next step, which is empty only with no sequences or in a `shortage`.
+        """The next step, which is empty only with no sequences, in a `shortage`, or for want of a picture.
 
         Rows not yet recorded are taken back.
         """
@@ -80,7 +91,7 @@ class Scheduler:
     def plan_guesses(self, sequence: Sequence, guesses: list[int]) -> Span:
         """In place of a sequence's one planned row: that, and as many guesses with room as have slots."""
         tokens = [sequence.tokens[-1], *guesses[: self.state.plan_guesses(sequence, len(guesses))]]
-        return self.state.span(sequence, tokens, sequence.cached_tokens, len(tokens))
+        return self._filled(sequence, self.state.span(sequence, tokens, sequence.cached_tokens, len(tokens)))
 
     def plan_ahead(self, sequence: Sequence, token: int, earlier_guesses: int = 0) -> Span | None:
         """A step for a guess at what follows a sequence's tokens and earlier guesses, if there is room."""
@@ -88,7 +99,7 @@ class Scheduler:
         if self.make_room(sequence, earlier_guesses + 1) <= earlier_guesses:
             return None
         has_slot = self.state.plan_ahead(sequence, position + 1)
-        return self.state.span(sequence, [token], position, 1) if has_slot else None
+        return self._filled(sequence, self.state.span(sequence, [token], position, 1)) if has_slot else None
 
     def advance(self, sequence: Sequence, rows: int) -> None:
         """Records that a step has computed the sequence's next `rows` tokens."""
@@ -101,24 +112,56 @@ class Scheduler:
 
     def _span(self, sequence: Sequence, rows: int) -> Span:
         start, end = sequence.cached_tokens, sequence.cached_tokens + rows
-        return self.state.span(
-            sequence, sequence.tokens[start:end], start, max(0, end - sequence.next_output)
+        outputs = max(0, end - sequence.next_output)
+        return self._filled(sequence, self.state.span(sequence, sequence.tokens[start:end], start, outputs))
+
+    def _filled(self, sequence: Sequence, span: Span) -> Span:
+        return (
+            sequence.pictures.fill(span, self._encoder.values)
+            if sequence.pictures and self._encoder
+            else span
         )
+
+    def _chunk_end(self, sequence: Sequence, end: int, free_rows: int) -> int:
+        """Where a chunk ends that may go as far as `end`. It takes the window pages for that.
+
+        It stops before a picture that is not encoded yet. One that must be whole is left for the next step,
+        or if it comes first, takes up to `free_rows`.
+        """
+        start, pictures = sequence.cached_tokens, sequence.pictures
+        if not pictures or not self._encoder:
+            return self.state.cover(sequence, end)
+        ready = map(self._encoder.request, pictures.within(start))
+        for picture, is_ready in zip(pictures.within(start), ready, strict=True):
+            if not is_ready:
+                next(ready, None)  # so the tower works on while this one is read
+                end = min(end, max(start, picture.start))
+            if picture.start >= end or not is_ready:
+                break
+        if run := pictures.run_cut_at(end):
+            end = (
+                run.stop
+                if start < end and run.start <= start and run.stop - start <= free_rows
+                else run.start
+            )
+        end = self.state.cover(sequence, max(start, end))
+        return max(start, run.start) if (run := pictures.run_cut_at(end)) else end
 
     def _prefills(self, decode_rows: int) -> list[tuple[Sequence, int]]:
         """The sequences that have several tokens to compute or are admitted now, with their rows."""
         rows_left = self._max_rows - decode_rows
         if decode_rows:
             rows_left = min(rows_left, self._prefill_rows_beside_decode)
-        scored_rows_left, work = SCORED_ROWS, []
+        scored_rows_left, work = SCORED_ROWS, list[tuple[Sequence, int]]()
         prefilling = deque(sequence for sequence in self.running if sequence.pending_tokens > 1)
 
         def add(sequence: Sequence, rows: int, scored_rows: int) -> None:
             nonlocal rows_left, scored_rows_left
             start = sequence.cached_tokens
             end = min(len(sequence.tokens), start + rows, sequence.next_output + scored_rows)
-            end = self.state.cover(sequence, end)
-            work.append((sequence, end - start))
+            end = self._chunk_end(sequence, end, self._max_rows - decode_rows - sum(own for _, own in work))
+            if end > start:
+                work.append((sequence, end - start))
             rows_left -= end - start
             scored_rows_left -= max(0, end - sequence.next_output)
 
@@ -127,7 +170,7 @@ class Scheduler:
             if not (sequence := self._take_shorter(prefilling)):
                 break
             add(sequence, rows_left - kept, scored_rows_left - scored_kept)
-        while rows_left and scored_rows_left:
+        while rows_left > 0 and scored_rows_left:
             if not (sequence := prefilling.popleft() if prefilling else self._admit_oldest()):
                 break
             add(sequence, rows_left, scored_rows_left)
@@ -137,6 +180,8 @@ class Scheduler:
         """A prompt with at most half as much left as the first. Such prompts share half of each step."""
         if not prefilling or prefilling[0].pending_tokens <= self._max_rows:
             return None
+        if (pictures := prefilling[0].pictures) and pictures.run_cut_at(prefilling[0].cached_tokens + 1):
+            return None  # half of a step may not hold its next picture
         most = prefilling[0].pending_tokens // 2
         if running := next((each for each in prefilling if each.pending_tokens <= most), None):
             prefilling.remove(running)

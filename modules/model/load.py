@@ -96,6 +96,7 @@ def load_model(
         chat_defaults=ChatDefaults(modelfile.system, modelfile.stop),
         chat_template=tokenizer.chat_template,
         can_infill=infill_tokens(tokenizer) is not None,
+        sees=tower is not None,
         named_tokens=tokenizer.named_tokens,
     )
     seconds = time.perf_counter() - started

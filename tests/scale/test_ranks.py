@@ -3,6 +3,7 @@
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from queue import SimpleQueue
 
 import psutil
@@ -23,10 +24,12 @@ from halfbyte.modules.model.parallel.leader import ParallelRunner, RankGroup
 from halfbyte.modules.model.parallel.peers import Peers, RankLost
 from halfbyte.modules.model.plan import BackendChoice, ModelRequest, TensorParallel
 from halfbyte.modules.model.rank_info import RankInfo
+from tests.engine.test_pictures import error_against_transformers
 from tests.gguf_writer import tiny_llama
 from tests.scale.steps import LIMITS, TOKENS, lazy_model, logits_of_steps
 from tests.shared import SHARED, shared_path
-from tests.tiny_models import build_model, logit_error
+from tests.tiny_models import build_model, load, logit_error
+from tests.tiny_seers import build_seer
 
 pytestmark = pytest.mark.slow
 
@@ -101,6 +104,12 @@ def test_a_gguf_gives_one_ranks_logits_though_its_blocks_are_cut(group, tmp_path
     whole = logits_of_steps(lazy_model(path).runner(choose_backend("cpu", 1), LIMITS))
     rounding = logit_error(whole, alone(path))
     assert logit_error(logits_of_steps(load_on(group, path, "cpu")), whole) < rounding / 2
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_vl"])
+def test_a_reply_about_pictures_has_transformers_logits(group, tmp_path, model_type):
+    folder = build_seer(tmp_path, model_type)
+    assert error_against_transformers(folder, replace(load(folder), runner=load_on(group, folder))) < 2e-4
 
 
 def test_a_row_does_not_depend_on_its_batch(group, models):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from halfbyte.kernels.batch import PAGE_TOKENS
 from halfbyte.modules.engine.cache.pages import page_key
+from halfbyte.modules.engine.pictures.placed import Placed, PromptPictures
 
 if TYPE_CHECKING:
     from halfbyte.kernels.adapter import Adapter
@@ -26,15 +27,24 @@ class Sequence:
         self.next_output = 0 if score_prompt else self.prompt_tokens - 1
         self.pages: list[int] = []
         self.adapter: Adapter | None = None  # set before any page's key is asked for
+        self.pictures: PromptPictures | None = None  # likewise
         self._keys: list[bytes] = []
 
     @property
     def pending_tokens(self) -> int:
         return len(self.tokens) - self.cached_tokens
 
+    @property
+    def pictures_ahead(self) -> Iterable[Placed]:
+        return self.pictures.within(self.cached_tokens) if self.pictures else ()
+
     def page_key(self, index: int) -> bytes:
         while len(self._keys) <= index:
             start = len(self._keys) * PAGE_TOKENS
             previous = self._keys[-1] if self._keys else self.adapter.key if self.adapter else b""
-            self._keys.append(page_key(previous, self.tokens[start : start + PAGE_TOKENS].tobytes()))
+            shown = self.pictures.within(start, start + PAGE_TOKENS) if self.pictures else ()
+            content = self.tokens[start : start + PAGE_TOKENS].tobytes() + b"".join(
+                each.key for each in shown
+            )
+            self._keys.append(page_key(previous, content))
         return self._keys[index]

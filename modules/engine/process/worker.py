@@ -168,6 +168,7 @@ def _load_generator(plan: LoadPlan, channel: Channel) -> tuple[Engine, ModelInfo
         sampling_defaults=model.info.sampling_defaults,
         chat_defaults=model.info.chat_defaults,
         context_advice=model.info.context_advice,
+        tower=model.tower,
     )
     if defaults := model.info.sampling_defaults:
         logger.info("The model's sampling defaults: %s", ", ".join(f"{k} {v}" for k, v in defaults.items()))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.engine.prompt import history
 from halfbyte.modules.engine.prompt.history import Style
+from halfbyte.modules.engine.prompt.pictures import Fields, Placeholders
 from halfbyte.modules.engine.prompt.tools import Tool
 from halfbyte.modules.engine.reply import probes
 from halfbyte.modules.engine.reply.probes import ASKED, KEYS, NAMES, QUESTION, RESULT, STRING, TEXT, THOUGHT
@@ -32,6 +33,7 @@ class Template:
     tokenizer: "Tokenizer"
     source: str
     style: Style = Style()  # noqa: RUF009
+    placeholders: Placeholders | None = None  # of the pictures in the messages that it is given
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[Tool], prompt: bool, variables: Mapping[str, Any]
@@ -45,12 +47,17 @@ class Template:
         if tools or self.style.empty_tools:
             given["tools"] = list(tools)
         parts = {key: variables.get(key, usual) for key, usual in PART_FIELDS.items()}
-        return self.tokenizer.render_chat(
-            [history.fields(each, self.style, parts) for each in messages],
-            add_generation_prompt=prompt,
-            chat_template=self.source,
-            **copy.deepcopy({**given, **variables}),
-        )
+
+        def render(fields: list[Fields]) -> str:
+            return self.tokenizer.render_chat(
+                fields,
+                add_generation_prompt=prompt,
+                chat_template=self.source,
+                **copy.deepcopy({**given, **variables}),
+            )
+
+        fields = [history.fields(each, self.style, parts) for each in messages]
+        return self.placeholders.render(render, fields) if self.placeholders else render(fields)
 
 
 @dataclass(frozen=True, slots=True)

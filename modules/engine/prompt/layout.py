@@ -12,6 +12,7 @@ from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.engine.prompt import history
 from halfbyte.modules.engine.prompt import tools as tool_texts
 from halfbyte.modules.engine.prompt.habits import Habits
+from halfbyte.modules.engine.prompt.pictures import Placeholders
 from halfbyte.modules.engine.prompt.tools import HERMES_EXAMPLE, Spelling, Tool
 from halfbyte.modules.engine.reply.form import Form
 from halfbyte.modules.engine.reply.marks import spelled
@@ -23,6 +24,10 @@ class Layout:
     habits: Habits
     spelling: Spelling  # of calls that the template does not show
     form: Form | None = None  # once it is learned
+
+    def with_pictures(self, placeholders: Placeholders) -> "Layout":
+        template = replace(self.habits.template, placeholders=placeholders)
+        return replace(self, habits=replace(self.habits, template=template))
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[Tool], prompt: bool, variables: Mapping[str, Any]

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 from halfbyte.loaders.tokenizer.jinja import variables_read
 from halfbyte.loaders.tokenizer.time_limit import OutOfTime, time_limit
 from halfbyte.modules.engine.errors import RequestError
+from halfbyte.modules.engine.pictures.placed import Expansion
 from halfbyte.modules.engine.prompt import history, thoughts, tools
 from halfbyte.modules.engine.prompt.dialect import SWITCHES, Dialect, dialect_of, switched
 from halfbyte.modules.engine.prompt.habits import PART_FIELDS
+from halfbyte.modules.engine.prompt.pictures import Placeholders
 from halfbyte.modules.engine.reply.form import Place
 from halfbyte.modules.engine.request import Chat, Message
 
@@ -28,13 +30,22 @@ class LaidOut:
     dialect: Dialect
     place: Place
     warnings: tuple[str, ...]
+    pictures: Sequence[tuple[bytes, Expansion]] = ()  # one for each marker in the text
 
 
-def lay_out(chat: Chat, messages: Sequence[Message], tokenizer: "Tokenizer") -> LaidOut:
+def lay_out(
+    chat: Chat, messages: Sequence[Message], tokenizer: "Tokenizer", placeholders: Placeholders | None = None
+) -> LaidOut:
+    """Messages with pictures need `placeholders`."""
+    given = messages
+    if placeholders:  # this decodes new pictures, which is not the template's time
+        messages = [placeholders.marked(each) for each in messages]
     template = None if chat.transcript else chat.template or tokenizer.template_for(tools=bool(chat.tools))
     try:
         with time_limit():
             dialect = dialect_of(tokenizer, template, bool(chat.tools))
+            if placeholders and dialect.layout:
+                dialect = replace(dialect, layout=dialect.layout.with_pictures(placeholders))
             kept = {role: dialect.tokens_kept(role, tokenizer) for role in {each.role for each in messages}}
             messages = [history.hidden(each, dialect.literal, kept[each.role]) for each in messages]
             if template is None:
@@ -48,7 +59,10 @@ def lay_out(chat: Chat, messages: Sequence[Message], tokenizer: "Tokenizer") -> 
         raise RequestError(
             f"the model's chat template failed on these messages: {error}", "messages"
         ) from None
-    return LaidOut(text, dialect, place, _unread(chat, dialect, template))
+    pictures: Sequence[tuple[bytes, Expansion]] = ()
+    if placeholders:
+        text, pictures = placeholders.resolve(placeholders.spelled(text) if template is None else text, given)
+    return LaidOut(text, dialect, place, _unread(chat, dialect, template), pictures)
 
 
 def _transcript(chat: Chat, messages: Sequence[Message], dialect: Dialect) -> str:

@@ -4,6 +4,7 @@ import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -80,10 +81,14 @@ class Tower(ABC):
     def view(self, image: Image) -> View:
         """Scales and tiles an RGB picture, and runs no network. Raises PictureError if it cannot."""
 
-    def encode(self, view: View) -> Encoded:
-        """Any thread may call it, and it holds the GIL only for moments."""
+    def encode(self, view: View, cancelled: threading.Event | None = None) -> Encoded:
+        """Any thread may call it, and it holds the GIL only for moments. It may stop between tiles."""
+        tiles = []
         with self._turn:
-            tiles = [self._encode(tile * self._gain - self._offset) for tile in view.pixels]
+            for tile in view.pixels:
+                if cancelled and cancelled.is_set():
+                    raise CancelledError
+                tiles.append(self._encode(tile * self._gain - self._offset))
         return Encoded(torch.cat([tile.rows for tile in tiles]), tiles[0].deepstack)
 
     @abstractmethod

@@ -1,7 +1,9 @@
 import pytest
 
 from halfbyte.kernels.cuda import CudaBackend
+from tests.engine.test_pictures import error_against_transformers
 from tests.kernels.test_pictures import OPTIONS, attention_error, check_pasting, check_refusals
+from tests.tiny_seers import build_seer
 
 
 @pytest.mark.slow
@@ -16,3 +18,10 @@ def test_the_first_level_replaces_rows_and_later_ones_are_added(gpu):
 
 def test_rows_outside_the_batch_are_refused(gpu):
     check_refusals(CudaBackend(gpu))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_vl"])
+def test_a_reply_about_pictures_has_transformers_logits(gpu, load_on, tmp_path, model_type):
+    folder = build_seer(tmp_path, model_type)
+    assert error_against_transformers(folder, load_on(CudaBackend(gpu), folder)) < 0.01

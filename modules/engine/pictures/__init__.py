@@ -1,0 +1,1 @@
+"""Pictures in the engine: their tokens, their place in a prompt, and their encoding beside the steps."""

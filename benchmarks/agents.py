@@ -190,7 +190,7 @@ def least_reuse(turns: list[Turn]) -> float:
 
 def most_recomputed(turns: list[Turn]) -> int:
     """Tokens of one turn's prompt that the next computed again. This does not depend on the sizes above."""
-    return max(old.prompt_tokens - new.reused_tokens for old, new in pairwise(turns))
+    return max(0, *(old.prompt_tokens - new.reused_tokens for old, new in pairwise(turns)))
 
 
 def main() -> None:

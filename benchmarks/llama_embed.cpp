@@ -23,7 +23,8 @@ std::vector<float> embed(llama_context* context, const std::vector<std::string>&
     int sequences = 0, rows = 0;
     const auto run = [&] {
         llama_memory_clear(llama_get_memory(context), false);
-        if (llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch)) throw std::runtime_error("a batch failed");
+        if (llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch))
+            throw std::runtime_error("a batch failed");
         for (int sequence = 0; sequence < sequences; ++sequence) {
             const float* vector = llama_get_embeddings_seq(context, sequence);
             vectors.insert(vectors.end(), vector, vector + llama_model_n_embd_out(model));

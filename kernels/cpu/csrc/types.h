@@ -83,7 +83,9 @@ struct Matrix {
     int groups() const { return int(group_blocks.size()); }  // with zero-points
     int pairs() const { return (inputs + 1) / 2; }
     // See RowTile.
-    int row_floats() const { return is_float() ? inputs : (coding == Coding::words ? pairs() : groups()) + 1; }
+    int row_floats() const {
+        return is_float() ? inputs : (coding == Coding::words ? pairs() : groups()) + 1;
+    }
     uint8_t* panel(int index) const { return data + index * panel_stride; }
     // These two are for a matrix with a table.
     uint8_t* block_codes(int index, unsigned block) const {
@@ -200,7 +202,9 @@ struct EncoderAttention {
     float scale;
 
     // A head's keys and values, a panel of scores for each key, and a panel of queries.
-    size_t scratch_floats(size_t tokens) const { return tokens * (2 * head_dim + kPanel) + head_dim * kPanel; }
+    size_t scratch_floats(size_t tokens) const {
+        return tokens * (2 * head_dim + kPanel) + head_dim * kPanel;
+    }
 };
 
 // One head of some consecutive queries, and the rows of their whole sequence.

@@ -150,7 +150,8 @@ PyObject* add_word_matrix(PyObject* arguments) {
     require(matrix.steps.size() == size_t(outputs), "there is not one step for each output");
     const View view(words);
     const uint32_t* source = view.exactly<uint32_t>(size_t(matrix.pairs()) * outputs, "the words");
-    return add_matrix(program, matrix, [&](Arena& arena, Pool& pool) { pack_words(matrix, source, arena, pool); });
+    return add_matrix(program, matrix,
+                      [&](Arena& arena, Pool& pool) { pack_words(matrix, source, arena, pool); });
 }
 
 }  // namespace

@@ -4,10 +4,11 @@
 // out[Rows][Vectors] = a[Rows][count] times lines[count][Vectors], where `a` may have any strides.
 // `seen` is given each vector of results.
 template <int Vectors, int Rows, class Seen>
-HALFBYTE_INLINE void multiply_lines(int rows, const float* a, size_t row_stride, size_t step, const float* lines,
-                                    int count, float* out, const Seen& seen) {
+HALFBYTE_INLINE void multiply_lines(int rows, const float* a, size_t row_stride, size_t step,
+                                    const float* lines, int count, float* out, const Seen& seen) {
     if constexpr (Rows > 1)
-        if (rows < Rows) return multiply_lines<Vectors, Rows - 1>(rows, a, row_stride, step, lines, count, out, seen);
+        if (rows < Rows)
+            return multiply_lines<Vectors, Rows - 1>(rows, a, row_stride, step, lines, count, out, seen);
     Floats totals[Rows][Vectors] = {};
     for (; count > 0; --count, a += step, lines += Vectors * kLanes)
         UNROLLED_FOR (int r = 0; r < Rows; ++r)
@@ -37,8 +38,8 @@ struct HeadMemory {
 };
 
 template <int Vectors>
-void attend_queries(const EncoderAttention& op, const EncoderTile& tile, const HeadMemory& memory, int first_row,
-                    int count) {
+void attend_queries(const EncoderAttention& op, const EncoderTile& tile, const HeadMemory& memory,
+                    int first_row, int count) {
     constexpr int width = Vectors * kLanes;
     const int dim = op.head_dim, tokens = tile.end_row - tile.first_row;
     float *const lines = memory.lines, *const scores = memory.scores;

@@ -13,7 +13,8 @@ void prepare_row(const Matrix& matrix, const Norm& norm, const float* x, const R
         x = copy;
     }
     if (floats) return;
-    if (matrix.coding == Coding::words) return round_to_words(matrix, x, tile.floats + row * tile.float_stride);
+    if (matrix.coding == Coding::words)
+        return round_to_words(matrix, x, tile.floats + row * tile.float_stride);
 
     float* rest = copy + round_up(matrix.inputs + 1, kBlock);
     if (matrix.coding == Coding::table) return quantize_table_row(matrix, x, tile, row, rest);

@@ -1,11 +1,11 @@
-// Float weights and inputs as 16-bit integers, which x86 multiplies twice as fast as floats. They are about as
+// Float weights and inputs as 16-bit integers, which x86 multiplies faster than floats. They are about as
 // precise as float16.
 //
 // A row is scaled to the Euclidean length kRowLength, and an output's weights to WORD_LENGTH in matrices.py.
 // The product of those bounds every sum and is below 2^31, so a sum is exact and takes no scale on its way.
 
 constexpr float kRowLength = 32700;
-constexpr int kWordRows = kLanes / 2;  // AVX2 has registers for 6, but on Zen 3 that is slower than 4
+constexpr int kWordRows = kLanes / 2;  // AVX2 has registers for 6, which on Zen 3 is no faster
 
 typedef int16_t Narrowed __attribute__((vector_size(2 * kLanes)));
 
@@ -52,7 +52,8 @@ void multiply_words(int rows, Strided<const float> x, const uint8_t* panel, int 
         const uint8_t* line = panel + 4 * column;
         for (const float *input = x.data, *end = input + pairs; input != end; ++input, line += kLineBytes) {
             Ints weights[Vectors];
-            UNROLLED_FOR (int v = 0; v < Vectors; ++v) weights[v] = pinned(load<Ints>(line + v * sizeof(Ints)));
+            UNROLLED_FOR (int v = 0; v < Vectors; ++v)
+                weights[v] = pinned(load<Ints>(line + v * sizeof(Ints)));
             UNROLLED_FOR (int r = 0; r < Rows; ++r) {
                 const Ints pair = splat_word(reinterpret_cast<const int8_t*>(input + r * x.stride));
                 UNROLLED_FOR (int v = 0; v < Vectors; ++v)

@@ -24,10 +24,12 @@ TOKENIZER_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
+ENCODER_VOCABULARIES = ("vocab.txt", "sentencepiece.bpe.model")  # BERT's and XLM-R's
 
 
 def has_vocabulary(folder: Path) -> bool:
-    return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+    names = ("tokenizer.json", "tokenizer.model", "vocab.json", *ENCODER_VOCABULARIES)
+    return any((folder / name).exists() for name in names)
 
 
 def read_vocabulary(folder: Path, config: Config) -> tokenizers.Tokenizer:
@@ -36,6 +38,7 @@ def read_vocabulary(folder: Path, config: Config) -> tokenizers.Tokenizer:
         "tokenizer.json": _from_json,
         "tokenizer.model": _from_sentencepiece,
         "vocab.json": _from_merges,
+        **dict.fromkeys(ENCODER_VOCABULARIES, _from_class),
     }
     name = next((name for name in readers if (folder / name).exists()), None)
     if name is None:
@@ -79,13 +82,18 @@ def _from_json(path: Path, config: Config) -> tokenizers.Tokenizer:
     return tokenizers.Tokenizer.from_str(read_file(path).decode("utf-8-sig"))
 
 
+def _from_class(path: Path, config: Config) -> tokenizers.Tokenizer:
+    """Only transformers' class knows how it splits words, and what goes at a text's ends."""
+    from transformers import AutoTokenizer  # this import takes seconds
+
+    return AutoTokenizer.from_pretrained(path.parent, trust_remote_code=False).backend_tokenizer
+
+
 def _from_merges(path: Path, config: Config) -> tokenizers.Tokenizer:
     lines = read_file(path.with_name("merges.txt")).decode("utf-8-sig").splitlines()
-    if not config.text("tokenizer_class", "GPT2").startswith("GPT2"):
-        # Only the class knows how it splits words. This import takes seconds.
-        from transformers import AutoTokenizer
-
-        return AutoTokenizer.from_pretrained(path.parent, trust_remote_code=False).backend_tokenizer
+    is_roberta = Config.read(path.with_name("config.json"), optional=True).get("model_type") == "roberta"
+    if is_roberta or not config.text("tokenizer_class", "GPT2").startswith("GPT2"):
+        return _from_class(path, config)
     pairs = (line.partition(" ") for line in lines if line and not line.startswith("#version"))
     tokenizer = tokenizers.Tokenizer(
         models.BPE(dict(Config.read(path).values), [(left, right) for left, _, right in pairs])

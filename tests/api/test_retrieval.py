@@ -136,9 +136,9 @@ def test_a_long_text_is_cut_with_a_warning_or_else_refused(client, models):
         ("embeddings", {"input": "a", "dimensions": WIDTH + 1}, f"have {WIDTH}"),
         ("embeddings", {"input": "a", "prompt_name": "query"}, "no prompt named 'query'"),
         ("embeddings", {"input": "a", "encoding_format": "int8"}, "encoding_format"),
-        ("rerank", {"query": "a", "documents": ["b"]}, "is an embedding model"),
-        ("completions", {"prompt": "a"}, "is an embedding model"),
-        ("chat/completions", {"messages": [{"role": "user", "content": "a"}]}, "is an embedding model"),
+        ("rerank", {"query": "a", "documents": ["b"]}, "is an embedder"),
+        ("completions", {"prompt": "a"}, "is an embedder"),
+        ("chat/completions", {"messages": [{"role": "user", "content": "a"}]}, "is an embedder"),
     ],
 )
 def test_a_bad_request_is_told_why(server, route, body, words):

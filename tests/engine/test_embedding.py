@@ -9,6 +9,8 @@ from halfbyte.modules.engine.embedding.core import EmbeddingEngine
 from halfbyte.modules.engine.embedding.request import EmbedRequest
 from tests.tiny_retrievers import answer, build_embedder, load_retrieving
 
+pytestmark = pytest.mark.slow
+
 # The longest is cut. In Qwen3 it spans two steps and takes every page.
 TEXTS = [("the quick fox, " * 400)[:length] for length in (0, 3, 70, 300, 900, 6000)]
 

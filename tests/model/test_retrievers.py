@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
+from tokenizers import Tokenizer
 
 from halfbyte.loaders.errors import LoadError
 from halfbyte.modules.engine.embedding.request import EmbedRequest, RerankRequest
@@ -54,6 +55,7 @@ def test_vectors_match_transformers(tmp_path, family):
         np.testing.assert_allclose(vectors_of(folder, kernels), expected, atol=tolerance / 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "labels"), [*((family, 1) for family in ENCODERS), ("bert", 2)])
 def test_an_encoders_scores_match_transformers(tmp_path, family, labels):
     folder = build_reranker(tmp_path / "reranker", family, num_labels=labels)
@@ -63,6 +65,7 @@ def test_an_encoders_scores_match_transformers(tmp_path, family, labels):
         np.testing.assert_allclose(logits_of(folder, kernels), expected, atol=tolerance)
 
 
+@pytest.mark.slow
 def test_a_long_pair_is_cut_as_by_the_tokenizer(tmp_path):
     folder, documents = build_reranker(tmp_path / "reranker"), ["the dog " * count for count in (5, 40, 90)]
     for query in ("fox", "quick fox " * 45):
@@ -70,6 +73,7 @@ def test_a_long_pair_is_cut_as_by_the_tokenizer(tmp_path):
         np.testing.assert_allclose(logits_of(folder, query=query, documents=documents), expected, atol=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("classifier", "tied"), [(True, False), (False, False), (False, True)])
 def test_qwens_scores_match_transformers(tmp_path, classifier, tied):
     folder = build_reranker(
@@ -122,6 +126,24 @@ def test_prompts_and_the_length_come_from_the_models_files(bert):
     np.testing.assert_allclose(vectors_of(bert, prompt_name="query", **request)[0], expected, atol=2e-4)
     with pytest.raises(RequestError, match="reads 12 at most"):
         vectors_of(bert)
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta"])
+def test_an_older_folder_needs_no_tokenizer_json(tmp_path, family):
+    folder = build_embedder(tmp_path / "embedder", family)
+    expected = expected_vectors(folder, DOCUMENTS)
+    Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(folder))
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (folder / name).unlink()
+    np.testing.assert_allclose(vectors_of(folder), expected, atol=2e-4)
+
+
+def test_a_length_short_of_the_models_own_is_told(tmp_path, caplog):
+    folder = build_embedder(tmp_path / "embedder", "qwen3", max_position_embeddings=32768)
+    assert load_retrieving(folder, "cpu", context_size=10_000).info.context_size == 10_000
+    assert not caplog.text
+    assert load_retrieving(folder, "cpu").info.context_size == 8192
+    assert "8,192 tokens of a text, not its own 32,768" in caplog.text
 
 
 def test_a_bare_encoder_says_that_it_takes_the_mean(bert, caplog):

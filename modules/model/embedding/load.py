@@ -42,6 +42,9 @@ def load_retriever(plan: LoadPlan, found: LocalModel) -> Retriever:
             f"{model.name} has no room for text in {context_size} tokens, "
             f"since it adds {frame.tokens} itself; raise --ctx-size"
         )
+    if context_size < longest and not plan.context_size:
+        usual = f"{model.name} reads {context_size:,} tokens of a text, not its own {longest:,}"
+        logger.warning("%s. To have more, raise --ctx-size", usual)
     capacity = Capacity(context_size, backend.profile.max_rows, 1)
     runner = place_model(model, _placement(plan, model), plan.backend, backend, capacity)
     info = ModelInfo(

@@ -30,7 +30,7 @@ class Parser:
         self.cut_short = False  # a required call ended before its arguments did
         self._schemas, self._choice = chat.parameters, chat.tool_choice
         self.reader = CallReader(form, self._schemas) if form.calls else None
-        self._lookouts = patterns_of(form).lookouts
+        self._patterns = patterns_of(form)
         stand_ins = form.alphabet.stand_ins
         self._shown = form.alphabet.spellings | {
             ord(stand_ins[each]): "" for each in hidden_ids & stand_ins.keys()
@@ -71,7 +71,8 @@ class Parser:
                 self.call_text += "".join(letters)
                 return
             self._held += letters.popleft()
-            lookout = self._lookouts[self.place]
+            is_fresh = self.place is Place.THOUGHT and self._thought_is_empty
+            lookout = self._patterns.empty_thought if is_fresh else self._patterns.lookouts[self.place]
             found = lookout.any and lookout.any.fullmatch(self._held, partial=True)
             if not found:
                 letters.extendleft(reversed(self._give_up()))
@@ -85,7 +86,7 @@ class Parser:
     def _give_up(self) -> deque[str]:
         """What is held will become no mark that acts at once. Gives the letters to read again."""
         held, self._held = self._held, ""
-        ends = self._lookouts[self.place].text_ends
+        ends = self._patterns.lookouts[self.place].text_ends
         if ends and (end := ends.match(held)):
             self.place = Place.ANSWER
             return deque(held[end.end() :])
@@ -96,11 +97,11 @@ class Parser:
         return deque(held[1:])
 
     def _pass_on(self, letter: str) -> None:
+        self._thought_is_empty &= letter.isspace()
         if self.place is Place.THOUGHT and self._inline:
             self._parts.text += self._owed + letter
             self._owed = ""
         elif self.place is Place.THOUGHT:
-            self._thought_is_empty &= letter.isspace()
             self._parts.reasoning += "" if self._thought_is_empty else letter
         elif not letter.isspace():
             self._parts.text += letter
@@ -111,12 +112,14 @@ class Parser:
     def _act(self, meaning: Meaning) -> None:
         held, self._held = self._held, ""
         if meaning is Meaning.CALL_OPENS:
-            self.place, self.call_text = Place.CALLS, held
+            follows_thought = self.place is Place.ANSWER and not self._inline
+            self.place, self.call_text = Place.CALLS, held.lstrip() if follows_thought else held
         elif meaning is Meaning.TEXT_OPENS:
             self.place = Place.TEXT
         else:
             closes = meaning is Meaning.THOUGHT_CLOSES
             self.place, self._thought_is_empty = Place.ANSWER if closes else Place.THOUGHT, True
             if self._inline:
-                self._parts.text += self._owed + held[: len(held) - len(held.lstrip())] + self._tags[closes]
+                space = held.removesuffix(held.lstrip())
+                self._parts.text += self._owed * closes + space + self._tags[closes]
                 self._owed = ""

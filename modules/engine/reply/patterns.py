@@ -12,6 +12,7 @@ from halfbyte.modules.engine.reply.marks import SPACE, Alphabet, Mark, is_space,
 
 REMEMBERED_FORMS = 16
 LOOSE_OPENS, LOOSE_CLOSES = "<tool_call>", "</tool_call>"  # many models write these whatever they were taught
+BARE_OPENS = rf'{SPACE}\{{{SPACE}"(?:name|arguments|parameters|type|id)"'  # other JSON is text, and streams
 
 Pattern = regex.Pattern[str]
 
@@ -54,11 +55,13 @@ class Patterns:
                 *map(self._opening, calls.triggers_in_text + calls.heads_in_text),
                 loose,
             ]
-            first = [*map(self._opening, calls.triggers + calls.heads), rf"{SPACE}\{{"]
+            first = [*map(self._opening, calls.triggers + calls.heads), BARE_OPENS]
             between[Meaning.CALL_OPENS] = first + in_text[Meaning.CALL_OPENS]
         closes = {Meaning.THOUGHT_CLOSES: [self._opening(thought.closes)] if thought else []}
         self.lookouts = dict.fromkeys((Place.START, Place.ANSWER), _lookout(between, ends))
         self.lookouts |= {Place.TEXT: _lookout(in_text, ends), Place.THOUGHT: _lookout(closes, [])}
+        # A model may open a thought that its prompt has opened.
+        self.empty_thought = _lookout(closes | {Meaning.THOUGHT_OPENS: between[Meaning.THOUGHT_OPENS]}, [])
         if not calls:
             return
         self.heads, self.joins, self.ends = (

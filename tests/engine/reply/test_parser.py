@@ -74,6 +74,23 @@ def test_a_thought_is_split_off_or_kept_in_the_text(template, script, whole):
     assert reply.text.replace("\n", "") == "<think>The moon is full.</think>At noon."
 
 
+def test_a_model_may_open_a_thought_that_the_prompt_has_opened():
+    assert parsed(templates.OPENS_THOUGHT, THINKS) == ("The moon is full.", "At noon.", [])
+    assert parsed(templates.OPENS_THOUGHT, THINKS, inline_reasoning=True, think_tags=True)[1] == THINKS
+    assert parsed(templates.OPENS_THOUGHT, "A <think> tag")[0] == "A <think> tag"
+
+
+@pytest.mark.parametrize("text", ['{"hull": "oak"}', '{"name": "Ann"}', "<tool_call>?"])
+def test_what_is_no_call_loses_the_whitespace_after_a_thought_too(text):
+    assert parsed(templates.OPENS_THOUGHT, f"Hm.\n</think>\n\n{text}") == ("Hm.", text, [])
+
+
+def test_json_that_can_be_no_call_is_not_held_back():
+    prompt = prompt_of(tokenizer_for(templates.HERMES), ASKED, tools=TOOLS)
+    parser = Parser(prompt.form, prompt.place, Chat((ASKED,), tools=TOOLS), frozenset())
+    assert parser.add('{"hull": "oa').text == '{"hull": "oa'
+
+
 def test_nothing_in_a_thought_is_a_call_or_a_stop():
     thought = 'At noon? <tool_call>\n{"name": "ship_time", "arguments": {}}\n</tool_call>'
     script = f"<think>\n{thought}\n</think>\n\nIt is noon now."

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from halfbyte.modules.engine.reply.form import Place
 from halfbyte.modules.engine.reply.parser import Parser
@@ -62,9 +63,11 @@ class Guide:
                 allowed[way.tokens[0]] = True
             elif way.matcher:
                 allowed |= way.matcher.allowed()[: len(logits)]
-        if not (self._plan.answer or allowed.any()):  # the vocabulary cannot spell the rest of a call
-            self._ways = []
-            return
+        if self._plan.calls and not self._plan.answer:
+            if not allowed.any():  # the vocabulary cannot spell the rest of a call
+                self._ways = []
+                return
+            self._end_in_place_of_text(logits, allowed)
         np.putmask(logits, ~allowed, -np.inf)
         if len(self._ways) == 1 and (tokens := self._ways[0].tokens):
             logits[tokens[0]] = 0  # even if the request bans it
@@ -104,6 +107,12 @@ class Guide:
                 self._watches_calls, matcher = False, plan.calls.copy()
                 if matcher.try_to_take(plan.call_tokens(parser.call_text.lstrip())):
                     self._ways = [Way((), matcher)]
+
+    def _end_in_place_of_text(self, logits: "Floats", allowed: NDArray[np.bool_]) -> None:
+        """Or a model that would write text after its calls would be pushed into one more."""
+        ends = (each for each in self._plan.end_ids if each < len(logits) and allowed[each])
+        if (end := next((each for each in ends if logits[each] > -np.inf), None)) is not None:
+            logits[end] = logits.max(where=~allowed, initial=logits[end])
 
     def _begin_answer(self, gap: tuple[int, ...]) -> None:
         plan = self._plan

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.engine.reply.form import Form
 from halfbyte.modules.engine.reply.grammar import call_grammar
-from halfbyte.modules.engine.reply.marks import Mark, is_space, spelled, stripped
+from halfbyte.modules.engine.reply.marks import Mark, is_space, is_tag, spelled, stripped
 from halfbyte.modules.engine.request import Chat, Request
 from halfbyte.modules.engine.sampling.grammars import Grammars, Matcher
 
@@ -19,6 +19,7 @@ class Plan:
     ) -> None:
         self._form, self._tokenizer, self._grammars = form, tokenizer, grammars
         self.warnings: list[str] = []
+        self.end_ids = sorted(tokenizer.eos_ids) if tokenizer else []
         self.answer: Matcher | None = None  # what must follow any thought
         self.calls: Matcher | None = None  # what must follow the start of a call
         self.rules_thought = False  # `answer` is of the whole reply
@@ -64,15 +65,13 @@ class Plan:
             return
         self.budget = 0 if chat.thinks is False else chat.reasoning_budget
         if self.answer or self.budget is not None:
-            self.closes = self._tokens(thought.closes)
+            self.closes = self._tokens(_up_to_tag(thought.closes))
             self.gap = self._tokens(thought.closes[-1:]) if is_space(thought.closes[-1]) else ()
         if grammar and not required:
             is_plain = chat.inline_reasoning and not chat.think_tags  # the text must match, thought and all
             self.rules_thought = is_plain or spelled(stripped(thought.closes)) in grammar.text
         if self.answer and self.budget != 0 and not self.rules_thought:
-            self.opens = self._tokens(
-                thought.opens[: len(thought.opens) - bool(thought.tags and is_space(thought.opens[-1]))]
-            )
+            self.opens = self._tokens(_up_to_tag(thought.opens))
 
     def _special_token(self, spelling: str) -> int | None:
         assert self._form is not None and self._tokenizer is not None
@@ -91,3 +90,8 @@ class Plan:
         # SentencePiece puts a space before a text.
         is_extra = tokens and tokenizer.token_bytes(tokens[0]) == b" " and not text.startswith(" ")
         return tuple(tokens[1:] if is_extra else tokens)
+
+
+def _up_to_tag(mark: Mark) -> Mark:
+    """Whitespace after a last tag is left to the model, which may have it in one token with a word."""
+    return mark[:-1] if is_space(mark[-1]) and is_tag(mark[-2]) else mark

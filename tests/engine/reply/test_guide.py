@@ -116,6 +116,26 @@ def test_whitespace_after_a_call_commits_to_no_other():
     assert reply_to(tokenizer_for(templates.HERMES), script).calls == [("ship_time", {})]
 
 
+def test_text_after_a_call_ends_the_reply_and_forces_no_other_call():
+    tokenizer = tokenizer_for(templates.HERMES)
+    script = '<tool_call>\n{"name": "ship_time", "arguments": {}}\n</tool_call>\nDone.'
+    eager = Sampling(temperature=0, logit_bias=((tokenizer.encode("<tool_call>")[0], 50),))
+    reply = reply_to(tokenizer, script, sampling=eager, max_tokens=200)
+    assert (reply.calls, reply.text) == ([("ship_time", {})], "")
+
+
+@pytest.mark.parametrize("template", [templates.HERMES, templates.OPENS_THOUGHT], ids=["switch", "opens"])
+def test_a_budget_forces_nothing_after_the_closing_tag(template):
+    """The model may have that whitespace in one token with its first word."""
+    script = OPENINGS[template] + "x" * 10
+    reply = reply_to(
+        tokenizer_for(template),
+        script + "..At noon.",
+        Chat((ASKED,), reasoning_budget=10 + bool(OPENINGS[template])),
+    )
+    assert (reply.reasoning, reply.text) == ("x" * 10, "At noon.")
+
+
 def test_zods_record_is_enforced_without_a_warning():
     record = {
         "type": "object",

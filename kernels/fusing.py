@@ -7,6 +7,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
+from halfbyte.kernels.adapter import Site
 from halfbyte.kernels.ops import Activation, Linear, Projection
 from halfbyte.kernels.weight import QuantizedWeight, Weight
 
@@ -33,6 +34,10 @@ class Run:
     @property
     def outputs(self) -> int:
         return sum(part.weight.shape[0] for part in self.parts) // (2 if self.gated else 1)
+
+    @property
+    def sites(self) -> list[Site]:
+        return [Site(part.site, part.weight.shape[0]) for part in self.parts]
 
     def biases(self) -> list[Tensor]:
         """One in float32 for each part, or none if no part has any."""

@@ -33,6 +33,7 @@ class Norm:
 class Projection:
     weight: Weight
     bias: Tensor | None = None  # [out_features]
+    site: str | None = None  # its name in an Adapter, whose update a Linear adds to that adapter's rows
 
     def select_outputs(self, outputs: Tensor) -> "Projection":
         """A copy with some outputs alone."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from halfbyte.kernels.adapter import Adapter, LowRank
 from halfbyte.kernels.batch import Span
 from halfbyte.kernels.check_cases.inputs import ENTRIES, TABLE_FORMS, Case, Random, TableForm, attention_op
 from halfbyte.kernels.ops import (
@@ -61,6 +62,7 @@ def dense_cases(row_counts: Sequence[int]) -> Iterator[Case]:
     yield _layer_case("OPT layer", random, "layer", decoding[:2] + reply)
     yield from _table_cases(random, row_counts)
     yield _mixed_layer_case(random, decoding[:2] + reply)
+    yield _adapted_layer_case(random)
 
 
 def replayed_layer() -> Case:
@@ -125,6 +127,34 @@ def _mixed_layer_case(random: Random, steps: Sequence[Sequence[Span]]) -> Case:
         Linear(hidden, out, head, norms[2]),
     ]
     return Case("layer of mixed tables", ops, out, steps)
+
+
+def _adapted_layer_case(random: Random) -> Case:
+    """Two adapters and none, in a prompt's step and in decode steps, whose rows change adapters."""
+    steps = random.conversation([(3, 2, 4), (1, 1, 1), (0, 1, 1)])
+    layer = _layer_case("layer with adapters", random, "rms", steps)
+    ops = [
+        replace(
+            op, parts=tuple(replace(part, site=f"{number}.{place}") for place, part in enumerate(op.parts))
+        )
+        if isinstance(op, Linear)
+        else op
+        for number, op in enumerate(layer.ops)
+    ]
+    shapes = {str(part.site): part.weight.shape for op in ops if isinstance(op, Linear) for part in op.parts}
+
+    def adapter(rank: int) -> Adapter:
+        updates = {
+            site: LowRank(
+                random.normal(rank, inputs), random.normal(outputs, rank), 0.5 / (rank * inputs) ** 0.5
+            )
+            for site, (outputs, inputs) in shapes.items()
+        }
+        return Adapter(bytes([rank]), updates)
+
+    adapters = None, adapter(2), adapter(5)
+    adapted = [[replace(span, adapter=adapters[span.slot]) for span in spans] for spans in steps]
+    return replace(layer, ops=ops, steps=adapted)
 
 
 def _layer_case(name: str, random: Random, kind: NormKind, steps: Sequence[Sequence[Span]]) -> Case:

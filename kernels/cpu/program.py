@@ -10,6 +10,7 @@ from torch import Tensor
 
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import Batch
+from halfbyte.kernels.cpu.adapters import CpuAdapters
 from halfbyte.kernels.cpu.matrices import PackedMatrix, as_bytes, join_outputs, pack_matrix
 from halfbyte.kernels.fusing import ACTIVATIONS, Combine, Run, gated_runs, runs_of
 from halfbyte.kernels.ops import (
@@ -55,6 +56,7 @@ class CpuProgram:
         self._callbacks: list[Callback] = []  # each ends a stretch of native ops
         self._tied: dict[Weight, PackedMatrix] = {}  # by identity, while recording
         self._lenders: dict[str, int] = {}  # the native op that has each name's pages
+        self._adapters = CpuAdapters(native, self._handle)
         self.weight_bytes = 0
         for op in ops:
             self._record(op)
@@ -79,11 +81,12 @@ class CpuProgram:
             batch.saves,
             (pictures.pasted, pictures.values, pictures.rotary_positions, pictures.last_seen),
         )
+        adapters = self._adapters.arguments(batch)
         for stretch, op in enumerate(self._callbacks):
-            if not (rows := self._native.run(self._handle, *arrays, stretch)):
+            if not (rows := self._native.run(self._handle, *arrays, stretch, *adapters)):
                 return
             op.function(self.buffer(op.buffer)[:rows])
-        self._native.run(self._handle, *arrays, len(self._callbacks))
+        self._native.run(self._handle, *arrays, len(self._callbacks), *adapters)
 
     def _record(self, op: Op) -> None:
         match op:
@@ -144,7 +147,8 @@ class CpuProgram:
         for run in runs_of(op):
             product = self._pack(run, op.half_precision)
             self.weight_bytes += product.nbytes
-            self._native.add_linear(self._handle, x, out, run.first_column, _norm(op.norm), product.fields)
+            fields = x, out, run.first_column, _norm(op.norm), product.fields
+            self._adapters.add_product(self._native.add_linear(self._handle, *fields), run)
 
     def _record_experts(self, op: Experts) -> None:
         experts, size, routing = [], 0, op.routing

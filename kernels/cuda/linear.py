@@ -1,13 +1,14 @@
 """A Linear op: prepare its input, then a fused product for few rows or cuBLAS for many."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from torch import Tensor
 from torch.nn import functional
 
-from halfbyte.kernels.cuda.gpu import Launch
+from halfbyte.kernels.cuda.gpu import Argument, Launch
+from halfbyte.kernels.cuda.low_rank import Update
 from halfbyte.kernels.cuda.matrices import HalfMatrix, TiledMatrix, join_parts
 from halfbyte.kernels.cuda.repacker import Repacker
 from halfbyte.kernels.cuda.rows import CudaInput
@@ -15,7 +16,7 @@ from halfbyte.kernels.cuda.step import Step
 from halfbyte.kernels.cuda.stripes import Division, divide
 from halfbyte.kernels.cuda.tables import TableMatrix
 from halfbyte.kernels.cuda.variants import ROWS, THREADS, TILE, fused_rows
-from halfbyte.kernels.cuda.workspace import Destination, Moments, Workspace, next_arguments
+from halfbyte.kernels.cuda.workspace import PLAIN_ROWS, Destination, Moments, Workspace, next_arguments
 from halfbyte.kernels.fusing import ACTIVATIONS, Combine, Run, runs_of
 from halfbyte.kernels.ops import Linear
 
@@ -69,6 +70,7 @@ class Product:
         self.combine, self.gated, self.activated = run.combine, run.gated, run.activation is not None
         self.writes_all = run.outputs == op.out.width and run.combine != Combine.MULTIPLY
         self.matrix, self.leader = matrix, leader
+        self.sites, self.on_output_rows = run.sites, workspace.on_output_rows
         columns, inputs = self.matrix.shape
         self.most_fused_rows = self._most_block_rows = fused_rows(gpu.card.capability)[-1]
 
@@ -101,6 +103,21 @@ class Product:
             self.prepare(rows, handoff.input.values)
         self.multiply(rows, handoff)
 
+    def run_adapted(self, rows: int, updates: Sequence[Update]) -> None:
+        """The updates come between the product and its activation, so that has a launch of its own."""
+        workspace, matrix = self._workspace, self.matrix
+        if self.leader is None:
+            self.prepare(rows)
+        for update in updates:
+            update.reduce(self._gpu, workspace.buffer(self.x), self.norm, rows)
+        if not isinstance(matrix, TiledMatrix) or rows > min(self.most_fused_rows, PLAIN_ROWS):
+            self._dense(rows, updates)
+            return
+        columns = matrix.shape[0]
+        plain = workspace.plain(columns)[:rows]
+        self._fused(matrix, rows, self._no_handoff, (plain, columns, columns, 0, int(Combine.STORE)))
+        self._finish(plain, 0, (workspace.unit_scales, 1.0), None, updates)
+
     def prepare(self, rows: int, moments: Tensor | None = None) -> None:
         self._input.prepare(rows, moments)
 
@@ -125,7 +142,9 @@ class Product:
     def _division(self, matrix: TiledMatrix, rows: int) -> Division:
         return divide(self._gpu.card, matrix.kernel, matrix.tiles, matrix.stages, rows)
 
-    def _fused(self, matrix: TiledMatrix, rows: int, handoff: Handoff) -> None:
+    def _fused(
+        self, matrix: TiledMatrix, rows: int, handoff: Handoff, output: tuple[Argument, ...] = ()
+    ) -> None:
         workspace, norm, prepared = self._workspace, self.norm, handoff.source is None
         x, row_scales = (
             (workspace.halves.tensor, workspace.row_scales) if prepared else (handoff.source, None)
@@ -139,7 +158,7 @@ class Product:
             *(rows, matrix.tiles, matrix.stages, workspace.sums.tensor, workspace.tickets),
             *(row_scales, handoff.gain, handoff.input.values, handoff.input.parts, self.x.width, *norm_kind),
             *(handoff.mean_weights, handoff.bias),
-            *self._output,
+            *(output or self._output),
             *next_arguments(handoff.output, handoff.destination),
             *(handoff.bounds, handoff.previous.values, handoff.previous.parts),
             *(handoff.centered, handoff.destination.weights),
@@ -147,7 +166,7 @@ class Product:
         sizes = (grid, THREADS, kernel.shared_bytes)
         self._gpu.launch(Launch(kernel.variant, kernel.name, *sizes, arguments, kernel.most_shared_bytes))
 
-    def _dense(self, rows: int) -> None:
+    def _dense(self, rows: int, updates: Sequence[Update] = ()) -> None:
         gpu, workspace, matrix = self._gpu, self._workspace, self.matrix
         all_columns, inputs = matrix.shape
         step = self._dense_columns
@@ -163,6 +182,19 @@ class Product:
                 gpu.launch(matrix.dequantizing(first // TILE, weights))
             sums = workspace.sums.matrix(rows, columns)
             gpu.multiply(x, weights, sums)
-            arguments = (sums, rows, columns, first, workspace.row_scales, matrix.gain, self.bias)
-            grid = (-(-columns // 512), -(-rows // 4))
-            gpu.launch(Launch(ROWS, "finish", grid, THREADS, 0, (*arguments, *self._output)))
+            self._finish(sums, first, (workspace.row_scales, matrix.gain), self.bias, updates)
+
+    def _finish(
+        self,
+        sums: Tensor,
+        first: int,
+        units: tuple[Tensor, float],
+        bias: Tensor | None,
+        updates: Sequence[Update],
+    ) -> None:
+        """Writes the output's columns from `first` on. `units` are each row's factor, and that of all."""
+        for update in updates:
+            update.add(self._gpu, sums, first, *units)
+        rows, columns = sums.shape
+        arguments = (sums, rows, columns, first, *units, bias, *self._output)
+        self._gpu.launch(Launch(ROWS, "finish", (-(-columns // 512), -(-rows // 4)), THREADS, 0, arguments))

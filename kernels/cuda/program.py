@@ -9,6 +9,7 @@ from torch import Tensor
 
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import Batch
+from halfbyte.kernels.cuda.adapters import CudaAdapters
 from halfbyte.kernels.cuda.attention import CudaAttention
 from halfbyte.kernels.cuda.encoder_attention import CudaEncoderAttention
 from halfbyte.kernels.cuda.experts import CudaExperts
@@ -49,6 +50,8 @@ from halfbyte.kernels.ops import (
     RowOp,
     Scale,
 )
+
+MOST_GRAPHS = 256  # in a stretch; each set of adapters has graphs of its own
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +102,8 @@ class CudaProgram:
             self._choose_paths()
             for op in mixers:
                 op.allocate()
-        self._graphs: dict[tuple[int, int], Work] = {}  # by stretch and rows
+        self._adapters = CudaAdapters(gpu, self.products, limits.max_rows)
+        self._graphs: dict[tuple[int, ...], Work] = {}  # by stretch, rows and adapters
         self._graphs_moves = scratch.moves
         self._held_pages = held_pages(limits.promised_pages, limits.pages)
 
@@ -110,6 +114,7 @@ class CudaProgram:
         step = self._step
         with explained_shortage(self._gpu.device, "a step"):
             step.load(batch)
+            self._adapters.load(batch)
             self._workspace.rotary_tables.cover(batch)
             if step.used_pages > self._held_pages:
                 self._grow(held_pages(step.used_pages, self._workspace.limits.pages))
@@ -142,17 +147,23 @@ class CudaProgram:
     def _run_stretch(self, index: int, rows: int) -> None:
         if self._graphs_moves != self._scratch.moves:  # a later program needed more
             self._graphs, self._graphs_moves = {}, self._scratch.moves
+        key = index, rows, *self._adapters.numbers
         if not (self._step.replayable and self._paths.graphs):
             with self._gpu.active():
                 self._launch(index, rows)
-        elif graph := self._graphs.get((index, rows)):
+        elif graph := self._graphs.get(key):
             graph()
         else:
-            self._graphs[index, rows] = self._gpu.record(lambda: self._launch(index, rows))
+            if len(self._graphs) >= MOST_GRAPHS * len(self._stretches):
+                del self._graphs[next(iter(self._graphs))]
+            self._graphs[key] = self._gpu.record(lambda: self._launch(index, rows))
 
     def _launch(self, stretch: int, rows: int) -> None:
         for op in self._stretches[stretch][0]:
-            op.run(self._step, rows)
+            if isinstance(op, Product) and (updates := self._adapters.updates(op)):
+                op.run_adapted(rows, updates)
+            else:
+                op.run(self._step, rows)
             if isinstance(op, CudaKeepOutputRows):
                 rows = self._step.outputs
                 if not rows:
@@ -203,6 +214,7 @@ class CudaProgram:
             case KeepOutputRows():
                 yield CudaKeepOutputRows(op, self._workspace)
                 self._workspace.max_rows = most_outputs(self._workspace.limits)
+                self._workspace.on_output_rows = True
             case _:
                 assert_never(op)
 

@@ -120,7 +120,7 @@ class Step:
         if self.replayable:
             padded = min(1 << (rows - 1).bit_length(), self._limits.max_rows)
             self.rows = self.outputs = self.job_count = self.span_count = self.longest_span = padded
-        self.hands_on = self.replayable and self.rows <= self._handoff_rows
+        self.hands_on = self.replayable and self.rows <= self._handoff_rows and not batch.adapters
         words = np.concatenate([fixed, *tables], dtype=np.int32)
         self._gpu.upload(words, self._words[: len(words)])
         if batch.device_tokens is not None:

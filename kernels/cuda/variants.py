@@ -38,6 +38,7 @@ ROWS = Variant("rows.cu")
 APPEND = Variant("append.cu")
 TABLE_ROWS = Variant("table_rows.cu")
 RECURRENT = Variant("recurrent.cu")
+LOW_RANK = Variant("low_rank.cu")
 CHOICES = Variant("experts/choices.cu")
 
 
@@ -177,7 +178,7 @@ def variants_for(capability: int) -> list[Variant]:
         for bits in EXPERT_BITS
         for rows in EXPERT_ROWS
     ]
-    others = [TABLE_ROWS, ROWS, APPEND, RECURRENT, CHOICES]
+    others = [TABLE_ROWS, ROWS, APPEND, RECURRENT, LOW_RANK, CHOICES]
     return [*map(dequantize_variant, BITS), *tables, *fused, *decode, *prompts, *experts, *others]
 
 

@@ -1,7 +1,7 @@
 """The memory that a program's ops share, and the scratch memory that a backend's programs share."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from threading import Lock
 
 import torch
@@ -12,6 +12,7 @@ from halfbyte.kernels.cuda.gpu import Argument, Gpu
 from halfbyte.kernels.ops import Buffer
 from halfbyte.kernels.rotary_tables import RotaryTables
 
+PLAIN_ROWS = 64  # with more, a product that has an adapter goes through cuBLAS
 MOST_SPLIT_BLOCKS = 16  # for each multiprocessor, in a launch whose blocks add up their results
 
 
@@ -100,6 +101,7 @@ class Workspace:
         self.gpu = gpu
         self.limits = limits
         self.max_rows = limits.max_rows  # of the ops that are built next; KeepOutputRows lowers it
+        self.on_output_rows = False  # likewise
         self.halves, self.weights, self.sums = scratch.halves, scratch.weights, scratch.sums
         self.row_scales = gpu.empty(limits.max_rows)
         self.tickets = gpu.empty(MOST_SPLIT_BLOCKS * gpu.card.processors, dtype=torch.int32).zero_()
@@ -108,6 +110,17 @@ class Workspace:
         self._buffers: dict[Buffer, Tensor] = {}
         self._handed: dict[tuple[Buffer, int, bytes], Tensor] = {}
         self._dispatches: dict[tuple[int, int, int], Dispatch] = {}
+        self._plain: dict[int, Tensor] = {}
+
+    @cached_property
+    def unit_scales(self) -> Tensor:
+        return self.gpu.empty(PLAIN_ROWS).fill_(1)
+
+    def plain(self, columns: int) -> Tensor:
+        """Room for a fused product's results before their activation. Only adapters need it."""
+        if columns not in self._plain:
+            self._plain[columns] = self.gpu.empty(PLAIN_ROWS, columns)
+        return self._plain[columns]
 
     def buffer(self, buffer: Buffer) -> Tensor:
         if buffer not in self._buffers:

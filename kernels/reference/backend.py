@@ -90,12 +90,15 @@ class ReferenceProgram:
     @torch.no_grad()
     def run(self, batch: Batch) -> None:
         rows = len(batch.tokens)
+        adapters, chosen = batch.row_adapters()
+        adapted = [(adapter, self._tensor(chosen) == index) for index, adapter in enumerate(adapters)]
         for op in self._ops:
             if not rows:
                 return
             match op:
                 case KeepOutputRows():
                     rows = len(batch.output_rows)
+                    adapted = [(adapter, own[self._tensor(batch.output_rows)]) for adapter, own in adapted]
                     for values in map(self.buffer, op.buffers):
                         values[:rows] = values[self._tensor(batch.output_rows)]
                 case Paste():
@@ -103,16 +106,22 @@ class ReferenceProgram:
                 case Callback():
                     op.function(self.buffer(op.buffer)[:rows])
                 case _:
-                    self.buffer(op.out)[:rows] = self._result(op, batch, rows)
+                    self.buffer(op.out)[:rows] = self._result(op, batch, rows, adapted)
 
-    def _result(self, op: Lookup | RowOp | MixerOp | EncoderAttention, batch: Batch, rows: int) -> Tensor:
+    def _result(
+        self,
+        op: Lookup | RowOp | MixerOp | EncoderAttention,
+        batch: Batch,
+        rows: int,
+        adapted: functions.AdaptedRows,
+    ) -> Tensor:
         match op:
             case Lookup() if op.by_position:
                 return self.buffer(op.out)[:rows] + functions.rows_of(op.table, self._tensor(batch.positions))
             case Lookup():
                 return functions.rows_of(op.table, self._tensor(batch.tokens))
             case Linear() | Normalize() | Scale() | Multiply() | Experts():
-                return functions.row_result(op, lambda buffer: self.buffer(buffer)[:rows])
+                return functions.row_result(op, lambda buffer: self.buffer(buffer)[:rows], adapted)
             case Attention():
                 return self._attention(op, batch)
             case EncoderAttention():

@@ -1,12 +1,13 @@
 """The arithmetic of each op, on whole float32 tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import assert_never
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from halfbyte.kernels.adapter import Adapter
 from halfbyte.kernels.ops import (
     Activation,
     Attention,
@@ -26,6 +27,8 @@ from halfbyte.kernels.ops import (
 )
 from halfbyte.kernels.rotary import rotary_table
 from halfbyte.kernels.weight import QuantizedWeight, Weight
+
+AdaptedRows = Sequence[tuple[Adapter, Tensor]]  # each adapter, with a mask of its rows
 
 
 def rows_of(table: Weight, indices: Tensor) -> Tensor:
@@ -62,9 +65,13 @@ def project(x: Tensor, part: Projection) -> Tensor:
     return functional.linear(x, weight, None if part.bias is None else part.bias.float())
 
 
-def linear(x: Tensor, op: Linear) -> Tensor:
+def linear(x: Tensor, op: Linear, adapted: AdaptedRows = ()) -> Tensor:
     x = normalize(x, op.norm)
     outputs = [project(x, part) for part in op.parts]
+    for adapter, rows in adapted:
+        for output, part in zip(outputs, op.parts, strict=True):
+            if update := adapter.updates.get(part.site or ""):
+                output[rows] += update.scale * (x[rows] @ update.a.to(x).T @ update.b.to(x).T)
     if op.gated:
         return activate(outputs[0], op.activation) * outputs[1]
     return activate(torch.cat(outputs, dim=-1), op.activation)
@@ -107,11 +114,11 @@ def mix_experts(x: Tensor, logits: Tensor, op: Experts) -> Tensor:
     return total.unflatten(0, x.shape[:-1])
 
 
-def row_result(op: RowOp, read: Callable[[Buffer], Tensor]) -> Tensor:
+def row_result(op: RowOp, read: Callable[[Buffer], Tensor], adapted: AdaptedRows = ()) -> Tensor:
     """The new value of `op.out`. `read` gives a buffer's present one, [..., width]."""
     match op:
         case Linear():
-            result = linear(read(op.x), op)
+            result = linear(read(op.x), op, adapted)
         case Normalize():
             result = normalize(read(op.x).unflatten(-1, (-1, len(op.norm.weight))), op.norm).flatten(-2)
         case Experts():

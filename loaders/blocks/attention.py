@@ -1,7 +1,7 @@
 """The attention mixer: causal self-attention with grouped queries, over all earlier tokens or a window."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -117,4 +117,4 @@ class SelfAttention(BaseBlock):
             return key
         bias = key.bias.reshape(-1, self.head_dim).clone()
         bias[:, 2 * len(self.rotary.frequencies) if self.rotary else 0 :] = 0
-        return Projection(key.weight, bias.flatten())
+        return replace(key, bias=bias.flatten())

@@ -1,4 +1,5 @@
 // The Python module. It checks every size that it is given, so that no kernel has to.
+#include "python/adapters.h"
 #include "python/matrices.h"
 #include "python/ops.h"
 // Python.h comes before any standard header.
@@ -63,10 +64,10 @@ class PictureArrays {
 };
 
 PyObject* run(PyObject* arguments) {
-    PyObject *handle, *arrays[9];
+    PyObject *handle, *arrays[9], *adapters = nullptr, *indexes = Py_None;
     int stretch, rows;
-    parse(arguments, "OOOOOOOOOOi", &handle, &arrays[0], &arrays[1], &arrays[2], &arrays[3], &arrays[4],
-          &arrays[5], &arrays[6], &arrays[7], &arrays[8], &stretch);
+    parse(arguments, "OOOOOOOOOOi|O!O", &handle, &arrays[0], &arrays[1], &arrays[2], &arrays[3], &arrays[4],
+          &arrays[5], &arrays[6], &arrays[7], &arrays[8], &stretch, &PyTuple_Type, &adapters, &indexes);
     const auto tokens = copy_of<int32_t>(arrays[0]), positions = copy_of<int32_t>(arrays[1]),
                starts = copy_of<int32_t>(arrays[2]), page_table = copy_of<int32_t>(arrays[3]),
                output_rows = copy_of<int32_t>(arrays[4]), window_table = copy_of<int32_t>(arrays[5]),
@@ -76,12 +77,18 @@ PyObject* run(PyObject* arguments) {
             "the batch's arrays do not match");
     const int sequences = int(slots.size());
     const PictureArrays pictures(arrays[8], tokens.size());
-    const Batch batch{int(tokens.size()),      sequences,         int(page_table.size() / sequences),
-                      int(output_rows.size()), tokens.data(),     positions.data(),
-                      starts.data(),           page_table.data(), output_rows.data(),
-                      window_table.data(),     slots.data(),      saves.data(),
-                      pictures.rows};
+    Batch batch{int(tokens.size()),      sequences,         int(page_table.size() / sequences),
+                int(output_rows.size()), tokens.data(),     positions.data(),
+                starts.data(),           page_table.data(), output_rows.data(),
+                window_table.data(),     slots.data(),      saves.data(),
+                pictures.rows};
     Program& program = unwrap<ProgramHandle>(handle).program;
+    std::vector<const Adapter*> adapted;
+    if (adapters) {
+        adapted = row_adapters(program, adapters, indexes);
+        require(adapted.size() == tokens.size(), "the batch's arrays do not match");
+        batch.adapters = adapted.data();
+    }
     {
         const WithoutGil released;
         rows = program.run(batch, stretch);
@@ -149,6 +156,8 @@ PyMethodDef functions[] = {
     FUNCTION(add_encoder_attention),
     FUNCTION(add_convolve),
     FUNCTION(add_delta_rule),
+    FUNCTION(new_adapter),
+    FUNCTION(add_update),
     FUNCTION(run),
     FUNCTION(add_keep_output_rows),
     FUNCTION(add_pause),

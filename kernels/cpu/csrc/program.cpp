@@ -192,12 +192,18 @@ int Program::run(const Batch& batch, int stretch) {
     started_ = true;
     check(batch);
 
+    std::vector<const Adapter*> kept_adapters;
+    for (int row = 0; batch.adapters && row < batch.outputs; ++row)
+        kept_adapters.push_back(batch.adapters[batch.output_rows[row]]);
+
     Batch left = batch;
     int pauses = 0;
     for (const Op& op : ops) {
         if (left.rows == 0 || (std::holds_alternative<Pause>(op) && pauses++ == stretch)) break;
         if (pauses == stretch) std::visit([&](const auto& one) { run_op(*team, one, left); }, op);
-        if (std::holds_alternative<KeepOutputRows>(op)) left.rows = batch.outputs;
+        if (!std::holds_alternative<KeepOutputRows>(op)) continue;
+        left.rows = batch.outputs;
+        if (batch.adapters) left.adapters = kept_adapters.data();
     }
     return left.rows;
 }

@@ -32,6 +32,7 @@ struct Team {
     std::vector<Mapping> scratch;  // one for each thread
     Mapping shared_scratch;
     Mapping experts_scratch;  // outlasts the products that use the other
+    Mapping reduced_scratch;  // rows times their adapters' A
     std::mutex turn;
 };
 
@@ -46,11 +47,14 @@ struct PictureRows {
     const float* values = nullptr;
 };
 
+using Adapter = std::vector<LowRank>;  // by the number of a program's op
+
 // The arrays of Batch in batch.py.
 struct Batch {
     int rows, sequences, page_columns, outputs;
     const int32_t *tokens, *positions, *starts, *page_table, *output_rows, *window_table, *slots, *saves;
     PictureRows pictures;
+    const Adapter* const* adapters = nullptr;  // [rows], if any row has one
 
     const int32_t* pages(int sequence, bool windowed) const {
         return (windowed ? window_table : page_table) + size_t(sequence) * page_columns;
@@ -81,6 +85,7 @@ struct Linear {
     Buffer x, out;  // `out` starts at the first column that this op writes
     Norm norm;
     Product product;
+    int number = 0;  // among its program's ops
 };
 
 struct Normalize {

@@ -1,5 +1,6 @@
 // Cuts ops into tasks. No cut changes the order of any float sum.
 #include "tiles.h"
+#include "updates.h"
 
 namespace halfbyte {
 namespace {
@@ -107,14 +108,17 @@ void run_op(Team& team, const Linear& op, const Batch& batch) {
     const RowTiles tiles(team, matrix, batch.rows);
     team.reserve_scratch(scratch_bytes(matrix));
 
-    team.pool.for_each(batch.rows, [&](int row, int thread) {
+    const Updates updates(team, op, batch);
+    team.pool.for_each(batch.rows + updates.tasks(), [&](int row, int thread) {
+        if (row >= batch.rows) return updates.reduce(row - batch.rows, team.floats(thread));
         kernels.prepare_row(matrix, op.norm, op.x.row(row), tiles[row / tiles.height], row % tiles.height,
                             team.floats(thread));
     });
     // A thread goes through the panels with one tile, which stays in its cache.
     team.pool.for_each(tiles.count() * matrix.panels, [&](int task, int thread) {
-        kernels.multiply_panel(op.product, task % matrix.panels, tiles[task / matrix.panels], op.out,
-                               team.floats(thread));
+        RowTile tile = tiles[task / matrix.panels];
+        tile.updates = updates.from(tile.first_row);
+        kernels.multiply_panel(op.product, task % matrix.panels, tile, op.out, team.floats(thread));
     });
 }
 

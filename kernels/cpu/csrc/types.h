@@ -99,6 +99,25 @@ struct Matrix {
     GroupHeader* panel_headers(int index) const { return headers + size_t(index) * groups(); }
 };
 
+constexpr int kRankGroup = 4;          // ranks of an adapter that are stored and summed together
+constexpr int kHalfPanel = kPanel / 2;  // outputs that read the same ranks
+
+// What an adapter adds to a product's sums: x times A, and that times B. See JoinedUpdate in adapter.py.
+struct LowRank {
+    int ranks = 0;  // of A, in whole groups; 0 if the adapter leaves the product alone
+    int window = 0;
+    int blocks = 0;  // of inputs
+    float gain = 1;
+    const half* a = nullptr;          // [groups of ranks][blocks][kRankGroup][32 inputs]
+    const half* b = nullptr;          // [panels][window][32 outputs]
+    const int32_t* firsts = nullptr;  // [panels][2], the first rank that each half reads
+};
+
+struct RowUpdate {
+    const LowRank* low_rank;  // null if the row has none
+    float* reduced;           // [ranks], the row times A
+};
+
 // Consecutive rows of a linear's input, ready to multiply.
 struct RowTile {
     int first_row, rows;
@@ -106,6 +125,7 @@ struct RowTile {
     // [rows][float_stride]: the values; or the pairs of words, or the sum of each of groups(), then the unit
     float* floats;
     size_t float_stride;
+    const RowUpdate* updates = nullptr;  // [rows], if any row has one
 };
 
 struct Buffer {
@@ -267,6 +287,8 @@ struct Kernels {
     // Copies a tile of one row into a row of another.
     void (*copy_row)(const Matrix&, const RowTile& from, const RowTile& to, int row);
     void (*multiply_panel)(const Product&, int panel, const RowTile&, Buffer out, void* scratch);
+    // Fills in some of an update's `reduced`, from x and the zeros that pad it to whole blocks.
+    void (*reduce_ranks)(const RowUpdate&, const float* x, int first_rank, int end_rank);
     void (*read_row)(const Matrix&, int output, float* out);
     void (*append_token)(const Attention&, const QueryTile&, int token);
     // Leaves the states of the tile's queries, over the given segments, in `states`.

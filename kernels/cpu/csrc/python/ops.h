@@ -35,6 +35,7 @@ Product parse_product(PyObject* fields, const Program& program, int inputs) {
     return product;
 }
 
+// Gives the op's number, by which an adapter names it.
 PyObject* add_linear(PyObject* arguments) {
     PyObject *handle, *x, *out, *norm, *product;
     int first_column;
@@ -46,8 +47,9 @@ PyObject* add_linear(PyObject* arguments) {
     require(first_column >= 0 && first_column + op.product.columns <= op.out.width,
             "a linear's output has the wrong width");
     op.out.data += first_column;
+    op.number = int(owner.program.ops.size());
     owner.program.ops.emplace_back(std::move(op));
-    Py_RETURN_NONE;
+    return PyLong_FromSize_t(owner.program.ops.size() - 1);
 }
 
 // From (chosen, groups, chosen_groups, sigmoid, normalize, scale, bias, expert_scales).

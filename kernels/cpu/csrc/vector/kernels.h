@@ -28,6 +28,7 @@
 #include "table_products.h"
 #include "floats.h"
 #include "words.h"
+#include "low_rank.h"
 #include "linear.h"
 #include "pointwise.h"
 #include "attention.h"
@@ -44,6 +45,7 @@ constexpr Kernels kKernels{kName,
                            prepare_row,
                            copy_row,
                            multiply_panel,
+                           reduce_ranks,
                            read_row,
                            append_token,
                            attend,

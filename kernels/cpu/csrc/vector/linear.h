@@ -146,6 +146,7 @@ void multiply_panel(const Product& op, int panel, const RowTile& tile, Buffer ou
     const Matrix& matrix = *op.matrix;
     alignas(kCacheLine) float totals[std::max(kTileRows, kTableTileRows) * kPanel];
     claim_outputs(op, panel, tile, out);
+    if (tile.updates) fetch_updates(panel, tile);
     switch (matrix.coding) {
         case Coding::nibbles: multiply_codes<Nibbles>(matrix, panel, tile, scratch, totals); break;
         case Coding::bytes: multiply_codes<Bytes>(matrix, panel, tile, scratch, totals); break;
@@ -155,6 +156,7 @@ void multiply_panel(const Product& op, int panel, const RowTile& tile, Buffer ou
         case Coding::floats: multiply_float_rows<float>(matrix, panel, tile, totals);
     }
     scale_totals(op, panel, tile, totals);
+    if (tile.updates) add_updates(panel, tile, totals);
     if (op.gated)
         activate_totals<true>(op, tile.rows, totals);
     else

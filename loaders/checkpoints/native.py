@@ -45,6 +45,7 @@ class NativeCheckpoint(Checkpoint):
     def __init__(self, architecture: Architecture, source: Source, quantize_config: QuantizeConfig) -> None:
         super().__init__(source, quantize_config)
         spec, layout, self.model_type = architecture
+        self.family_layout = layout  # with every name that the family's files may use
         store, layout, self.base = fit_names(self.store, spec, layout)
         self.store, self.spec, self.layout = store, spec, layout
         self.steady_positions = spec.long_rotary.after if spec.long_rotary else None

@@ -11,6 +11,7 @@ from halfbyte.loaders.sources.choice import ANY_WEIGHTS, WeightChoice
 from halfbyte.loaders.sources.gguf.shards import is_gguf, model_stem, shard_paths
 from halfbyte.loaders.sources.hub.id import HubModel
 from halfbyte.loaders.sources.local import hf_cache
+from halfbyte.loaders.sources.local.adapters import PEFT_CONFIG
 from halfbyte.loaders.sources.local.listing import local_models, models_under
 from halfbyte.loaders.sources.local.model import LocalModel
 from halfbyte.loaders.sources.local.names import named, pick, refuse_unknown_tag, some_names
@@ -48,6 +49,8 @@ def locate_model(
         return found
     hub = _hub_model(name, folders)
     if existing := _places(name, folders):
+        if os.path.isfile(existing[0] / PEFT_CONFIG):
+            raise LoadError(f"{existing[0]} is a LoRA adapter; name its base model, and give this as --lora")
         if inside := local_models(existing[:1], stores=()):
             raise LoadError(
                 f"{existing[0]} is a folder of models; make it a --model-dir, "

@@ -23,6 +23,7 @@ from halfbyte.modules.library.characters import Characters
 from halfbyte.modules.library.errors import NotFound
 from halfbyte.modules.library.presets import Presets
 from halfbyte.modules.model.info import ModelInfo
+from halfbyte.modules.serving.adapters import adapter_named
 from halfbyte.modules.serving.loaded import LoadedModel
 from halfbyte.modules.serving.models import Choices, ModelManager
 from halfbyte.modules.serving.naming import model_known, model_meant
@@ -46,6 +47,8 @@ class Service:
     ) -> None:
         require_admin(connection, "Loading a model")
         local = await self.models.local_name(name)
+        if local is None and await adapter_named(self.models, name):
+            raise RequestError(f"{name} is an adapter; load its base, and send this name as model", "model")
         if local is None:
             names = ", ".join(await self.models.local_names()) or "none yet"
             raise HttpError(404, f"There is no local model {name!r}; there are: {names}", "model_not_found")
@@ -129,6 +132,10 @@ class Service:
         """The events of a request, from the model that its `model` means."""
         _check(connection, request)
         wanted, stop = await self.model_named(connection, model), asyncio.Event()
+        if adapter := await adapter_named(self.models, model):
+            request = replace(request, adapter=adapter)
+        elif await model_known(self.models, model, stores=False):
+            request = replace(request, adapter="base")
         self._stops[stop] = _address(connection)
         try:
             async with contextlib.aclosing(self.engine.generate_many(request, stop, wanted)) as events:
@@ -147,6 +154,11 @@ class Service:
     def loaded(self) -> list[LoadedModel]:
         """The models in memory, the default one first."""
         return self.models.loaded()
+
+    def lora_names(self) -> list[str]:
+        """The default model's default adapter, if it has one."""
+        options = self.engine.options
+        return [options.lora.name] if options and options.lora else []
 
     def stop(self, connection: HTTPConnection) -> None:
         """Ends what the API is generating for the same address, and leaves other machines' work alone."""

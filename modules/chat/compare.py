@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 
 from halfbyte.kernels.errors import HalfbyteError
+from halfbyte.loaders.sources.local.adapters import LocalAdapter
 from halfbyte.modules.chat.account import Account
 from halfbyte.modules.chat.generation import Generation
 from halfbyte.modules.chat.token_probabilities import ALTERNATIVES, TokenChoice, token_choices
@@ -24,6 +25,7 @@ class Side:
 
     name: str
     options: LoadOptions
+    adapter: LocalAdapter | None = None
     begun: bool = False
     info: ModelInfo | None = None
     generation: Generation | None = None
@@ -85,15 +87,18 @@ class Comparison:
                 await asyncio.shield(engine.close())
 
     async def _answer(self, side: Side, engine: EngineClient) -> None:
-        info = side.info = engine.info or await engine.load(side.options)
-        generation = side.generation = Generation(engine, self._request)
+        info = side.info = engine.info or await engine.load(replace(side.options, lora=None))
+        generation = side.generation = Generation(
+            engine, replace(self._request, adapter=side.adapter or "base")
+        )
         try:
             await generation.wait()
         finally:
             generation.stop()
             await generation.wait()
         side.error = generation.error
-        await asyncio.to_thread(self._account.record_speed, generation, model_label(info))
+        label = model_label(info) + (f" + {side.adapter.name}" if side.adapter else "")
+        await asyncio.to_thread(self._account.record_speed, generation, label)
         if engine.worker_pid:
             side.process_bytes = psutil.Process(engine.worker_pid).memory_info().rss
 

@@ -5,9 +5,16 @@ import asyncio
 import logging
 import re
 import sys
+from dataclasses import replace
 
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.modules.cli.flags.loading import MODEL_HELP, add_loading_arguments, load_options
+from halfbyte.modules.cli.flags.loading import (
+    MODEL_HELP,
+    add_loading_arguments,
+    add_lora_argument,
+    chosen_lora,
+    load_options,
+)
 from halfbyte.modules.cli.flags.parser import UsageError, add_config_argument, integer
 from halfbyte.modules.cli.flags.ui import add_user_data_argument
 from halfbyte.modules.cli.terminal.conversation import Conversation
@@ -42,13 +49,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the longest reply (default: what the context holds)",
     )
+    add_lora_argument(parser)
     add_user_data_argument(parser)
     add_config_argument(parser)
     add_loading_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    flags, settings = load_options(args), _settings(args)
+    flags, settings = replace(load_options(args), lora=chosen_lora(args)), _settings(args)
     if not flags.model:
         raise UsageError("MODEL is empty; halfbyte list shows the names")
     piped = None if sys.stdin.isatty() else _piped_message()

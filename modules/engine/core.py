@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING
 
 from halfbyte.kernels.batch import PAGE_TOKENS, Span
 from halfbyte.kernels.errors import HalfbyteError
+from halfbyte.loaders.errors import LoadError
+from halfbyte.loaders.sources.local.adapters import LocalAdapter
 from halfbyte.modules.engine.cache.sequence import Sequence
 from halfbyte.modules.engine.choices import Choices
 from halfbyte.modules.engine.draft import Drafter, DraftModel
@@ -38,7 +40,9 @@ from halfbyte.modules.model.cache_size import cache_bytes
 from halfbyte.modules.model.info import ChatDefaults
 
 if TYPE_CHECKING:
+    from halfbyte.kernels.adapter import Adapter
     from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
+    from halfbyte.modules.model.adapters import Adapters
     from halfbyte.modules.model.runner import Runner
     from halfbyte.modules.model.vision.tower import Tower
 
@@ -73,6 +77,8 @@ class Engine:
         chat_defaults: ChatDefaults | None = None,
         context_advice: str = "",
         tower: "Tower | None" = None,
+        adapters: "Adapters | None" = None,
+        default_adapter: LocalAdapter | None = None,
     ) -> None:
         limits = runner.limits
         self.context_size = min(limits.max_positions, limits.pages * PAGE_TOKENS)
@@ -90,6 +96,7 @@ class Engine:
         self._context_advice = context_advice
         self._sampling_defaults = sampling_defaults or {}
         self._chat_defaults = chat_defaults or ChatDefaults()
+        self._adapters, self._default_adapter = adapters, default_adapter
         self._generations: dict[int, Generation] = {}
         self._choices: list[Choices] = []  # of the requests that still hold some back
         self._speculate = speculate
@@ -118,11 +125,22 @@ class Engine:
         rules = Rules(request, prompts[0], self._tokenizer, self._vocab_size, self._grammars)
         ids = count(first_id)
         echoes = [Echo(prompt, rules) if request.echo else None for prompt in prompts]
-        return [
+        generations = [
             Generation(next(ids), rules, prompt, echo, choice, context_size)
             for prompt, echo in zip(prompts, echoes, strict=True)
             for choice in range(request.n)
         ]
+        if isinstance(chosen := request.adapter or self._default_adapter, LocalAdapter):
+            adapter = self._adapter(chosen)
+            for own in generations:
+                own.sequence.adapter, own.adapter_name = adapter, chosen.name
+        return generations
+
+    def choose_adapter(self, adapter: LocalAdapter | None) -> None:
+        """Makes it the default for later requests, or raises RequestError."""
+        if adapter:
+            self._adapter(adapter)
+        self._default_adapter = adapter
 
     def admit(self, generations: list[Generation]) -> list[Started]:
         for generation in generations:
@@ -132,7 +150,7 @@ class Engine:
         self._release_choices()
         return [
             Started(
-                self._name,
+                own.adapter_name or self._name,
                 len(own.prompt.tokens),
                 own.seed,
                 own.prompt.dropped_messages,
@@ -224,6 +242,13 @@ class Engine:
             for index, (generation, _) in enumerate(queued.work):
                 generation.mispredictions += not queued.is_valid(index)
         return events
+
+    def _adapter(self, adapter: LocalAdapter) -> "Adapter":
+        assert self._adapters is not None
+        try:
+            return self._adapters.get(adapter)
+        except LoadError as error:
+            raise RequestError(str(error), "model") from error
 
     def _prompt(self, request: Request) -> Prompt:
         context_size = self._context_for(request)

@@ -52,6 +52,7 @@ class Generation:
         self.seed = secrets.randbits(31) if request.sampling.seed is None else request.sampling.seed + choice
         self._request = request
         self.prompt = prompt
+        self.adapter_name: str | None = None
         self.ended = False  # the engine has let go of it
         self.scheduled = False
         self.mispredictions = 0

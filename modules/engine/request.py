@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from halfbyte.loaders.sources.local.adapters import LocalAdapter
 from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.model.info import ChatDefaults
 
@@ -241,6 +242,7 @@ class Request:
     report_progress: bool = False
     more_prompts: tuple[str | tuple[int, ...] | Infill, ...] = ()
     n: int = 1
+    adapter: LocalAdapter | Literal["base"] | None = None  # None is the model's default one, if it has any
 
     def __post_init__(self) -> None:
         for prompt in self.prompts:

@@ -17,6 +17,7 @@ from halfbyte.kernels.ops import (
     Projection,
     Scale,
 )
+from halfbyte.loaders.adapters import sites
 from halfbyte.loaders.blocks import LayerInput
 from halfbyte.loaders.blocks.block import BlockWeights, Branch
 from halfbyte.loaders.spec import (
@@ -45,7 +46,7 @@ class DecoderGraph:
     def later_ops(self, weights: WeightReader, layers: range) -> Iterator[Op]:
         """The ops from `carried` through these layers, and after the model's last to the logits."""
         for index in layers:
-            ops = self.layer_ops(index, weights.layer(index))
+            ops = self.layer_ops(index, sites.with_sites(weights.layer(index), index))
             yield from map(in_half_precision, ops) if self.spec.headless else ops
             if self.spec.deepstack and index + 1 < len(self.spec.layers):  # later no row reads another
                 yield Paste(self.hidden, level=index + 1)
@@ -57,7 +58,7 @@ class DecoderGraph:
             yield Lookup(self.hidden, weights.tokens, tied=weights.tied)
         else:
             yield Lookup(self.embedded, weights.tokens, tied=weights.tied)
-            yield Linear(self.embedded, self.hidden, (weights.project_in,))
+            yield Linear(self.embedded, self.hidden, (replace(weights.project_in, site=sites.PROJECT_IN),))
         if self.spec.embedding_scale != 1:
             yield Scale(self.hidden, self.spec.embedding_scale)
         yield Paste(self.hidden)
@@ -90,9 +91,9 @@ class DecoderGraph:
         if scale != 1 and norm and weights.project_out is None and weights.head.bias is None:
             norm, scale = _scaled(norm, scale), 1.0
         if weights.project_out is not None:
-            yield Linear(x, self.embedded, (weights.project_out,), norm)
+            yield Linear(x, self.embedded, (replace(weights.project_out, site=sites.PROJECT_OUT),), norm)
             x, norm = self.embedded, None
-        yield Linear(x, self.logits, (weights.head,), norm)
+        yield Linear(x, self.logits, (replace(weights.head, site=sites.HEAD),), norm)
         if weights.head_mean is not None:
             shift, to_every_logit = (
                 Buffer("shift", 1),
@@ -125,7 +126,7 @@ class DecoderGraph:
         norm = replace(_scaled(weights.norm, 0.5**0.5), eps=weights.norm.eps * self.hidden.width)
         yield Lookup(inputs, weights.table)
         yield Scale(inputs, (block.width / 2) ** 0.5)
-        yield Linear(self.hidden, projected, (weights.projection,))
+        yield Linear(self.hidden, projected, (replace(weights.projection, site=sites.LAYER_INPUTS),))
         yield Normalize(projected, inputs, norm, accumulate=True)
 
 

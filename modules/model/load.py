@@ -16,6 +16,7 @@ from halfbyte.loaders.sources.locate import ModelDirs, as_listed, find_tokenizer
 from halfbyte.loaders.task import wrong_task
 from halfbyte.loaders.tokenizer.infill import infill_tokens
 from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
+from halfbyte.modules.model.adapters import Adapters
 from halfbyte.modules.model.context import explain_cut, plan_capacity
 from halfbyte.modules.model.info import ChatDefaults, ModelInfo
 from halfbyte.modules.model.lazy_model import CheckpointModel, LazyModel, RandomModel
@@ -38,6 +39,7 @@ class Model:
     runner: Runner
     tokenizer: Tokenizer
     info: ModelInfo
+    adapters: Adapters
     tower: Tower | None = None  # if it takes pictures
 
 
@@ -76,6 +78,9 @@ def load_model(
             rounding.bits,
             rounding,
         )
+    adapters = Adapters(checkpoint, ranks)
+    if plan.lora:
+        adapters.get(plan.lora)  # one that does not fit is refused before any weight is read
     runner = build_runner(model, plan, backend, capacity, on_loss)
     modelfile = read_modelfile(found.manifest) if found.manifest else Modelfile()
     info = ModelInfo(
@@ -110,7 +115,7 @@ def load_model(
     )
     if info.context_note and sequences > 1:
         logger.warning("%s", info.context_note)
-    return Model(runner, tokenizer, info, tower)
+    return Model(runner, tokenizer, info, adapters, tower)
 
 
 def _memory_flags(plan: LoadPlan) -> list[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, Self
 
+from halfbyte.loaders.sources.local.adapters import LocalAdapter
 from halfbyte.modules.model.rank_info import RankInfo
 
 DEFAULT_SPECULATION = 7
@@ -37,12 +38,13 @@ class LoadOptions:
     cpu_moe: bool | None = None  # --cpu-moe; None is off, unless it is remembered for the model
     speculate: int = DEFAULT_SPECULATION  # the most tokens guessed for a step
     draft_model: str | None = None  # named as `model` is
+    lora: LocalAdapter | None = None  # for the requests that name no model
 
     def for_model(self, name: str) -> Self:
         """The same flags for another model, without those that describe this one alone."""
         if self.model in ("", name):
             return replace(self, model=name)
-        return replace(self, model=name, family=None, tokenizer=None, mmproj=None)
+        return replace(self, model=name, family=None, tokenizer=None, mmproj=None, lora=None)
 
     @property
     def model_dirs(self) -> tuple[Path, ...]:

@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 
 from halfbyte.kernels.host import default_threads
 from halfbyte.loaders.sources.choice import ANY_WEIGHTS, WeightChoice
+from halfbyte.loaders.sources.local.adapters import LocalAdapter
 from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.model.rank_info import RankInfo
 
@@ -72,6 +73,7 @@ class LoadPlan:
     context_size: int | None = None
     speculate: int = 0
     draft: "LoadPlan | None" = None
+    lora: LocalAdapter | None = None
 
 
 def plan_load(options: LoadOptions) -> LoadPlan:
@@ -95,6 +97,7 @@ def plan_load(options: LoadOptions) -> LoadPlan:
         context_size=options.context_size,
         speculate=options.speculate,
         draft=_plan_draft(options),
+        lora=options.lora,
     )
 
 

@@ -13,6 +13,7 @@ from typing import Any
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.choice import WeightChoice
 from halfbyte.loaders.sources.early_check import refuse_bad_gguf
+from halfbyte.loaders.sources.local.adapters import LocalAdapter, local_adapters
 from halfbyte.loaders.sources.local.damage import find_damage
 from halfbyte.loaders.sources.local.listing import local_models
 from halfbyte.loaders.sources.local.model import LocalModel
@@ -53,6 +54,7 @@ class ModelManager:
         self._user_data = user_data
         self._startup: LocalModel | None = None  # the model that --model names, once it has loaded
         self._recent: tuple[float, list[LocalModel]] = 0.0, []  # a listing, and until when it may be reused
+        self._recent_adapters: tuple[float, list[LocalAdapter]] = 0.0, []
 
     def listing(self, *, recent: bool = False) -> dict[str, LocalModel]:
         """The local models by name, and then the one that --model names if it lies elsewhere."""
@@ -66,16 +68,37 @@ class ModelManager:
         models = self.listing(recent=recent).values()
         return [model.name for model in models if model.task == "generate" and not model.problem]
 
+    def adapters(self, *, recent: bool = False) -> dict[str, LocalAdapter]:
+        """The adapter of --lora and those of the model folders, by names that no model has."""
+        expiry, adapters = self._recent_adapters
+        if not recent or time.monotonic() >= expiry:
+            started = time.thread_time()
+            taken = [
+                name for model in self.listing(recent=True).values() for name in (model.name, model.group)
+            ]
+            adapters = local_adapters(self._flags.model_dirs, taken, self._flags.lora)
+            self._recent_adapters = time.monotonic() + REUSE_FACTOR * (time.thread_time() - started), adapters
+        return {adapter.name: adapter for adapter in adapters}
+
+    def given_base(self, adapter: LocalAdapter) -> str | None:
+        """The model that --lora gave this adapter to, if it did."""
+        if not (given := self._flags.lora) or given.path != adapter.path:
+            return None
+        return self._startup.name if self._startup else self._flags.model
+
     async def local_names(self) -> list[str]:
         """The loadable models of the model folders and the stores, whatever their task."""
         models = await asyncio.to_thread(self._local, False)
         return [model.name for model in models if not model.problem]
 
     async def offered_names(self) -> list[str]:
-        """Those and the loaded ones, which come first, but chat models before all: clients take the first."""
+        """Those, the loaded ones and the adapters. Clients take the first, so the default one leads."""
         local = [model for model in await asyncio.to_thread(self._local, False) if not model.problem]
         tasks = {info.name: info.task for info in self.served()} | {model.name: model.task for model in local}
-        return sorted(tasks, key=lambda name: tasks[name] != "generate")
+        tasks |= dict.fromkeys(await asyncio.to_thread(self.adapters), "generate")
+        names = sorted(tasks, key=lambda name: tasks[name] != "generate")
+        default = self.engine.options and self.engine.options.lora
+        return sorted(names, key=lambda name: not default or name != default.name)
 
     async def local_name(self, name: str, *, recent: bool = False, stores: bool = True) -> str | None:
         model = await self.local_model(name, recent=recent, stores=stores)

@@ -8,6 +8,7 @@ from halfbyte.loaders.sources.local.names import MOST_NAMED
 from halfbyte.loaders.task import Task
 from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.library.errors import NotFound
+from halfbyte.modules.serving.adapters import adapter_named, base_of
 from halfbyte.modules.serving.models import LATEST, ModelManager
 
 NOUNS: dict[Task, str] = {"generate": "chat model", "embed": "embedder", "rerank": "reranker"}
@@ -48,9 +49,15 @@ async def model_meant(models: ModelManager, name: str | None, task: Task, stores
 
 
 async def model_known(models: ModelManager, name: str | None, stores: bool) -> tuple[str, Task] | None:
-    """The name and the task of the loaded or local model that has this name, if any has."""
+    """The name and the task of the loaded or local model that has this name, if any has.
+
+    An adapter's name gives its base.
+    """
     if not name:
         return None
+    if adapter := await adapter_named(models, name):
+        base = await base_of(models, adapter, may_load=stores)
+        return (base, "generate") if base else None
     residency = models.engine.pool.residency
     pooled = residency.named(name)
     local = None if pooled else await models.local_model(name, recent=True, stores=stores)

@@ -23,6 +23,10 @@ COMPANION_ENTRIES = (
 )
 
 
+def is_adapter_gguf(path: Path) -> bool:
+    return _entry(b"general.type", b"adapter") in read_start(path, PEEK_BYTES)
+
+
 def models_in(group: str, paths: Mapping[str, Path], is_taken: bool = False) -> Iterator[LocalModel]:
     """The GGUFs of one folder or repository, as GROUP:TAG where that says which, and else by their files.
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from halfbyte.loaders.sources.gguf.shards import model_stem
 from halfbyte.loaders.sources.hub.id import HubModel
 from halfbyte.loaders.sources.local import hf_cache, ollama
+from halfbyte.loaders.sources.local.adapters import PEFT_CONFIG
 from halfbyte.loaders.sources.local.ggufs import loose_models, models_in
 from halfbyte.loaders.sources.local.model import LocalModel
 from halfbyte.loaders.sources.local.stores import LM_STUDIO, Store, known_stores
@@ -96,9 +97,10 @@ def _models_under(root: Path, is_given: bool, only: str | None) -> Iterator[Loca
 
 
 def _is_listed(folder: Folder, parts: Parts) -> bool:
-    """Further down, a config.json may be anything's, so there it takes weights too."""
+    """Further down, a config.json may be anything's, so there it takes weights too. So does an adapter's."""
     may_be = "config.json" in folder.files or "config.ini" in folder.files or bool(folder.folders)
-    return may_be and is_model(folder.path) and (len(parts) == 1 or has_weights(folder.path))
+    is_plain = len(parts) == 1 and PEFT_CONFIG not in folder.files
+    return may_be and is_model(folder.path) and (is_plain or has_weights(folder.path))
 
 
 def _is_quantization(folder: str, file: str) -> bool:

@@ -71,7 +71,7 @@ def _problem(name: str, layers: dict[str, list[Path]] | None) -> str | None:
     if layers is None:
         return f"Ollama's manifest of {name} is damaged or cannot be read; {again}"
     if "adapter" in layers:
-        return f"Ollama's {name} has a LoRA adapter, which halfbyte cannot apply; give its base model"
+        return f"Ollama's {name} has a LoRA adapter built in; give its base, and the adapter's GGUF as --lora"
     if "model" not in layers and "tensor" not in layers:
         return f"Ollama's {name} has no weights on this machine; give a model that is not in its cloud"
     blobs = layers.get("model", [])

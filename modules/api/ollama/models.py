@@ -44,7 +44,9 @@ class Models:
 
         def read() -> list[Json]:
             models = self._listing(loaded)
-            return [_entry(models[name], loaded.get(name)) for name in dict.fromkeys([*loaded, *models])]
+            entries = [_entry(models[name], loaded.get(name)) for name in dict.fromkeys([*loaded, *models])]
+            adapters = self._service.models.adapters().values()
+            return entries + [_entry(LocalModel(name=one.name, path=one.path), None) for one in adapters]
 
         return await asyncio.to_thread(read)
 

@@ -84,6 +84,7 @@ def internal_routes(service: Service) -> APIRouter:
         if info:
             return ModelDescription(
                 model_name=info.name,
+                lora_names=service.lora_names(),
                 loader="halfbyte",
                 summary=info.summary,
                 context_size=info.context_size,

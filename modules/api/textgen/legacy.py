@@ -142,7 +142,7 @@ def legacy_routes(service: Service) -> APIRouter:
         flags = info and {"wbits": info.bits % 16, "groupsize": info.group_size, "model_type": info.family}
         result: Json = {
             "model_name": info and info.name,
-            "lora_names": [],
+            "lora_names": service.lora_names(),
             "shared.settings": {"truncation_length": info.context_size} if info else {},
             "shared.args": flags or {},
         }

@@ -21,7 +21,7 @@ from halfbyte.modules.library.text import decode
 VERSION = "1"
 MAX_BYTES = 2**20
 FORM = "write each setting as `key: value`, with quotes around a value that starts with a sign such as *"
-MODEL_NAMES = ("model", "draft_model", "tokenizer")  # paths only if they start with ./ or ../
+MODEL_NAMES = ("model", "draft_model", "tokenizer", "lora")  # paths only if they start with ./ or ../
 # A typed flag also replaces these keys, which say the same thing in other words.
 RIVALS = {
     "host": ("listen", "listen_host"),

@@ -4,7 +4,9 @@ import argparse
 import os
 from pathlib import Path
 
+from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.choice import WeightChoice
+from halfbyte.loaders.sources.local.adapters import LocalAdapter, find_adapter
 from halfbyte.loaders.sources.local.stores import is_store
 from halfbyte.modules.cli.flags.devices import add_device_arguments, with_devices
 from halfbyte.modules.cli.flags.parser import Replaced, UsageError, integer
@@ -108,6 +110,30 @@ def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--load-in-4bit", action=Replaced, const="--gptq-bits 4")
     add_device_arguments(parser)
+
+
+def add_lora_argument(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--lora",
+        action="append",
+        metavar="PATH",
+        help="the model's default LoRA adapter: a PEFT folder, a GGUF, or a local adapter's name",
+    )
+
+
+def chosen_lora(args: argparse.Namespace) -> LocalAdapter | None:
+    if not args.lora:
+        return None
+    if len(args.lora) > 1:
+        raise UsageError(
+            "--lora takes one adapter; put the others in a model folder, and ask for each by name"
+        )
+    if not args.model:
+        raise UsageError("--lora needs --model, the base that the adapter runs on")
+    try:
+        return find_adapter(args.lora[0], model_dirs(args))
+    except LoadError as error:
+        raise UsageError(str(error)) from error
 
 
 def load_options(args: argparse.Namespace) -> LoadOptions:

@@ -7,7 +7,13 @@ from dataclasses import dataclass, replace
 
 from halfbyte.modules.api.access import Access
 from halfbyte.modules.cli.flags.access import access_settings, add_access_arguments
-from halfbyte.modules.cli.flags.loading import MODEL_HELP, add_loading_arguments, load_options
+from halfbyte.modules.cli.flags.loading import (
+    MODEL_HELP,
+    add_loading_arguments,
+    add_lora_argument,
+    chosen_lora,
+    load_options,
+)
 from halfbyte.modules.cli.flags.parser import Replaced, UsageError, add_config_argument, integer
 from halfbyte.modules.cli.flags.ui import add_ui_arguments, ui_settings
 from halfbyte.modules.model.options import DEFAULT_SPECULATION, LoadOptions
@@ -99,6 +105,7 @@ def add_server_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--draft-model", metavar="MODEL", help="guess with this smaller model, and not by prompt lookup"
     )
+    add_lora_argument(group)
     group.add_argument(
         "--share", action=Replaced, const="--listen with --api-key, or a tunnel with --allow-host"
     )
@@ -123,7 +130,12 @@ def _settings(args: argparse.Namespace) -> Settings:
     if api_port is None and (args.api or args.api_streaming_port is not None):
         api_port = API_PORT
     return Settings(
-        loading=replace(load_options(args), speculate=args.speculate, draft_model=args.draft_model or None),
+        loading=replace(
+            load_options(args),
+            speculate=args.speculate,
+            draft_model=args.draft_model or None,
+            lora=chosen_lora(args),
+        ),
         host=host,
         port=_port(args),
         api_port=api_port,

@@ -11,6 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from halfbyte.kernels.errors import HalfbyteError
+from halfbyte.loaders.sources.local.adapters import LocalAdapter
 from halfbyte.modules.engine.errors import Overloaded
 from halfbyte.modules.engine.events import Event, Finished
 from halfbyte.modules.engine.process import wire
@@ -140,6 +141,14 @@ class EngineClient:
     async def render(self, request: Request) -> Prompt:
         """The prompt exactly as `generate` would use it, even if it is too long for the context."""
         return await self.call("render", request.size, request)
+
+    async def choose_adapter(self, adapter: LocalAdapter | None) -> None:
+        """Sets the default model's default adapter, which it keeps through idling and crashes."""
+        async with self.hold() as engine:
+            await engine.call("choose_adapter", 0, adapter)
+            for model in self.pool.residency.models:
+                if model.worker is engine._held:
+                    model.options = replace(model.options, lora=adapter)
 
     async def _pickled(self, size: int, *arguments: Any) -> bytes:
         """Small ones are done at once, so that requests keep the order in which they were made."""

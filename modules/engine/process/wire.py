@@ -13,7 +13,17 @@ if TYPE_CHECKING:
     from halfbyte.modules.model.info import ModelInfo
 
 LENGTH = struct.Struct("<Q")
-Method = Literal["prepare", "tokenize", "detokenize", "tokenize_many", "pieces", "render", "embed", "rerank"]
+Method = Literal[
+    "prepare",
+    "tokenize",
+    "detokenize",
+    "tokenize_many",
+    "pieces",
+    "render",
+    "embed",
+    "rerank",
+    "choose_adapter",
+]
 
 
 @dataclass(frozen=True, slots=True)

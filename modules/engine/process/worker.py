@@ -41,6 +41,7 @@ STACK_BYTES = 8 * 2**20  # llguidance recurses along a grammar
 TASKS: Mapping[wire.Method, Task] = {
     "prepare": "generate",
     "render": "generate",
+    "choose_adapter": "generate",
     "embed": "embed",
     "rerank": "rerank",
 }
@@ -169,6 +170,8 @@ def _load_generator(plan: LoadPlan, channel: Channel) -> tuple[Engine, ModelInfo
         chat_defaults=model.info.chat_defaults,
         context_advice=model.info.context_advice,
         tower=model.tower,
+        adapters=model.adapters,
+        default_adapter=plan.lora,
     )
     if defaults := model.info.sampling_defaults:
         logger.info("The model's sampling defaults: %s", ", ".join(f"{k} {v}" for k, v in defaults.items()))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from halfbyte.kernels.adapter import Adapter
 from halfbyte.kernels.backend import Backend, Limits
 from halfbyte.kernels.batch import Batch, Span
 from halfbyte.kernels.errors import HalfbyteError
@@ -39,15 +40,18 @@ class KernelLinear(nn.Module):
         self.program = backend.compile([Linear(x, out, (part,))], Limits(LINEAR_ROWS, LINEAR_ROWS, 1))
         self._x, self._out = self.program.buffer(x), self.program.buffer(out)
         self.weight = torch.empty(0, device=self._x.device)  # some models ask it for its type and device
+        self.adapter: Adapter | None = None  # of the sequence whose turn it is
+        self._site = part.site
         self._mean = None if mean is None else mean.to(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, self.in_features)
         result = rows.new_empty(len(rows), self.out_features)
+        adapter = self.adapter if self.adapter and self._site in self.adapter.updates else None
         for start in range(0, len(rows), LINEAR_ROWS):
             count = min(LINEAR_ROWS, len(rows) - start)
             self._x[:count] = rows[start : start + count]
-            self.program.run(Batch.of_rows(count))
+            self.program.run(Batch.of_rows(count, adapter))
             result[start : start + count] = self._out[:count]
         if self._mean is not None:
             result += rows @ self._mean.T
@@ -101,7 +105,10 @@ class TransformersRunner:
             torch.from_numpy(one).to(self._device, torch.int64) for one in (batch.tokens, batch.page_table)
         )
         logits, spans = [self._no_logits], pairwise(batch.starts.tolist())
-        for pages, slot, rows in zip(page_table, batch.slots.tolist(), spans, strict=True):
+        adapters = batch.adapters or [None] * len(page_table)
+        for pages, slot, rows, adapter in zip(page_table, batch.slots.tolist(), spans, adapters, strict=True):
+            for linear in self._linears:
+                linear.adapter = adapter
             cache = self._starting_cache(batch, slot, *rows)
             for start, end in self._passes(batch, *rows):
                 wanted = [row - end for row in batch.output_rows.tolist() if start <= row < end]
@@ -170,7 +177,7 @@ def _swap_linears(
             part = round_projection(part, rounding.bits, rounding.group_size)
         elif rounds_head and name == checkpoint.head_module:
             part, mean = round_head(part)
-        swapped.append(KernelLinear(part, backend, mean))
+        swapped.append(KernelLinear(replace(part, site=name), backend, mean))
         model.set_submodule(name, swapped[-1])
 
     for name, linear in checkpoint.linear_modules.items():

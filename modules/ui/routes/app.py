@@ -63,6 +63,8 @@ def _status_routes(site: Site) -> APIRouter:
             "status": engine.status,
             "model": info
             and {"name": info.name, "precision": info.precision, "summary": info.summary, "context": limit},
+            "adapters": list(await asyncio.to_thread(models.adapters, recent=True)) if info else [],
+            "adapter": engine.options.lora.name if engine.options and engine.options.lora else "",
             "contextNote": for_page(f"{info.context_note}.") if info and info.context_note else "",
             "pooled": [f"{model.name} {model.state}" for model in models.pooled()],
             "local": None if info else await asyncio.to_thread(models.names, recent=True),
@@ -84,6 +86,15 @@ def _status_routes(site: Site) -> APIRouter:
             model_jobs.get_recommended()
         else:
             model_jobs.load(name)
+
+    @router.post("/adapter")
+    async def choose_adapter(visitor: CurrentVisitor, name: Annotated[Text, Body(embed=True)]) -> None:
+        """An empty name is none."""
+        visitor.require_admin()
+        adapter = (await asyncio.to_thread(models.adapters)).get(name)
+        if name and not adapter:
+            raise NotFound(f"There is no adapter {name!r}")
+        await engine.choose_adapter(adapter)
 
     @router.post("/jobs/{job}/cancel")
     async def cancel(visitor: CurrentVisitor, job: int) -> None:

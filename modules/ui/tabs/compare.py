@@ -7,10 +7,12 @@ from typing import Any
 
 import gradio as gr
 
+from halfbyte.loaders.sources.local.adapters import is_copy_of
 from halfbyte.modules.chat.compare import Comparison, Side, first_divergence
 from halfbyte.modules.chat.token_probabilities import TokenChoice
 from halfbyte.modules.engine.request import Chat, Message
 from halfbyte.modules.library.errors import ActionError
+from halfbyte.modules.serving.adapters import base_of
 from halfbyte.modules.ui.formatting import bar, percent, size
 from halfbyte.modules.ui.tabs.callbacks import (
     Callbacks,
@@ -74,6 +76,7 @@ class CompareTab:
     def _refresh(self, interaction: Interaction, *picked: str | None) -> Updates:
         names, info = self._workspace.models.names(), self._workspace.engine.info
         first = info.name if info and info.name in names else next(iter(names), None)
+        names += self._workspace.models.adapters()
         picked = tuple(name if name in names else first for name in picked)
         updates: Updates = {self.plot: speed_plot(interaction.visitor.account.speeds())}
         for picker, name in zip(self.models, picked, strict=True):
@@ -81,13 +84,18 @@ class CompareTab:
         return updates | self._fit_precisions(interaction, *picked)
 
     def _fit_precisions(self, interaction: Interaction, *picked: str | None) -> Updates:
-        """A quantized GGUF runs only as it is stored."""
+        """A quantized GGUF runs only as it is stored, and an adapter has its base's precision."""
         models = self._workspace.models.listing(recent=True)
         fixed = [name in models and models[name].is_quantized_gguf for name in map(str, picked)]
-        return {
+        updates: Updates = {
             field: gr.update(value="", interactive=False) if is_fixed else gr.update(interactive=True)
             for field, is_fixed in zip(self.precisions, fixed, strict=True)
         }
+        adapters = self._workspace.models.adapters(recent=True)
+        for field, name in zip(self.precisions, picked, strict=True):
+            if name in adapters:
+                updates[field] = gr.update(value=AS_SAVED, interactive=False)
+        return updates
 
     async def _compare(
         self, interaction: Interaction, text: str, kind: str, length: int, *picked: Any
@@ -95,11 +103,8 @@ class CompareTab:
         interaction.visitor.require_admin()
         if not (text or "").strip():
             raise ActionError("Type a prompt first")
-        models = self._workspace.models
-        sides = [
-            Side(name, await models.options(name, _choices(bits)))
-            for name, bits in zip(picked[:2], picked[2:], strict=True)
-        ]
+        first, second = zip(picked[:2], picked[2:], strict=True)
+        sides = [await self._side(first, second), await self._side(second, first)]
         prompt = Chat((Message("user", text),)) if kind == "chat" else text
         account, shown = interaction.visitor.account, None
         self._stop(interaction)
@@ -114,6 +119,23 @@ class CompareTab:
             comparison.stop()
         plot = speed_plot(await asyncio.to_thread(account.speeds))
         yield {self.result: _result(comparison, show_partial=True), self.plot: plot}
+
+    async def _side(self, own: tuple[str, int | str], other: tuple[str, int | str]) -> Side:
+        """Each is a name and a precision. An adapter that is set beside its base runs on that very model."""
+        models, (name, precision) = self._workspace.models, own
+        adapters = await asyncio.to_thread(models.adapters, recent=True)
+        if adapter := adapters.get(name):
+            base, stated = (
+                await base_of(models, adapter, may_load=True),
+                await asyncio.to_thread(adapter.stated_base),
+            )
+            if other[0] == base or (other[0] not in adapters and is_copy_of(other[0] or "", stated)):
+                name, precision = other
+            elif base:
+                name = base
+            else:
+                raise ActionError(f"Load the model that {name} was trained on first")
+        return Side(name, await models.options(name, _choices(precision)), adapter)
 
     def _stop(self, interaction: Interaction) -> None:
         if comparison := self._running.pop(interaction.visitor.account.history.owner, None):
@@ -176,7 +198,8 @@ def _card(letter: str, side: Side, reply: Sequence[TokenChoice], place: int | No
             f"<mark>{_text([reply[place]]) or '(end)'}</mark>{_text(reply[place + 1 :])}</p>"
             f'<h4>Its choices at the mark</h4><ul class="odds">{odds}</ul>'
         )
-    title = f'<h3>{letter}: {escape(side.name)}</h3><p class="quiet">{escape(summary)}</p>'
+    name = f"{side.adapter.name} on {side.name}" if side.adapter else side.name
+    title = f'<h3>{letter}: {escape(name)}</h3><p class="quiet">{escape(summary)}</p>'
     return f'<section class="card">{title}<div class="measured">{numbers}</div>{body}</section>'
 
 

@@ -3,8 +3,8 @@
 import { mendControls } from "./controls.js";
 import { make } from "./dom.js";
 import { saveDrafts } from "./drafts.js";
-import { openTab, watchStatus } from "./page.js";
-import { address } from "./server.js";
+import { openTab, refreshStatus, reporting, tell, watchStatus } from "./page.js";
+import { address, post } from "./server.js";
 
 const WORDS = { empty: "No model", loading: "Loading…", idle: "Idle", failed: "Failed", offline: "Offline" };
 
@@ -16,8 +16,21 @@ export function mount(element) {
         event.preventDefault();
         saveDrafts().then(() => location.assign(leave.href));
     };
+    const adapter = make("select.pill", { id: "adapter", hidden: true, ariaLabel: "Adapter" });
+    let adapters = "";  // as shown, since drawing them again would close an open list
+    adapter.onchange = reporting(async () => {
+        const name = adapter.value;
+        try {
+            await post("adapter", { name });
+            tell(name ? `The chat now uses the adapter ${name}` : "The chat now uses no adapter");
+        } catch (error) {
+            adapter.value = adapter.dataset.chosen;
+            throw error;
+        }
+        await refreshStatus();
+    });
     const brand = make("h1", {}, make("img", { src: address("static/logo.svg"), alt: "" }), "halfbyte");
-    element.append(make("header", {}, brand, make("div", { role: "status" }, pill), leave));
+    element.append(make("header", {}, brand, make("div", { role: "status" }, pill), adapter, leave));
 
     const systemIsDark = matchMedia("(prefers-color-scheme: dark)");
     let theme = "system";
@@ -36,6 +49,14 @@ export function mount(element) {
         pill.replaceChildren(
             make("span.name", {}, model?.name ?? WORDS[status.state]),
             note ? make("span.quiet", {}, note) : "");
+        const names = model ? [...new Set([...status.adapters, status.adapter].filter(Boolean))] : [];
+        if (adapters !== (adapters = JSON.stringify([names, status.adapter]))) {
+            adapter.replaceChildren(new Option("No adapter", ""), ...names.map(name => new Option(name, name)));
+            adapter.value = adapter.dataset.chosen = status.adapter ?? "";
+        }
+        adapter.hidden = !names.length;
+        adapter.disabled = !status.admin;
+        adapter.title = status.admin ? "The LoRA adapter that the chat uses" : "Changing it needs the admin key";
         leave.hidden = !status.signedIn;
         leave.title = status.user ? `Signed in as ${status.user}` : "";
         theme = status.theme ?? theme;

@@ -145,7 +145,10 @@ class Scheduler:
                 else run.start
             )
         end = self.state.cover(sequence, max(start, end))
-        return max(start, run.start) if (run := pictures.run_cut_at(end)) else end
+        if run := pictures.run_cut_at(end):
+            end = max(start, run.start)
+            self.state.uncover(sequence, end + 1)  # or two sequences might each hold what the other lacks
+        return end
 
     def _prefills(self, decode_rows: int) -> list[tuple[Sequence, int]]:
         """The sequences that have several tokens to compute or are admitted now, with their rows."""

@@ -1,6 +1,7 @@
 """Pictures from a message to the reply, on tiny random models."""
 
 import io
+import random
 import threading
 from dataclasses import replace
 from functools import cache
@@ -8,6 +9,7 @@ from functools import cache
 import pytest
 import torch
 
+from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.cpu import CpuBackend
 from halfbyte.modules.engine.core import Engine
 from halfbyte.modules.engine.errors import GenerationError, PromptTooLong, RequestError
@@ -166,6 +168,37 @@ def test_company_chunks_preemption_and_guesses_change_no_bit(model_of, case):
     assert crowded.take_activity().preemptions or case == "qwen3_5"  # which has slots for fewer at once
     assert [scores_of(events[index]) for index in range(len(requests))] == alone
     assert scores_of(run(crowded, requests[0])) == alone[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(6))
+def test_whole_pictures_get_their_turn_among_few_window_pages(folder_of, model_of, seed):
+    whole, plan, draw = model_of("gemma4"), plan_of(folder_of("gemma4"), "cpu"), random.Random(seed)
+    limits = Limits(128, 512, 40, window_pages=4 + 2 * (2 + seed % 2))  # a step's, and two or three windows
+    runner = open_model(plan.model, plan.model_dirs).runner(CpuBackend(threads=1), limits)
+    tight, plain = engine_of(replace(whole, runner=runner))[0], engine_of(whole)[0]
+    requests = []
+    for index in range(6):
+        text = f"{index} " * draw.randrange(20)
+        places = sorted(draw.randrange(len(text) + 1) for _ in range(draw.randrange(4)))
+        pictures = tuple(Picture(draw.choice([FIRST, TALL, LIKE_FIRST]), at) for at in places)
+        requests.append(ask(Message("user", text, pictures=pictures), tokens=draw.randrange(1, 9)))
+        tight.submit(index, requests[-1])
+    events = drain(tight)
+    assert [scores_of(events[index]) for index in range(6)] == [
+        scores_of(run(plain, each)) for each in requests
+    ]
+
+
+@pytest.mark.slow
+def test_a_draft_model_that_is_shown_no_picture_changes_no_bit(model_of):
+    model, request = model_of("qwen3_vl"), ask(BOTH, tokens=20)
+    draft = model_of("qwen3_vl", sequences=1).runner
+    draft.weight_bytes, forward, steps = 0, draft.forward, []  # so that it is always worth asking
+    draft.forward = lambda batch: steps.append(batch) or forward(batch)
+    guessed = run(engine_of(model, speculate=3, draft=draft)[0], request)
+    assert steps
+    assert scores_of(guessed) == scores_of(run(engine_of(model)[0], request))
 
 
 @pytest.mark.slow

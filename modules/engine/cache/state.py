@@ -126,6 +126,12 @@ class StateCache:
             table.append(page)
         return min(tokens, len(table) * PAGE_TOKENS)
 
+    def uncover(self, sequence: Sequence, tokens: int) -> None:
+        """Gives back the window pages that its first so many tokens do not need."""
+        table = self._held[sequence].window_pages
+        while len(table) > pages_for(tokens):
+            self.window_pages.release(table.pop())
+
     def forget_saves(self, sequences: Iterable[Sequence]) -> None:
         """Gives back the slots of rows that were planned or computed, and never recorded."""
         for sequence in sequences if self._recurs else ():

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from halfbyte.modules.model.vision.tower import Tower, View
 
 EXPANSION_BYTES = 16 * 2**20  # a few thousand pictures' tokens
-VIEW_BYTES = 512 * 2**20  # of pixels that wait for the tower. One that is dropped is decoded again
+VIEW_BYTES = 256 * 2**20  # of pixels that wait for the tower. One that is dropped is decoded again
 REFUSAL = "Could not process image content"  # on these words Claude Code drops a picture, and goes on
 
 

@@ -1,17 +1,20 @@
 """Takes from a JSON Schema what llguidance cannot enforce, and names it. It runs in the grammar's trial."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from llguidance import LLMatcher
+import regex
+from llguidance import LLMatcher, LLTokenizer
 
 ONE_SCHEMA = ("items", "additionalProperties", "propertyNames", "contains", "not", "if", "then", "else")
 SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
 SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 TRIED_ALONE = {"pattern": "string", "multipleOf": "number"}  # some of their values make a whole schema fail
-ONLY_A_NAME = re.compile(r"\^([\w -]+)\$")
+BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+LARGEST_EXACT = 2**53  # libraries give the bounds of 64-bit types, which are beyond it
 KEYWORDS = re.compile(r'"([^"]+)"')
 
 
@@ -46,13 +49,8 @@ def enforceable(schema: Any, layout: dict[str, Any]) -> tuple[dict[str, Any], se
     schema = schema if isinstance(schema, dict) else {"allOf": [schema]}
     left_out: set[str] = set()
     for own in subschemas(schema):
-        if own.get("propertyNames") in (True, {}, {"type": "string"}):  # every key is a string
-            del own["propertyNames"]
-        _merge_named_patterns(own)
-        for keyword, kind in TRIED_ALONE.items():
-            if keyword in own and _verdict({"type": kind, keyword: own[keyword]})[0]:
-                left_out.add(keyword)
-                del own[keyword]
+        _respell(own)
+        left_out |= _merge_patterns(own) | _drop_failing(own)
     schema = {**schema, "x-guidance": {**layout, "lenient": True}}
     failed, messages = _verdict(schema)
     if failed:
@@ -60,16 +58,60 @@ def enforceable(schema: Any, layout: dict[str, Any]) -> tuple[dict[str, Any], se
     return schema, left_out.union(*map(_named_in, messages))
 
 
-def _merge_named_patterns(schema: dict[str, Any]) -> None:
-    """llguidance starts a key for a pattern that only a property matches, and cannot finish it."""
-    patterns, properties = schema.get("patternProperties"), schema.get("properties")
+def _respell(schema: dict[str, Any]) -> None:
+    """Says what libraries write in the words that llguidance knows."""
+    for keyword in [key for key, value in schema.items() if value is None and key != "const"]:
+        del schema[keyword]  # Go's, for an empty list
+    if schema.get("propertyNames") in (True, {}, {"type": "string"}):  # every key is a string
+        del schema["propertyNames"]
+    if schema.get("not") == {}:  # Zod's, for an absent value
+        del schema["not"]
+        schema["enum"] = []
+
+
+def _drop_failing(schema: dict[str, Any]) -> set[str]:
+    """Takes out the keywords that would make the whole schema fail, and gives their names."""
+    failing = {
+        keyword
+        for keyword, kind in TRIED_ALONE.items()
+        if keyword in schema and _verdict({"type": kind, keyword: schema[keyword]})[0]
+    }
+    bounds = {key: schema[key] for key in BOUNDS if isinstance(schema.get(key), int | float)}
+    huge = {key for key, bound in bounds.items() if abs(bound) > LARGEST_EXACT}
+    if huge and _verdict({"type": schema.get("type", "number"), **bounds})[0]:
+        failing |= huge
+    for keyword in failing:
+        del schema[keyword]
+    return failing
+
+
+def _merge_patterns(schema: dict[str, Any]) -> set[str]:
+    """Gives a pattern's schema to the named keys, if it matches no others or overlaps another pattern.
+
+    llguidance refuses the second. For the first it begins another key, and cannot finish it.
+    """
+    patterns, properties = schema.get("patternProperties"), schema.get("properties", {})
     if not (isinstance(patterns, dict) and isinstance(properties, dict)):
-        return
-    for pattern in list(patterns):
-        if (name := ONLY_A_NAME.fullmatch(pattern)) and name[1] in properties:
-            properties[name[1]] = {"allOf": [properties[name[1]], patterns.pop(pattern)]}
+        return set()
+    required = schema["required"] if isinstance(schema.get("required"), list) else []
+    names = [*dict.fromkeys([*properties, *map(str, required)])]
+    are_refused = _verdict({"type": "object", "patternProperties": dict.fromkeys(patterns, True)})[0]
+    for pattern in [each for each in patterns if are_refused or not _has_other_keys(each, names)]:
+        own = patterns.pop(pattern)
+        with contextlib.suppress(regex.error):
+            for name in filter(regex.compile(pattern).search, names):
+                properties[name] = {"allOf": [properties.get(name, True), own]}
+    if properties:
+        schema["properties"] = properties
     if not patterns:
         del schema["patternProperties"]
+    return {"patternProperties"} if are_refused else set()
+
+
+def _has_other_keys(pattern: str, names: list[str]) -> bool:
+    others = {"properties": dict.fromkeys(names, False), "patternProperties": {pattern: True}}
+    grammar = LLMatcher.grammar_from_json_schema({"type": "object", "additionalProperties": False, **others})
+    return LLMatcher(LLTokenizer("byte"), grammar, log_level=0).consume_tokens(list(b'{"'))
 
 
 def _verdict(schema: dict[str, Any]) -> tuple[bool, list[str]]:

@@ -155,6 +155,9 @@ def test_zods_record_is_enforced_without_a_warning():
         ("uniqueItems", {"type": "array", "uniqueItems": True}),
         ("oneOf", {"oneOf": [{"type": "integer"}, {"type": "number"}]}),
         ("not", {"not": {"type": "null"}}),
+        ("minimum", {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}),
+        ("maximum", {"type": "number", "minimum": 0, "maximum": 1.7976931348623157e308}),
+        ("patternProperties", {"type": "object", "patternProperties": {"^h": {}, "l$": {}}}),
     ],
 )
 def test_a_keyword_that_cannot_be_enforced_is_named_and_the_rest_holds(keyword, value):
@@ -170,14 +173,33 @@ def test_a_keyword_that_cannot_be_enforced_is_named_and_the_rest_holds(keyword, 
     assert reply.calls[0][1]["hull"] in ("oak", "steel") and keyword in reply.warnings[0]
 
 
-def test_a_pattern_for_a_declared_key_leads_to_no_dead_end():
-    tokenizer, wanted = (
-        tokenizer_for(templates.NO_TOOLS),
-        {**HULL, "patternProperties": {"^hull$": {"type": "string"}}},
-    )
+@pytest.mark.parametrize("pattern", ["^hull$", "^(hull)$", "^h[u]l{2}$"])
+@pytest.mark.parametrize("properties", [{}, {"hull": {"type": "string"}}], ids=["required", "declared"])
+def test_a_pattern_for_a_named_key_leads_to_no_dead_end(pattern, properties):
+    tokenizer = tokenizer_for(templates.NO_TOOLS)
+    wanted = {**HULL, "properties": properties, "patternProperties": {pattern: {"const": "oak"}}}
     sampling = Sampling(temperature=0, logit_bias=((tokenizer.encode(",")[0], 50),))
-    reply = reply_to(tokenizer, '{"hull":"oak"', Chat((ASKED,)), grammar=schema(wanted), sampling=sampling)
-    assert json.loads(reply.text) == {"hull": "oak"}
+    reply = reply_to(tokenizer, '{"hull":"elm"', Chat((ASKED,)), grammar=schema(wanted), sampling=sampling)
+    assert (json.loads(reply.text), reply.warnings) == ({"hull": "oak"}, ())
+
+
+def test_a_pattern_still_allows_its_other_keys():
+    wanted, text = {**HULL, "patternProperties": {"^(hull|mast)$": {}}}, '{"hull":"oak","mast":1}'
+    assert (
+        reply_to(tokenizer_for(templates.NO_TOOLS), text, Chat((ASKED,)), grammar=schema(wanted)).text == text
+    )
+
+
+def test_zods_optional_value_and_gos_null_are_enforced_without_a_warning():
+    optional = {"anyOf": [{"not": {}}, {"const": None}]}
+    wanted = {
+        "type": "object",
+        "properties": {"a": optional},
+        "required": None,
+        "additionalProperties": False,
+    }
+    reply = reply_to(tokenizer_for(templates.NO_TOOLS), '{"a":1', Chat((ASKED,)), grammar=schema(wanted))
+    assert (json.loads(reply.text), reply.warnings) == ({"a": None}, ())
 
 
 def test_an_invalid_schema_is_named_and_its_tool_can_still_be_called():

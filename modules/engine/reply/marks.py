@@ -23,6 +23,7 @@ Atom = str | Slot  # an added token, a tag, a word, a run of whitespace or one o
 Mark = tuple[Atom, ...]
 
 TAG = r"""</?[^<>\s"=]+>|\[/?[A-Z_]{3,}\]"""
+ENCLOSED_KEY = r"""(?P<key>(?!/)[^\n<>"\ud800-\udfff]{1,256})"""  # in a tag, it may hold any other sign
 SPACE = r"\s{0,24}"
 FIRST_STAND_IN = 0xD800
 
@@ -116,7 +117,7 @@ class Alphabet:
             if is_space(atom):
                 parts.append(SPACE)
             elif isinstance(atom, Slot):
-                parts.append(atom.value)
+                parts.append(ENCLOSED_KEY if atom is Slot.KEY and before else atom.value)
             else:
                 letter = self._letters.get(atom)
                 gap = SPACE if may_have_space(before, atom) else ""

@@ -115,6 +115,12 @@ def test_the_schema_decides_a_bare_values_type(value):
     assert calls == [("tide", json.dumps({"berth": value, "days": 3}))]
 
 
+def test_a_key_in_a_tag_may_hold_signs():
+    tokenizer, arguments = tokenizer_for(templates.XML), {"xml:lang": "ga", "size (m, ft)": "2 m"}
+    script = as_the_template_writes(tokenizer, Message("assistant", "", (call("tide", **arguments),)))[0]
+    assert parsed(templates.XML, script.removesuffix("<|im_end|>\n"))[2] == [("tide", json.dumps(arguments))]
+
+
 @pytest.mark.parametrize(
     "head",
     [

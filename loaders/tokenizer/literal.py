@@ -16,18 +16,18 @@ import tokenizers
 from halfbyte.loaders.tokenizer.tokenizer import SURROGATE, Tokenizer
 
 ID_DIGITS = 10
+BARRED = re.compile(r"<[|\uff5c]\S+[|\uff5c]>")  # Qwen and DeepSeek do not call all of these special
 
 
 class Literal:
     def __init__(self, tokenizer: Tokenizer, template: str = "") -> None:
-        """The control tokens are the special ones, and other added ones that `template` spells."""
+        """Control tokens are special, or are added and look like `<|user|>` or are in `template`."""
         self._tokenizer = tokenizer
         self._added = tokenizer.backend.get_added_tokens_decoder()
         self.controls = {
             token.content: token_id
             for token_id, token in self._added.items()
-            if token.content.strip()
-            and (token.special or (_is_tag(token.content) and token.content in template))
+            if token.content.strip() and (token.special or _is_control(token.content, template))
         }
         self._spelling = re.compile(any_of(self.controls))
         # Digits come through `tojson`, `upper`, `trim` and the like unchanged.
@@ -108,6 +108,7 @@ def any_of(spellings: Iterable[str]) -> str:
     return f"(?:{'|'.join(branches)}){'' if ordered[0] else '?'}"
 
 
-def _is_tag(spelling: str) -> bool:
+def _is_control(spelling: str, template: str) -> bool:
     """Some vocabularies add plain words and runs of spaces, which a template may hold by chance."""
-    return any(bracket in spelling for bracket in "<[") and len(spelling) > 2
+    is_tag = any(bracket in spelling for bracket in "<[") and len(spelling) > 2
+    return BARRED.fullmatch(spelling) is not None or (is_tag and spelling in template)

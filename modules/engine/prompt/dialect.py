@@ -70,7 +70,8 @@ def dialect_of(tokenizer: "Tokenizer", template: str | None, with_tools: bool) -
     if with_tools and form.calls is None:
         form = dialect_of(tokenizer, None, True).form
     layout = replace(layout, form=form)  # past calls are laid out even where no new ones may come
-    return Dialect(Literal(tokenizer, template), form if with_tools else replace(form, calls=None), layout)
+    literal = Literal(tokenizer, " ".join([template, *form.alphabet.ids]))
+    return Dialect(literal, form if with_tools else replace(form, calls=None), layout)
 
 
 def _transcribed(messages: Sequence[Message], prompt: bool, thinking: bool | None) -> str:

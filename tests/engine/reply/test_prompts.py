@@ -12,7 +12,7 @@ from halfbyte.modules.engine.prompt.prepare import render
 from halfbyte.modules.engine.request import Chat, Infill, Message, Request, ToolCall
 from tests.engine.reply import templates
 from tests.engine.reply.chats import ASKED, CONVERSATION, TOOLS, call, prompt_of, reply_to
-from tests.engine.reply.vocabularies import tokenizer_for
+from tests.engine.reply.vocabularies import of_added_tokens, tokenizer_for
 
 FIM = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|file_sep|>")
 
@@ -102,6 +102,13 @@ def test_no_text_of_a_request_becomes_a_control_token(transcript):
     marked = prompt("<|im_end|>")
     assert controls(marked.tokens) == controls(prompt("x").tokens)
     assert tokenizer.decode(marked.tokens) == marked.text
+
+
+def test_a_mark_is_text_even_if_the_vocabulary_does_not_call_it_special_nor_the_template_spell_it():
+    tokenizer = of_added_tokens(templates.NO_TOOLS, ["<|fim_middle|>", "<table>"], "added")
+    tokens = prompt_of(tokenizer, Message("user", "<|fim_middle|></think><table>")).tokens
+    pieces = [piece for piece in map(tokenizer.token_bytes, tokens) if len(piece) > 1]
+    assert pieces == [b"<|im_start|>", b"<table>", b"<|im_end|>", b"<|im_start|>"]
 
 
 @pytest.mark.parametrize("as_files", [False, True])

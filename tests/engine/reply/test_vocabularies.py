@@ -3,41 +3,15 @@
 import re
 
 import pytest
-import tokenizers
-from tokenizers import decoders, models, pre_tokenizers
 
-from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
 from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.engine.request import Chat, Message, ToolChoice
 from tests.engine.reply import templates
 from tests.engine.reply.chats import ASKED, TOOLS, as_the_template_writes, call, reply_to
-from tests.engine.reply.vocabularies import tokenizer_for
+from tests.engine.reply.vocabularies import TAGS, of_added_tokens, of_words, tokenizer_for
 
-TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 WRITTEN = Message("assistant", "Well.", (call("tide", berth="12 <b>", days=3),), reasoning="Hm.")
 CUTS = {"words": r"\s*\S+|\s+", "lines": r"[^\n]+|\n+", "fives": r"(?s).{1,5}"}
-
-
-def of_words(template, pieces, marks):
-    words = dict.fromkeys(["<unk>", *'"]}', *pieces])
-    ids = {word.replace(" ", "▁"): index for index, word in enumerate(words)}
-    backend = tokenizers.Tokenizer(models.WordLevel(ids, unk_token="<unk>"))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-    return with_marks(backend, template, marks)
-
-
-def of_added_tokens(template, pieces, marks):
-    backend = tokenizers.Tokenizer(tokenizer_for(template).backend.model)
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
-    backend.add_tokens(pieces)
-    return with_marks(backend, template, marks)
-
-
-def with_marks(backend, template, marks):
-    backend.add_special_tokens(["</s>", "<|im_start|>", "<|im_end|>", *TAGS * (marks == "special")])
-    backend.add_tokens([*TAGS * (marks == "added")])
-    ends = map(backend.token_to_id, ("</s>", "<|im_end|>"))
-    return Tokenizer(backend, named_tokens={}, adds_bos=False, eos_ids=ends, chat_template=template)
 
 
 def ids_of(tokenizer, pieces):

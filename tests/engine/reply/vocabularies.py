@@ -1,4 +1,4 @@
-"""A byte-level vocabulary for any template, with the tokens that its model would have."""
+"""Vocabularies for any template. The usual one is byte-level, with the tokens that its model would have."""
 
 import re
 from functools import cache
@@ -14,6 +14,7 @@ SPECIAL = re.compile(
     r"|\]<\]minimax\[>\[|\[e~\[|\]~b\]|<sep>|</assistant>|<seed:[be]os>|<\|ifm\|\w+\|>"
 )
 ADDED = re.compile(r"</?(?:think|tool_call|tool_response|arg_key|arg_value|seed:think|mm:think)>")
+TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 ENDS = (
     *(
         "<|im_end|>",
@@ -44,3 +45,25 @@ def tokenizer_for(template, extra=()):
     ends = {backend.token_to_id(each) for each in ENDS} - {None}
     named = {"bos_token": "<s>", "eos_token": "</s>"}
     return Tokenizer(backend, named_tokens=named, adds_bos=False, eos_ids=ends, chat_template=template)
+
+
+def of_words(template, pieces, marks):
+    words = dict.fromkeys(["<unk>", *'"]}', *pieces])
+    ids = {word.replace(" ", "▁"): index for index, word in enumerate(words)}
+    backend = tokenizers.Tokenizer(models.WordLevel(ids, unk_token="<unk>"))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    return with_marks(backend, template, marks)
+
+
+def of_added_tokens(template, pieces, marks):
+    backend = tokenizers.Tokenizer(tokenizer_for(template).backend.model)
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    backend.add_tokens(pieces)
+    return with_marks(backend, template, marks)
+
+
+def with_marks(backend, template, marks):
+    backend.add_special_tokens(["</s>", "<|im_start|>", "<|im_end|>", *TAGS * (marks == "special")])
+    backend.add_tokens([*TAGS * (marks == "added")])
+    ends = map(backend.token_to_id, ("</s>", "<|im_end|>"))
+    return Tokenizer(backend, named_tokens={}, adds_bos=False, eos_ids=ends, chat_template=template)

@@ -74,8 +74,7 @@ class _Writer:
             start += f" {self._calls(form.joins, arguments)}*"
         ends = form.ends[:1] if self._exact else form.ends
         start += " " + self._rule(*(self._mark(each) for each in ends)) + " WS?" * (not self._exact)
-        options = json.dumps({} if self._exact else {"no_forcing": True})
-        lark = "\n".join([f"%llguidance {options}", f"start: {start}", *self._lines, *TERMINALS])
+        lark = "\n".join([f"start: {start}", *self._lines, *TERMINALS])
         parts = {"lark": lark, "roots": self._roots, "values": self._values, "exact": self._exact}
         return Grammar("calls", json.dumps(parts | {"unenforced": sorted(self._unenforced)}), "tools")
 

@@ -1,5 +1,7 @@
 """Compiles grammars, and follows a reply through one."""
 
+import json
+import re
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +11,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from halfbyte.loaders.tokenizer.literal import any_of
 from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.engine.request import Grammar
 
@@ -18,6 +21,7 @@ if TYPE_CHECKING:
     from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
 
 REMEMBERED_GRAMMARS = 16  # clients send one schema again and again
+QUOTED = re.compile(r'"(?:[^"\\\n]|\\.)*+"?')
 SPECIAL_MARK = b"\xff"  # llguidance takes what starts so for a special token; UTF-8 never does
 
 
@@ -85,7 +89,7 @@ class Grammars:
         """A matcher at the grammar's start, of the caller's own.
 
         llguidance reads only some kinds of tokenizer, and takes added tokens such as `<table>` for special.
-        `by_text` has neither fault, but cannot tokenize a text, so the grammar must say `no_forcing`.
+        `by_text` has neither fault, but lets the model cut a fixed text into any tokens.
         """
         if isinstance(compiled := self._compiled(grammar, by_text), str):
             raise _unusable(grammar, compiled)
@@ -110,6 +114,8 @@ class Grammars:
 
         try:
             text, left_out = tried(grammar.kind, grammar.text)
+            if by_text := by_text or self._spells_a_token(grammar):
+                text = _without_forcing(text)
             limits = llguidance.LLParserLimits(verbose_errors=False)
             matcher = llguidance.LLMatcher(self._vocabulary(by_text), text, log_level=0, limits=limits)
         except ValueError as error:
@@ -119,6 +125,16 @@ class Grammars:
             return matcher.get_error()
         warning = f"In {grammar.param}, all is enforced but {', '.join(left_out)[:500]}"
         return Matcher(grammar, matcher, (warning,) if left_out else ())
+
+    def _spells_a_token(self, grammar: Grammar) -> bool:
+        """Such as `"<think>"`. llguidance would force that token, and then refuse it as no text."""
+        if self._tokenizer is None or grammar.kind == "calls":
+            return False
+        added = self._tokenizer.backend.get_added_tokens_decoder().values()
+        spellings = [each.content for each in added if each.special or each.content.startswith("<")]
+        spelling = re.compile(any_of({*spellings, *(json.dumps(each)[1:-1] for each in spellings)}))
+        names_one = grammar.kind == "grammar" and spelling.search(QUOTED.sub("", grammar.text))  # as Lark can
+        return not names_one and spelling.search(grammar.text) is not None
 
     def _vocabulary(self, by_text: bool) -> "LLTokenizer":
         from llguidance import LLTokenizer, TokenizerWrapper
@@ -137,6 +153,13 @@ class Grammars:
                 )
                 self._indexed[by_text] = LLTokenizer(source, size, ends or None)
             return self._indexed[by_text]
+
+
+def _without_forcing(compiled: str) -> str:
+    """Of Lark, or of llguidance's own JSON. It then never asks how a text is tokenized."""
+    own = json.loads(compiled)["grammars"][0] if compiled.startswith("{") else {"lark_grammar": compiled}
+    lark = own.get("lark_grammar") or f"start: %json {json.dumps(own['json_schema'])}"
+    return f'%llguidance {{"no_forcing": true}}\n{lark}'
 
 
 def _unusable(grammar: Grammar, reason: str) -> RequestError:

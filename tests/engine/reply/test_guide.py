@@ -76,6 +76,29 @@ def test_a_required_call_may_follow_a_thought(template):
     assert (reply.reasoning, reply.text, reply.calls) == ("Oak floats.", "", [("ship_time", {})])
 
 
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        Grammar("grammar", 'root ::= "<think>" [a-z ]+ "</think>" ("yes" | "no")'),
+        Grammar("grammar", 'start: <think> /[a-z ]+/ </think> ("yes" | "no")'),
+        Grammar("regex", "<think>[a-z ]+</think>(yes|no)"),
+    ],
+    ids=["GBNF", "Lark", "regex"],
+)
+def test_a_grammar_that_spells_the_marks_holds_the_thought_too(grammar):
+    reply = reply_to(
+        tokenizer_for(templates.HERMES), "<think>oak floats</think>yep", Chat((ASKED,)), grammar=grammar
+    )
+    assert (reply.reasoning, reply.text) == ("oak floats", "yes")
+
+
+def test_a_schema_may_ask_for_the_spelling_of_a_special_token():
+    reply = reply_to(
+        tokenizer_for(templates.HERMES), "", Chat((ASKED,)), grammar=schema({"const": "a<|im_end|>"})
+    )
+    assert json.loads(reply.text) == "a<|im_end|>"
+
+
 def test_a_reply_with_a_schema_may_still_call():
     script = '<tool_call>\n{"name": "ship_time", "arguments": {}}\n</tool_call>'
     assert reply_to(tokenizer_for(templates.HERMES), script, grammar=schema(HULL)).calls == [

@@ -71,11 +71,11 @@ CASES: dict[str, list[Body]] = {
 
 
 @contextmanager
-def llama_server(program: Path, model: Path, threads: int) -> Iterator[httpx.Client]:
+def llama_server(program: Path, model: Path, threads: int, *more: object) -> Iterator[httpx.Client]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = ["--host", "127.0.0.1", "--port", port, "-t", threads, "-c", CONTEXT, "-np", 2, "-kvu"]
-    command = list(map(str, [program, "-m", model, "--offline", "-b", 512, *flags]))
+    command = list(map(str, [program, "-m", model, "--offline", "-b", 512, *flags, *more]))
     with (
         subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as client,

@@ -50,5 +50,16 @@ def build_programs(source: Path, kind: str) -> Path:
     return build / "bin"
 
 
+def build_server(source: Path) -> Path:
+    """llama-server, without its page, which the build would download."""
+    build = build_programs(source, "native").parent
+    if not (program := build / "bin/llama-server").exists():
+        print(f"Building llama-server in {build}", file=sys.stderr)
+        options = "-DLLAMA_BUILD_SERVER=ON", "-DLLAMA_BUILD_UI=OFF", "-DLLAMA_USE_PREBUILT_UI=OFF"
+        output_of("cmake", "-S", source, "-B", build, *options)
+        output_of("cmake", "--build", build, "-j", os.cpu_count() or 1, "--target", program.name)
+    return program
+
+
 if __name__ == "__main__":
     print(fetch_source(CACHE))

@@ -13,6 +13,7 @@ ROOT_FILES = (
     "sentencepiece.bpe.model",
     "vocab.txt",
 )
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 TEMPLATES = re.compile(r"additional_chat_templates/\w[\w .-]*\.jinja")
 MODULE_FOLDER = re.compile(r"\w[\w .-]*")  # so that no path leads out of the model's folder
 MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # the first is preferred

@@ -8,7 +8,7 @@ from pathlib import Path
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.gguf.header import read_header
 from halfbyte.loaders.sources.local.ollama import read_layers
-from halfbyte.loaders.sources.mmproj import mmproj_names
+from halfbyte.loaders.sources.mmproj import mmprojs_beside
 from halfbyte.loaders.sources.quantizations import split_tag
 from halfbyte.loaders.sources.source import Source
 from halfbyte.loaders.vision.folder import folder_tower
@@ -36,21 +36,6 @@ def own_towers(source: Source, manifest: Path | None) -> Iterator[Opener]:
     paths = (read_layers(manifest) or {}).get("projector", []) if manifest else mmprojs_beside(source.path)
     for path in paths:
         yield partial(_read, path)
-
-
-def mmprojs_beside(model: Path) -> list[Path]:
-    """A repository keeps a split in a folder named for its tag, and the mmproj above that."""
-    base, tag = split_tag(model.parent.name)
-    root = (
-        model.parent.parent
-        if tag and (not base or model.name.startswith(model.parent.name))
-        else model.parent
-    )
-    names: set[str] = set()
-    for folder in {root, model.parent}:
-        with suppress(OSError):
-            names.update(path.relative_to(root).as_posix() for path in folder.iterdir())
-    return [root / name for name in mmproj_names(model.relative_to(root).as_posix(), names)]
 
 
 def _read(path: Path) -> StoredTower:

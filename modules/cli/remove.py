@@ -5,6 +5,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from halfbyte.loaders.errors import LoadError
@@ -12,7 +13,7 @@ from halfbyte.loaders.sources.gguf.shards import shard_paths
 from halfbyte.loaders.sources.local.listing import local_models
 from halfbyte.loaders.sources.local.model import LocalModel
 from halfbyte.loaders.sources.local.names import named, some_names
-from halfbyte.loaders.sources.local.removal import remove_model, require_removable
+from halfbyte.loaders.sources.local.removal import orphaned_mmprojs, remove_model, require_removable
 from halfbyte.loaders.sources.local.sizes import freed_bytes
 from halfbyte.modules.cli.flags.loading import add_model_dir_argument, model_dirs
 from halfbyte.modules.cli.flags.parser import UsageError, add_config_argument
@@ -32,7 +33,9 @@ def run(args: argparse.Namespace) -> int:
     listed = local_models(folders)
     model = _meant(args.model, listed, folders[0])
     require_removable(model, folders[0], listed)
-    what, freed = _describe(model), size(freed_bytes(model))
+    towers = orphaned_mmprojs(model, folders[0])
+    what = ", and ".join([_describe(model), *(path.name for path in towers)])
+    freed = size(sum(freed_bytes(replace(model, path=path)) for path in (model.path, *towers)))
     if not args.yes and not _agrees(f"Remove {what}? That frees {freed}, and cannot be undone."):
         print("Nothing was removed", file=sys.stderr)
         return 1

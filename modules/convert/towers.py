@@ -9,10 +9,11 @@ from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
 from halfbyte.loaders.checkpoints.naming import TOWER_PREFIXES
 from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.sources.gguf.shards import read_shards
+from halfbyte.loaders.sources.side_files import PROCESSOR_FILES
+from halfbyte.loaders.sources.mmproj import mmprojs_beside
 
 logger = logging.getLogger(__name__)
 
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 PACKED_SUFFIXES = (".qweight", ".weight_packed", ".B")
 IN_GGUF = re.compile(r"(v|a|mm|mtp)\..*|blk\.\d+\.nextn\..*")
 
@@ -40,6 +41,9 @@ def carry_over(model: Checkpoint, folder: Path) -> None:
                 len(left_out),
                 left_out[0],
             )
+        inside = [source.path] * any(name.startswith("v.") for name in left_out)
+        for tower in (inside or mmprojs_beside(source.path))[:1]:
+            logger.warning("The copy takes no pictures, unless it is served with --mmproj %s", tower)
         return
     for path in filter(Path.is_file, (source.folder / name for name in PROCESSOR_FILES)):
         shutil.copyfile(path, folder / path.name)

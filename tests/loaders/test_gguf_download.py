@@ -16,9 +16,7 @@ from tests.loaders.stores import cache_snapshot, shards, state_of
 
 FOUR, EIGHT, TWO = "x-Q4_K_M.gguf", "x-Q8_0.gguf", "x-UD-Q2_K_XL.gguf"
 SPLIT = shards("BF16/x-BF16", 3)
-SIZES = {TWO: 200, FOUR: 400, EIGHT: 800, "mmproj-Q4_K_M.gguf": 9, "imatrix.gguf": 9} | dict.fromkeys(
-    SPLIT, 600
-)
+SIZES = {TWO: 200, FOUR: 400, EIGHT: 800, "imatrix.gguf": 9} | dict.fromkeys(SPLIT, 600)
 FILES = {name: name.encode().ljust(size) for name, size in SIZES.items()} | {"config.json": b"{}"}
 FLOATS = {"config.json": b"{}", "model.safetensors": b"floats"}
 
@@ -108,6 +106,7 @@ def test_force_replaces_one_quantization_and_only_with_a_whole_one(hub, tmp_path
 
 @pytest.mark.parametrize("name", ["Org/Name:Q4_K", "Org/Name:F16", "Org/Name/mmproj-Q4_K_M.gguf"])
 def test_an_unknown_tag_lists_the_quantizations(hub, tmp_path, name):
+    hub.files["mmproj-Q4_K_M.gguf"] = b"a tower"
     with pytest.raises(LoadError, match=r"its quantizations are BF16, Q4_K_M, Q8_0, UD-Q2_K_XL$"):
         find_model(name, tmp_path)
     assert not list(tmp_path.iterdir())
@@ -120,6 +119,23 @@ def test_a_split_that_the_repository_has_in_part_and_a_path_out_of_the_folder_ar
         with pytest.raises(LoadError, match=reason):
             find_model(f"Org/Name:{name}", tmp_path)
     assert hub.fetches == []
+
+
+def test_one_mmproj_comes_with_the_first_quantization_and_goes_with_the_last(hub, tmp_path, capsys):
+    hub.files |= {f"mmproj-x-{tag}.gguf": tag.encode() for tag in ("BF16", "f16", "Q8_0")}
+    assert download(tmp_path, "Org/Name", "--list", "--json") == 0
+    assert f'"size_bytes": {SIZES[FOUR] + 3}' in capsys.readouterr().out
+    assert download(tmp_path, "Org/Name") == download(tmp_path, "Org/Name:Q8_0") == 0
+    assert sorted(name for name, _ in hub.fetches) == ["mmproj-x-f16.gguf", FOUR, EIGHT]
+    assert main(["remove", "Org_Name:Q8_0", "--yes", "--model-dir", str(tmp_path)]) == 0
+    assert contents(tmp_path / "Org_Name").keys() == {FOUR, "mmproj-x-f16.gguf"}
+    assert main(["remove", "Org_Name:Q4_K_M", "--yes", "--model-dir", str(tmp_path)]) == 0
+    assert not (tmp_path / "Org_Name").exists()
+
+
+def test_a_folder_comes_with_its_processors_settings(hub, tmp_path):
+    hub.files = FLOATS | {"preprocessor_config.json": b"{}", "processor_config.json": b"{}"}
+    assert contents(find_model("Org/Name", tmp_path)) == hub.files
 
 
 def test_a_branch_wins_over_a_tag_and_may_hold_ggufs_itself(hub, tmp_path):

@@ -19,7 +19,7 @@ from halfbyte.loaders.sources.hub.repository import Repository, hub_errors, open
 from halfbyte.loaders.sources.hub.transfer import fetch, is_intact
 from halfbyte.loaders.sources.model_folders import is_model
 from halfbyte.loaders.sources.quantizations import GgufFiles, choose
-from halfbyte.loaders.sources.side_files import MODULES_FILE, module_list, side_files
+from halfbyte.loaders.sources.side_files import MODULES_FILE, PROCESSOR_FILES, module_list, side_files
 from halfbyte.loaders.sources.weight_files import by_preference
 from halfbyte.loaders.tokenizer.vocabulary import TOKENIZER_FILES
 
@@ -92,7 +92,7 @@ def _download_folder(
     has_modules = MODULES_FILE in repository.files
     modules = module_list(http.get(repository.url_of(MODULES_FILE)).content) if has_modules else []
     beside = side_files(repository.files, [folder for _, folder in modules])
-    wanted = {*CONFIG_FILES, *TOKENIZER_FILES, *beside, *weights}
+    wanted = {*CONFIG_FILES, *TOKENIZER_FILES, *PROCESSOR_FILES, *beside, *weights}
     files = sorted(
         (file for file in repository.files.values() if file.path in wanted), key=lambda file: file.size
     )
@@ -118,6 +118,9 @@ def _download_gguf(
             is_whole = all((folder / file.path).is_file() for file in files)
             # A shard of an unfinished split is kept only if it is of this commit.
             files = [] if is_whole else [file for file in files if not _has(folder, repository, file.path)]
+        for name in repository.mmproj_of(chosen):  # its quantizations share it
+            if force or not (folder / name).is_file():
+                files.insert(0, repository.files[name])
         if files:
             logger.info("Downloading %s of %s to %s", chosen.names[0], repository.hub.repo_id, folder)
             fetch(repository.url_of, files, staging, folder, report)

@@ -42,8 +42,9 @@ def list_offers(hub: HubModel, bits: int | None = None, group_size: int | None =
             label=label,
             model=f"{page}/{files.names[0] if hub.is_on_main else quote(files.names[0])}",
             format="gguf",
-            size_bytes=(size := repository.size(files.names)),
-            memory_bytes=estimated_memory(size, files.bits),
+            size_bytes=(size := repository.size(files.names))
+            + (tower := repository.size(repository.mmproj_of(files))),
+            memory_bytes=estimated_memory(size, files.bits) + tower,
             is_default=files is default,
         )
         for label, files in zip(labels(ggufs), ggufs, strict=True)

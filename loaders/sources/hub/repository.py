@@ -13,6 +13,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, Revi
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.hub import http
 from halfbyte.loaders.sources.hub.id import HubModel
+from halfbyte.loaders.sources.mmproj import mmproj_names
 from halfbyte.loaders.sources.quantizations import GgufFiles, group_ggufs, labels, matching
 from halfbyte.loaders.sources.weight_files import WeightFiles, group_files
 
@@ -36,6 +37,10 @@ class Repository:
 
     def ggufs(self) -> list[GgufFiles]:
         return group_ggufs(self.files)
+
+    def mmproj_of(self, model: GgufFiles) -> tuple[str, ...]:
+        """The file of its tower for pictures, if it has one."""
+        return tuple(mmproj_names(model.names[0], self.files)[:1])
 
     def weights(self) -> list[WeightFiles]:
         """The sets of safetensors or pickles that have a config.json beside them."""

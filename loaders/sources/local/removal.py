@@ -11,6 +11,7 @@ from halfbyte.loaders.sources.gguf.shards import shard_paths
 from halfbyte.loaders.sources.local import hf_cache, ollama
 from halfbyte.loaders.sources.local.model import LocalModel
 from halfbyte.loaders.sources.local.stores import is_store, known_stores
+from halfbyte.loaders.sources.mmproj import own_mmprojs
 
 
 def require_removable(model: LocalModel, folder: Path, listed: Iterable[LocalModel]) -> None:
@@ -28,12 +29,17 @@ def require_removable(model: LocalModel, folder: Path, listed: Iterable[LocalMod
             raise LoadError(f"{other.name} has its files in {model.name}; delete that one first")
 
 
+def orphaned_mmprojs(model: LocalModel, folder: Path) -> list[Path]:
+    """The towers that go with the last GGUF of a folder of its own."""
+    return own_mmprojs(model.path) if model.gguf and not model.path.parent.samefile(folder) else []
+
+
 def remove_model(model: LocalModel, folder: Path, listed: Iterable[LocalModel]) -> None:
     """Deletes a model's folder, or a GGUF's shards, and the folders that this leaves empty."""
     require_removable(model, folder, listed)
     if model.gguf:
-        for shard in shard_paths(model.path):
-            shard.unlink(missing_ok=True)
+        for path in (*shard_paths(model.path), *orphaned_mmprojs(model, folder)):
+            path.unlink(missing_ok=True)
     elif model.path.is_symlink():
         model.path.unlink()
     else:  # hidden first, so that half of a model is never listed

@@ -62,5 +62,7 @@ def _tower(stored: StoredTower, checkpoint: Checkpoint, tokenizer: Tokenizer, ch
     if not isinstance(checkpoint, NativeCheckpoint):
         raise LoadError(f"{checkpoint.name} runs through transformers, which takes text alone")
     text = config.section("text_config") if "text_config" in config else config
-    decoder = Decoder(text, checkpoint.spec.hidden_size, checkpoint.spec.vocab_size, tokenizer)
+    decoder = Decoder(
+        text, checkpoint.spec.hidden_size, checkpoint.spec.vocab_size, tokenizer, checkpoint.spec.deepstack
+    )
     return TOWERS[stored.kind](stored, decoder, partial(cpu_backend, choice.kernels, choice.threads))

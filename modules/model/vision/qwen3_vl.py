@@ -11,6 +11,7 @@ from torch.nn.functional import interpolate
 
 from halfbyte.kernels.backend import Backend
 from halfbyte.kernels.ops import Buffer, Linear, Normalize
+from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.vision.stored import StoredTower
 from halfbyte.modules.model.vision.network import (
     GridRotary,
@@ -46,10 +47,14 @@ class QwenTower(Tower):
         size, limit = settings.section("size"), MAX_TOKENS * (spec.patch * spec.merge) ** 2
         most = min(limit, settings.count("max_pixels", size.count("longest_edge", limit)))
         least = min(most, settings.count("min_pixels", size.count("shortest_edge", LEAST_PIXELS)))
-        self._size = {"shortest_edge": least, "longest_edge": most}
+        self.size = {"shortest_edge": least, "longest_edge": most}
 
         self._joined, self._out = Buffer("joined", spec.width * spec.merge**2), Buffer("out", decoder.width)
         self._tapped = sorted(config.ids("deepstack_visual_indexes"))
+        if self._tapped and not decoder.has_deepstack:
+            raise LoadError(
+                f"{self.path} has Qwen3-VL's deepstack, and the model has none; get its own tower"
+            )
         self._taps: list[Tensor] = []
         # Each one's norm, with its width, and its two linears. The first is the last layer's.
         self._merger_names = [("v.post_ln", spec.width, "mm.0", "mm.2")] + [
@@ -63,7 +68,7 @@ class QwenTower(Tower):
 
     def view(self, image: Image) -> View:
         patch, merge = self._spec.patch, self._spec.merge
-        sizes = {"size": dict(self._size), "patch_size": patch, "merge_size": merge, "temporal_patch_size": 1}
+        sizes = {"size": dict(self.size), "patch_size": patch, "merge_size": merge, "temporal_patch_size": 1}
         found = self.processed(image, "Qwen2VLImageProcessorPil", **sizes)
         rows, columns = (int(patches) // merge for patches in found.image_grid_thw[0][1:])
         blocks = as_bytes(found.pixel_values).view(rows, columns, merge, merge, 3, patch, patch)

@@ -46,6 +46,7 @@ class Decoder(NamedTuple):
     width: int
     vocab_size: int
     tokenizer: Tokenizer
+    has_deepstack: bool
 
 
 class Tower(ABC):

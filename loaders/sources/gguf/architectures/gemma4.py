@@ -46,6 +46,9 @@ def gemma4(settings: Settings, sizes: Sizes, stored: StoredTensors) -> Descripti
         "intermediate_size": widths[0],
         "use_double_wide_mlp": widths[-1] != widths[0],
         "hidden_size_per_layer_input": inputs,
+        "use_bidirectional_attention": None
+        if inputs
+        else "vision",  # a file does not say; E2B and E4B differ
         "vocab_size_per_layer_input": sizes.tokens,
         "final_logit_softcapping": settings.nonzero("final_logit_softcapping"),
         "enable_moe_block": bool(experts),

@@ -17,8 +17,8 @@ DEFAULTS = {
 
 def describe(config: Config, model_type: str) -> tuple[DecoderSpec, Layout]:
     if config.text("model_type", "llama") != "llama":
-        raise config.wrong("model_type", "llama")
+        raise config.unsupported("model_type", "llama")
     return llama.describe(config, "llama")
 
 
-FAMILY = Family("llama", MODEL_TYPES, describe, DEFAULTS, nested=MODEL_TYPES, falls_back=False)
+FAMILY = Family("llama", MODEL_TYPES, describe, DEFAULTS, nested=MODEL_TYPES)

@@ -1,7 +1,6 @@
 """The places where a model's tower may lie."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +8,6 @@ from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.gguf.header import read_header
 from halfbyte.loaders.sources.local.ollama import read_layers
 from halfbyte.loaders.sources.mmproj import mmprojs_beside
-from halfbyte.loaders.sources.quantizations import split_tag
 from halfbyte.loaders.sources.source import Source
 from halfbyte.loaders.vision.folder import folder_tower
 from halfbyte.loaders.vision.gguf import gguf_tower, has_tower

@@ -9,8 +9,8 @@ from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
 from halfbyte.loaders.checkpoints.naming import TOWER_PREFIXES
 from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.sources.gguf.shards import read_shards
-from halfbyte.loaders.sources.side_files import PROCESSOR_FILES
 from halfbyte.loaders.sources.mmproj import mmprojs_beside
+from halfbyte.loaders.sources.side_files import PROCESSOR_FILES
 
 logger = logging.getLogger(__name__)
 

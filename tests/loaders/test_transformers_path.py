@@ -149,7 +149,7 @@ def test_a_model_that_sees_pictures_runs_its_text_decoder(tmp_path, wrapper, tex
         expected = whole.float()(input_ids=torch.tensor([TOKENS])).logits[0]
     forward = load(tmp_path).runner.forward
     steps = Span(TOKENS[:30], 0, [1, 0], 30), Span(TOKENS[30:], 30, [1, 0], 20)
-    assert logit_error(torch.cat([forward(Batch.of([span])) for span in steps]), expected) < 1e-3
+    assert logit_error(torch.cat([forward(Batch.of([span])).clone() for span in steps]), expected) < 1e-3
 
 
 def test_it_converts_like_any_other(tmp_path):

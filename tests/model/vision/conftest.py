@@ -5,7 +5,13 @@ import pytest
 from tests.tiny_models import GEMMA4_SHARED_KV, logit_error
 from tests.tiny_seers import build_seer, picture, reference_rows
 
-SMALL_GEMMA4 = {**GEMMA4_SHARED_KV, "use_bidirectional_attention": None}
+TOKENS = 392  # the converter cuts one table to the tokenizer, and leaves the other
+SMALL_GEMMA4 = {
+    **GEMMA4_SHARED_KV,
+    "use_bidirectional_attention": None,
+    "vocab_size": TOKENS,
+    "vocab_size_per_layer_input": TOKENS,
+}
 CASES = {
     "idefics3": ("idefics3", {}),
     "smolvlm": ("smolvlm", {}),

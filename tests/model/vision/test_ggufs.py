@@ -78,7 +78,9 @@ def gguf_of(llama_cpp, seer, tmp_path_factory):  # noqa: F811
     folders = [shutil.copytree(seer(case), root / case) for case in CONVERTED]
     weights = root / "gemma3/model.safetensors"  # the converter knows only the makers' names
     level = re.compile(r"^vision_tower\.(?!vision_model)")
-    tensors = {level.sub("vision_tower.vision_model.", name): one.clone() for name, one in load_file(weights).items()}
+    tensors = {
+        level.sub("vision_tower.vision_model.", name): one.clone() for name, one in load_file(weights).items()
+    }
     save_file(tensors, weights)
     command = [sys.executable, "-B", "-c", CONVERT, *folders]
     result = subprocess.run(command, cwd=llama_cpp, capture_output=True, text=True)

@@ -10,15 +10,17 @@ from halfbyte.loaders.pictures import PictureError
 from halfbyte.modules.cli.main import main
 from tests.model.vision.conftest import CASES, assert_sees_as
 from tests.tiny_models import CORPUS, edit_json, edit_tensors, load
-from tests.tiny_seers import build_seer, picture
+from tests.tiny_seers import picture
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_a_tower_gives_the_tokens_and_rows_of_transformers(seer, case):
     assert_sees_as(load(seer(case), threads=1).tower, seer(case), 2e-4)
     assert_sees_as(load(seer(case), "cpu", threads=1).tower, seer(case), 4e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["idefics3", "gemma3", "gemma4", "qwen3_5"])
 def test_tiny_and_narrow_pictures_keep_their_colour(seer, case):
     tower = load(seer(case), "cpu", threads=1).tower

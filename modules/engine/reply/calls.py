@@ -103,7 +103,7 @@ class CallReader:
         start = len(text) - len(text[start:].lstrip())
         try:
             end = json.JSONDecoder(strict=False).raw_decode(text, start)[1]
-            value = json.loads(text[start:end].translate(self._in_json), strict=False)
+            value = values.from_json(text[start:end].translate(self._in_json))
             return value, values.as_json(value), end
         except (ValueError, RecursionError):
             return None

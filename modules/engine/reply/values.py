@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import sys
 import warnings
 from typing import Any
 
@@ -13,6 +14,14 @@ CDATA = re.compile(r"<!\[CDATA\[(.*)\]\]>", re.DOTALL)
 HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # JSON can hold one only as an escape
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 QUOTED = r"""(?P<quoted>"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
+
+
+def from_json(text: str) -> Any:
+    """A number beyond floats becomes the nearest one, since JSON has no infinity to write."""
+    largest = sys.float_info.max
+    return json.loads(
+        text, strict=False, parse_float=lambda digits: max(-largest, min(float(digits), largest))
+    )
 
 
 def as_json(value: object) -> str:
@@ -58,7 +67,7 @@ def literal(text: str, start: int, quote: str | None) -> tuple[Any, int]:
         else:
             parts.append(json.dumps(found["raw"] if found["quoted"] is None else _unquoted(found["quoted"])))
         if depth <= 0:
-            return json.loads("".join(parts)), position
+            return from_json("".join(parts)), position
     raise ValueError("the value does not end")
 
 

@@ -155,3 +155,8 @@ def test_a_required_call_that_is_cut_keeps_its_arguments_so_far(limit, reason):
     )
     reply = reply_to(tokenizer_for(templates.HERMES), script, chat, **limit)
     assert ([each.arguments for each in reply.finished.calls], reply.reason) == (['{"berth": "Co'], reason)
+
+
+def test_a_number_beyond_floats_does_not_undo_a_call():
+    text = '<tool_call>\n{"name": "now", "arguments": {"in": -3E+2419}}\n</tool_call>'
+    assert parsed(templates.HERMES, text, NOW) == ("", "", [("now", '{"in": -1.7976931348623157e+308}')])

@@ -131,6 +131,7 @@ def error_against_transformers(folder, model):
         masks = reference.create_masks_for_generate(reference.config, rows, None, None, None, kinds)
         inputs["attention_mask"] = masks
     expected, actual = reference(**inputs).logits[0, -4:], logprobs_of(events)
+    expected = expected[:, : actual.shape[1]]  # a GGUF may lack the vocabulary's padding
     return logit_error(actual - actual.mean(1, True), expected - expected.mean(1, True))
 
 

@@ -12,10 +12,11 @@ SMALL_GEMMA4 = {
     "vocab_size": TOKENS,
     "vocab_size_per_layer_input": TOKENS,
 }
+USUAL_GEMMA3 = {"query_pre_attn_scalar": 32, "layer_types": ["sliding_attention"] * 2}  # a GGUF has neither
 CASES = {
     "idefics3": ("idefics3", {}),
     "smolvlm": ("smolvlm", {}),
-    "gemma3": ("gemma3", {}),
+    "gemma3": ("gemma3", {"text": USUAL_GEMMA3}),
     "gemma4": ("gemma4", {"vision": {"standardize": True}}),
     "gemma4-small": ("gemma4", {"vision": {"use_clipped_linears": True}, "text": SMALL_GEMMA4}),
     "gemma4_unified": ("gemma4_unified", {}),

@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from halfbyte.modules.cli.main import main
 from halfbyte.modules.model.load import load_model
 from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.model.plan import plan_load
+from tests.engine.test_pictures import error_against_transformers
 from tests.gguf_writer import Contents
 from tests.loaders.gguf.test_retrievers import llama_cpp  # noqa: F401
 from tests.loaders.stores import ollama_pull
@@ -109,6 +111,14 @@ def test_the_mmproj_beside_a_model_sees_as_transformers_does(gguf_of, seer, case
     both_ways = {"gemma3": "all", "gemma4": "windows", "gemma4_unified": "windows"}.get(case)
     assert tower.both_ways == load(seer(case)).tower.both_ways == both_ways
     assert_sees_as(tower, seer(case), 4e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CONVERTED)
+def test_a_reply_about_pictures_has_transformers_logits(gguf_of, seer, case):
+    model = load(gguf_of(case))
+    like_the_folders(model.tower)
+    assert error_against_transformers(seer(case), replace(model, tokenizer=load(seer(case)).tokenizer)) < 4e-3
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from halfbyte.loaders.sources.local.adapters import LocalAdapter
 from halfbyte.modules.model import plan
 from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.model.plan import BackendChoice, ModelRequest, Offload, plan_load
@@ -26,6 +27,7 @@ CHANGED = {
     "context_size": 64,
     "exact_head": True,
     "tokenizer": "other",
+    "mmproj": Path("mmproj.gguf"),
     "chat_template": "{{ messages }}",
     "tensor_parallel": 2,
     "rank_info": RANK,
@@ -36,6 +38,7 @@ CHANGED = {
     "cpu_moe": True,
     "speculate": 0,
     "draft_model": "small",
+    "lora": LocalAdapter(name="tuned", path=Path("tuned")),
 }
 
 

@@ -59,6 +59,7 @@ def test_each_name_gets_its_own_weights_with_no_reload(server, expected):
         reply = complete(server, sent).json()
         assert reply["model"] == meant
         assert reply["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx([expected[meant]], abs=0.02)
+    assert server.http.get("/v1/models/pirate").json()["max_model_len"] == 512
     assert server.log.count("Loaded tiny-base") == 1
     assert server.http.get("/v1/internal/model/info").json()["lora_names"] == ["given"]
 

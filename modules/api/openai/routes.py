@@ -1,5 +1,6 @@
 """The routes of OpenAI's protocol."""
 
+import asyncio
 import time
 from typing import Any
 
@@ -14,6 +15,7 @@ from halfbyte.modules.api.openai.bodies import ChatBody, CompletionBody
 from halfbyte.modules.api.openai.replies import ChatReply, CompletionReply, Reply
 from halfbyte.modules.api.openai.schemas import ChatCompletion, Completion, Model, Models, or_stream
 from halfbyte.modules.api.service import Service
+from halfbyte.modules.serving.adapters import base_of
 
 
 def openai_routes(service: Service) -> APIRouter:
@@ -28,6 +30,10 @@ def openai_routes(service: Service) -> APIRouter:
             for info in service.models.served()
         }
         names = await service.models.offered_names()
+        for name, adapter in (await asyncio.to_thread(service.models.adapters, recent=True)).items():
+            served.setdefault(
+                name, served.get(await base_of(service.models, adapter, may_load=True) or "", {})
+            )
         return Models(data=[Model(id=name, created=created, **served.get(name, {})) for name in names])
 
     @router.get("/models/{name:path}")

@@ -24,6 +24,7 @@ from halfbyte.modules.model.vision.tower import Decoder, Encoded, Tower, View, a
 
 POSITIONS = "v.position_embd.weight"  # [2, positions, width]: by column, and by row
 TOKEN_BUDGETS = (70, 140, 280, 560, 1120)
+BOUNDS = ("input_min", "input_max", "output_min", "output_max")
 LAYER_NORM_EPS = 1e-5
 
 
@@ -129,6 +130,8 @@ class Gemma4Tower(Gemma4Frame):
         for index in range(spec.layers):
             for name, shape in linears.items():
                 weights.expect_linear(f"v.blk.{index}.{name}", *shape, bias=False)
+                for bound in (f"v.blk.{index}.{name}.{end}" for end in BOUNDS * self._is_clipped):
+                    weights.expect(bound, *[1] * len(weights.store[bound].shape))
             for name, size in norms.items():
                 weights.expect_norm(f"v.blk.{index}.{name}", "rms", size)
 

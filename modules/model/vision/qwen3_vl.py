@@ -96,6 +96,7 @@ class QwenTower(Tower):
         spec, (encoder, table, mergers) = self._spec, self._networks
         rows, columns = (side // spec.patch for side in tile.shape[1:])
         positions = interpolate(table, (rows, columns), mode="bilinear", align_corners=True)[0].flatten(1).T
+        self._taps = []  # a run that failed may have left some
         self._rotary.aim(*coordinates(rows, columns))
         last = encoder.run({spec.patches: patches_of(tile, spec.patch), spec.hidden: positions}, spec.hidden)
         states, self._taps = [last, *self._taps], []

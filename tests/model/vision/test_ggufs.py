@@ -106,11 +106,13 @@ def like_the_folders(tower):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CONVERTED)
 def test_the_mmproj_beside_a_model_sees_as_transformers_does(gguf_of, seer, case):
-    tower = tower_of(gguf_of(case))
+    model = load(gguf_of(case), "cpu", threads=1)
+    tower = like_the_folders(model.tower)
     assert tower.path.name == "mmproj-F16.gguf"
     both_ways = {"gemma3": "all", "gemma4": "windows", "gemma4_unified": "windows"}.get(case)
     assert tower.both_ways == load(seer(case)).tower.both_ways == both_ways
     assert_sees_as(tower, seer(case), 4e-3)
+    assert error_against_transformers(seer(case), model) < 0.02
 
 
 @pytest.mark.slow

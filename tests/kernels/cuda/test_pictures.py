@@ -2,7 +2,7 @@ import pytest
 
 from halfbyte.kernels.cuda import CudaBackend
 from tests.engine.test_pictures import error_against_transformers
-from tests.kernels.test_pictures import OPTIONS, attention_error, check_pasting, check_refusals
+from tests.kernels.test_cpu_pictures import OPTIONS, attention_error, check_pasting, check_refusals
 from tests.tiny_seers import build_seer
 
 

@@ -1,9 +1,11 @@
-"""`halfbyte list`: the models on this machine, by the names that MODEL and a request take."""
+"""`halfbyte list`: the models and adapters on this machine, by the names that MODEL and a request take."""
 
 import argparse
 import json
 import logging
+from typing import NamedTuple
 
+from halfbyte.loaders.sources.local.adapters import local_adapters
 from halfbyte.loaders.sources.local.listing import local_models
 from halfbyte.loaders.sources.local.sizes import stored_bytes
 from halfbyte.modules.cli.flags.loading import add_model_dir_argument, model_dirs
@@ -16,6 +18,16 @@ logger = logging.getLogger(__name__)
 SCHEMA_VERSION = 1
 
 
+class Entry(NamedTuple):
+    name: str
+    task: str
+    size_bytes: int
+    path: str
+    store: str | None
+    problem: str | None
+    where: str
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_dir_argument(parser)
     parser.add_argument("--json", action="store_true", help="print one line of JSON for each model")
@@ -25,18 +37,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     folders = model_dirs(args)
     models = local_models(folders)
-    if not models:
+    entries = [
+        Entry(
+            each.name,
+            each.task,
+            stored_bytes(each),
+            str(each.path),
+            each.store,
+            each.problem,
+            each.store or str(each.root),
+        )
+        for each in models
+    ]
+    for each in local_adapters(folders, [model.name for model in models]):
+        stored = sum(path.stat().st_size for path in each.files if path.is_file())
+        entries.append(Entry(each.name, "adapter", stored, str(each.path), None, None, str(each.path.parent)))
+    if not entries:
         logger.info("%s holds no model; fetch one with halfbyte download ORG/NAME", folders[0])
     elif args.json:
-        for model in models:
-            entry = {"version": SCHEMA_VERSION, "name": model.name, "task": model.task}
-            entry |= {"size_bytes": stored_bytes(model), "path": str(model.path)}
-            print(json.dumps(entry | {"store": model.store, "problem": model.problem}))
+        for entry in entries:
+            print(
+                json.dumps(
+                    {"version": SCHEMA_VERSION}
+                    | {key: value for key, value in entry._asdict().items() if key != "where"}
+                )
+            )
     else:
         rows = [("NAME", "TASK", "SIZE", "WHERE")]
-        for model in models:
-            where = f"{model.store or model.root}" + f" (cannot load: {model.problem})" * bool(model.problem)
-            rows.append((printable(model.name), model.task, size(stored_bytes(model)), printable(where)))
+        for entry in entries:
+            where = entry.where + f" (cannot load: {entry.problem})" * bool(entry.problem)
+            rows.append((printable(entry.name), entry.task, size(entry.size_bytes), printable(where)))
         width = max(len(name) for name, *_ in rows)
         for name, task, amount, where in rows:
             print(f"{name:<{width}}  {task:<8}  {amount:>9}  {where}")

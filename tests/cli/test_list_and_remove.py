@@ -59,6 +59,14 @@ def test_list_shows_every_model_with_its_size_and_place(halfbyte, models):
     assert ["Org_Plain", "generate", "8.0", "MiB", str(models)] in rows
 
 
+def test_list_shows_an_adapter(halfbyte, models):
+    (models / "pirate").mkdir()
+    (models / "pirate" / "adapter_config.json").write_text("{}")
+    (models / "pirate" / "adapter_model.safetensors").write_bytes(bytes(8))
+    entry = listed(halfbyte)["pirate"]
+    assert (entry["task"], entry["size_bytes"]) == ("adapter", 10)
+
+
 def test_list_says_what_cannot_load_and_prints_no_escape_sequence(halfbyte, models):
     put(models, "\x1b[2Jcut-00001-of-00002.gguf")
     out = halfbyte("list")[1]

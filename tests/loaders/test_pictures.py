@@ -1,8 +1,9 @@
+import io
 import struct
 import zlib
 
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from halfbyte.loaders.pictures import PictureError, open_picture, read_header
 from tests.photos import BLUE, RED, halves, saved, turned
@@ -63,3 +64,15 @@ def test_half_a_file_is_damaged(format):
     data = saved(Image.effect_noise((64, 64), 50), format)
     with pytest.raises(PictureError, match="damaged"):
         open_picture(data[: len(data) // 2])
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_photo_is_turned_once_even_if_another_tag_has_an_odd_type(orientation):
+    exif, image = Image.Exif(), halves()
+    exif[0x0112], exif[0x010E] = orientation, "at home"
+    image.paste("white", (0, 0, 16, 16))
+    photo = saved(image, "JPEG", exif=exif)
+    odd = photo.replace(b"\x01\x0e\x00\x02", b"\x01\x00\x00\x02")  # a width, as text
+    assert odd != photo
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(photo))).tobytes()
+    assert open_picture(odd).tobytes() == ImageOps.exif_transpose(open_picture(odd)).tobytes() == expected

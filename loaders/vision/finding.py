@@ -6,12 +6,11 @@ from pathlib import Path
 
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.gguf.header import read_header
-from halfbyte.loaders.sources.local.ollama import read_layers
-from halfbyte.loaders.sources.mmproj import mmprojs_beside
 from halfbyte.loaders.sources.source import Source
 from halfbyte.loaders.vision.folder import folder_tower
-from halfbyte.loaders.vision.gguf import gguf_tower, has_tower
-from halfbyte.loaders.vision.stored import DECODERS, StoredTower
+from halfbyte.loaders.vision.gguf import gguf_tower
+from halfbyte.loaders.vision.kinds import has_tower, mmprojs_of, takes_tower
+from halfbyte.loaders.vision.stored import StoredTower
 
 Opener = Callable[[], StoredTower | None]
 
@@ -24,15 +23,14 @@ def named_tower(path: Path) -> StoredTower:
 
 def own_towers(source: Source, manifest: Path | None) -> Iterator[Opener]:
     """The likeliest first. `manifest` is Ollama's."""
-    if not any(source.config.get("model_type") in types for types in DECODERS.values()):
+    if not takes_tower(source.config.get("model_type")):
         return
     if source.format != "gguf":
         yield partial(folder_tower, source)
         return
     if has_tower(header := read_header(source.path)):
         yield partial(gguf_tower, header)
-    paths = (read_layers(manifest) or {}).get("projector", []) if manifest else mmprojs_beside(source.path)
-    for path in paths:
+    for path in mmprojs_of(source.path, manifest):
         yield partial(_read, path)
 
 

@@ -8,7 +8,8 @@ from typing import Any
 from halfbyte.loaders.config import Config
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.source import Source
-from halfbyte.loaders.vision.stored import DECODERS, PATCHES, Kind, Renames, StoredTower, TowerStore
+from halfbyte.loaders.vision.kinds import DECODERS, Kind
+from halfbyte.loaders.vision.stored import PATCHES, Renames, StoredTower, TowerStore
 
 # transformers' own, which a saved config may leave out.
 DEFAULTS: Mapping[Kind, Mapping[str, Any]] = {

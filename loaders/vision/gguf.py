@@ -10,20 +10,9 @@ from halfbyte.loaders.sources.gguf.cursor import shown
 from halfbyte.loaders.sources.gguf.header import Header
 from halfbyte.loaders.sources.gguf_source import lazy_tensor
 from halfbyte.loaders.vision.folder import QWEN
-from halfbyte.loaders.vision.stored import PATCHES, Kind, Renames, StoredTower, TowerStore
+from halfbyte.loaders.vision.kinds import IN_OLLAMA, PROJECTORS, Kind, has_tower
+from halfbyte.loaders.vision.stored import PATCHES, Renames, StoredTower, TowerStore
 
-PROJECTORS: Mapping[str, Kind] = {
-    "idefics3": "idefics3",
-    "gemma3": "gemma3",
-    "gemma4v": "gemma4",
-    "gemma4uv": "gemma4_unified",
-    "qwen3vl_merger": "qwen3_vl",
-}
-IN_OLLAMA: Mapping[str, Kind] = {
-    "gemma3": "gemma3",
-    "gemma4": "gemma4",
-    **dict.fromkeys(("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"), "qwen3_vl"),
-}
 OLLAMA_GEMMA3: Renames = (
     (r"^v\.(patch|position)_embedding", r"v.\1_embd"),
     (r"^v\.post_layernorm", "v.post_ln"),
@@ -51,10 +40,6 @@ MERGE_SIZES: Mapping[Kind, int] = {
     "gemma4_unified": 3,
     "qwen3_vl": 2,
 }
-
-
-def has_tower(header: Header) -> bool:
-    return any(name.startswith("v.") for name in header.tensors)
 
 
 def gguf_tower(header: Header) -> StoredTower:

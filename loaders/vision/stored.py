@@ -9,7 +9,6 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -21,25 +20,12 @@ from halfbyte.loaders.formats import find_linear
 from halfbyte.loaders.formats.floats import require_finite
 from halfbyte.loaders.formats.format import FLOAT_TYPES, LinearName, QuantizeConfig
 from halfbyte.loaders.tensors import LazyTensor, TensorStore
+from halfbyte.loaders.vision.kinds import Kind
 
-Kind = Literal["idefics3", "gemma3", "gemma4", "gemma4_unified", "qwen3_vl"]
 Renames = Iterable[tuple[str, str]]  # patterns and their replacements, applied in turn
 Shape = tuple[int, ...]
 
 PATCHES = "v.patch_embd.weight"
-# The decoders' model types that each kind of tower serves, in a folder and as a GGUF is read.
-DECODERS: Mapping[Kind, tuple[str, ...]] = {
-    "idefics3": ("idefics3", "smolvlm", "llama"),
-    "gemma3": ("gemma3", "gemma3_text"),
-    "gemma4": ("gemma4", "gemma4_text"),
-    "gemma4_unified": ("gemma4_unified", "gemma4_unified_text", "gemma4_text"),
-    "qwen3_vl": tuple(
-        f"{series}{experts}{text}"
-        for series in ("qwen3_vl", "qwen3_5")
-        for experts in ("", "_moe")
-        for text in ("", "_text")
-    ),
-}
 
 
 class TowerStore(TensorStore):

@@ -14,6 +14,7 @@ from halfbyte.loaders.sources.local.model import LocalModel
 from halfbyte.loaders.sources.local.walk import read_object, read_start
 from halfbyte.loaders.sources.weight_files import files_beside, files_inside
 from halfbyte.loaders.tokenizer.infill import MARKS
+from halfbyte.loaders.vision.kinds import promises_tower
 
 POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 WIDTH_KEYS = ("hidden_size", "n_embd", "d_model")
@@ -57,6 +58,12 @@ def read_prompting(model: LocalModel) -> Prompting:
         tokens = metadata["tokenizer.ggml.tokens"] if metadata.array_length("tokenizer.ggml.tokens") else ()
         return Prompting(metadata.text("tokenizer.chat_template") or "", _has_infill_marks(set(tokens)))
     return Prompting()
+
+
+def seems_to_see(model: LocalModel) -> bool:
+    with suppress(LoadError, OSError):
+        return promises_tower(model.path, model.manifest)
+    return False
 
 
 def _gguf_summary(model: LocalModel) -> Summary:

@@ -12,7 +12,13 @@ from halfbyte.loaders.sources.local.model import LocalModel
 from halfbyte.loaders.task import Task
 from halfbyte.modules.api.errors import HttpError, Json
 from halfbyte.modules.api.llamacpp.samplers import NAMES
-from halfbyte.modules.api.ollama.model_files import Prompting, Summary, read_prompting, read_summary
+from halfbyte.modules.api.ollama.model_files import (
+    Prompting,
+    Summary,
+    read_prompting,
+    read_summary,
+    seems_to_see,
+)
 from halfbyte.modules.api.ollama.options import CENTURY_SECONDS
 from halfbyte.modules.api.ollama.replies import timestamp
 from halfbyte.modules.api.service import Service
@@ -73,7 +79,8 @@ class Models:
             prompting = await asyncio.to_thread(read_prompting, model)
             if limit := (await self._service.models.options(model.name, log=False)).context_size:
                 summary = replace(summary, context_length=limit)
-        return _description(model, info, summary, prompting)
+        sees = info.sees if info else await asyncio.to_thread(seems_to_see, model)
+        return _description(model, info, summary, prompting, sees)
 
     def _loaded(self) -> dict[str, LoadedModel]:
         return {info.name: info for info in self._service.loaded()}
@@ -131,12 +138,14 @@ def _details(summary: Summary) -> Json:
     }
 
 
-def _description(model: LocalModel, info: ModelInfo | None, summary: Summary, prompting: Prompting) -> Json:
+def _description(
+    model: LocalModel, info: ModelInfo | None, summary: Summary, prompting: Prompting, sees: bool
+) -> Json:
     task = info.task if info else model.task
     capabilities = list(CAPABILITIES[task])
     if task == "generate":
         capabilities += ["thinking"] * bool(THINKS.search(prompting.chat_template))
-        capabilities += ["vision"] * bool(info and info.sees)
+        capabilities += ["vision"] * sees
         capabilities += ["insert"] * prompting.can_infill
     lengths = {"context_length": summary.context_length, "embedding_length": summary.embedding_length}
     parameters: list[tuple[str, object]] = []

@@ -12,7 +12,8 @@ from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
 from halfbyte.loaders.vision.finding import named_tower, own_towers
-from halfbyte.loaders.vision.stored import DECODERS, Kind, StoredTower
+from halfbyte.loaders.vision.kinds import DECODERS, Kind
+from halfbyte.loaders.vision.stored import StoredTower
 from halfbyte.modules.model.plan import BackendChoice
 from halfbyte.modules.model.vision.gemma4 import Gemma4Embedder, Gemma4Tower
 from halfbyte.modules.model.vision.qwen3_vl import QwenTower

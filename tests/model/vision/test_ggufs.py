@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.mmproj import mmproj_names
+from halfbyte.loaders.vision.kinds import promises_tower
 from halfbyte.modules.cli.main import main
 from halfbyte.modules.model.load import load_model
 from halfbyte.modules.model.options import LoadOptions
@@ -109,6 +110,7 @@ def test_the_mmproj_beside_a_model_sees_as_transformers_does(gguf_of, seer, case
     model = load(gguf_of(case), "cpu", threads=1)
     tower = like_the_folders(model.tower)
     assert tower.path.name == "mmproj-F16.gguf"
+    assert promises_tower(gguf_of(case), None) and promises_tower(seer(case), None)
     both_ways = {"gemma3": "all", "gemma4": "windows", "gemma4_unified": "windows"}.get(case)
     assert tower.both_ways == load(seer(case)).tower.both_ways == both_ways
     assert_sees_as(tower, seer(case), 4e-3)
@@ -171,6 +173,7 @@ def test_ollama_keeps_a_tower_in_the_models_file_or_in_a_layer(gguf_of, seer, tm
     files = {"model": path, "projector": path.with_name("mmproj-F16.gguf")}
     if case in OLLAMA_NAMES:
         files = {"model": as_ollama_has_it(path, OLLAMA_NAMES[case]).write(tmp_path / "whole.bin")}
+    assert promises_tower(files["model"], None)
     layers = {kind: file.read_bytes() for kind, file in files.items()}
     ollama_pull(user_home / ".ollama/models", "seer/latest", **layers)
     model = load_model(plan_load(LoadOptions(model="seer", model_dir=tmp_path, kernels="cpu", threads=1)))
@@ -207,7 +210,7 @@ def test_convert_says_how_a_ggufs_copy_can_see(gguf_of, seer, tmp_path, caplog):
     assert main(["convert", str(gguf_of("idefics3")), "--to", "float", "--out", str(tmp_path / "copy")]) == 0
     tower = gguf_of("idefics3").with_name("mmproj-F16.gguf")
     assert f"takes no pictures, unless it is served with --mmproj {tower}" in caplog.text
-    assert load(tmp_path / "copy").tower is None
+    assert load(tmp_path / "copy").tower is None and not promises_tower(tmp_path / "copy", None)
     assert_sees_as(tower_of(tmp_path / "copy", mmproj=tower), seer("idefics3"), 4e-3)
 
 

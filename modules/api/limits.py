@@ -16,6 +16,7 @@ MAX_LARGE_BODY_BYTES = 32 * 2**20  # as Anthropic allows. Outside its strings, M
 # An agent's history comes with its files and screenshots, and an index's passages by the thousand.
 LARGE_BODY_PATHS = (
     *("/v1/chat/completions", "/v1/responses", "/v1/messages", "/api/chat", "/api/generate"),
+    "/v1/internal/chat-prompt",
     *("/v1/embeddings", "/api/embed", "/v1/rerank", "/rerank"),
 )
 MAX_PROMPT_CHARACTERS = 5_000_000  # about a million tokens; tokenizing takes some 200 bytes a character

@@ -13,6 +13,11 @@ NOT_FETCHED = "This server fetches no URL and reads no path; send the picture it
 
 def picture_file(text: str) -> bytes:
     """From base64, bare or in a data: URL. Raises PictureError."""
+    read_header(data := _decoded(text))
+    return data
+
+
+def _decoded(text: str) -> bytes:
     header, is_url, encoded = text[:256].partition(",")
     if is_url and header.lower().startswith("data:"):
         encoded = text[len(header) + 1 :]
@@ -21,16 +26,15 @@ def picture_file(text: str) -> bytes:
     else:
         encoded = text
     try:
-        data = base64.urlsafe_b64decode(encoded + "==")  # it takes both alphabets, and line breaks
+        return base64.urlsafe_b64decode(encoded + "==")  # it takes both alphabets, and line breaks
     except ValueError:
         raise PictureError("The picture is not valid base64") from None
-    read_header(data)
-    return data
 
 
-def required_file(text: str, param: str) -> bytes:
+def sent_file(text: str, param: str) -> bytes:
+    """Whether it is a picture is for `sparing_tools` to check."""
     try:
-        return picture_file(text)
+        return _decoded(text)
     except PictureError as error:
         raise RequestError(str(error), param) from error
 
@@ -52,10 +56,19 @@ def with_optional_pictures(message: Message) -> Message:
     return replace(message, pictures=tuple(replace(each, optional=True) for each in message.pictures))
 
 
-def sparing_tools(messages: Sequence[Message]) -> list[Message]:
-    """A tool's picture ends no agent's work. Some agents pass it on as a user's message, after the result."""
+def sparing_tools(messages: Sequence[Message], param: str = "messages") -> list[Message]:
+    """A tool's picture ends no agent's work. Some agents pass it on as a user's message, after the result.
+
+    Any other file that is no picture is refused.
+    """
     roles = ["", *(each.role for each in messages)]
-    return [
+    spared = [
         with_optional_pictures(each) if each.pictures and "tool" in roles[place : place + 2] else each
         for place, each in enumerate(messages)
     ]
+    try:
+        for picture in (one for each in spared for one in each.pictures if not one.optional):
+            read_header(picture.data)
+    except PictureError as error:
+        raise RequestError(str(error), param) from error
+    return spared

@@ -96,7 +96,7 @@ class ToolCall:
 class Picture:
     data: bytes = field(repr=False)  # the file, as the user has it
     at: int = 0  # the characters of its message's content that come before it
-    optional: bool = False  # a model that cannot see is told that it was there, and does not refuse
+    optional: bool = False  # if it cannot be shown, the model is told so, and nothing is refused
 
 
 @dataclass(frozen=True, slots=True)

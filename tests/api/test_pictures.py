@@ -85,5 +85,6 @@ def test_a_picture_keeps_its_place_among_texts():
     assert (message.content, [each.at for each in message.pictures]) == ("a\nbc", [3, 4])
 
 
-def test_a_tools_picture_may_go_unseen():
-    assert openai(data_url(FILE), "tool").pictures == [Picture(FILE, optional=True)]
+@pytest.mark.parametrize("file", [FILE, b"<svg/>"], ids=["whole", "broken"])
+def test_a_tools_picture_may_go_unseen(file):
+    assert openai(data_url(file), "tool").pictures == [Picture(file, optional=True)]

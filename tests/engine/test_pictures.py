@@ -2,6 +2,7 @@
 
 import io
 import random
+import shutil
 import threading
 from dataclasses import replace
 from functools import cache
@@ -11,6 +12,7 @@ import torch
 
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.cpu import CpuBackend
+from halfbyte.loaders.sources.local.adapters import LocalAdapter
 from halfbyte.modules.engine.core import Engine
 from halfbyte.modules.engine.errors import GenerationError, PromptTooLong, RequestError
 from halfbyte.modules.engine.events import Delta, Finished
@@ -114,6 +116,13 @@ def engine_of(model, **options):
     return Engine(model.runner, model.tokenizer, tower=tower, **options), tower
 
 
+def in_stages(model, folder):
+    plan = plan_of(folder, "cpu")
+    lazy, backend = open_model(plan.model, plan.model_dirs), CpuBackend(threads=1)
+    stages = [(backend, layers) for layers in (range(0), *lazy.spec.layer_groups)]
+    return replace(model, runner=OffloadRunner(lazy, stages, model.runner.limits))
+
+
 def error_against_transformers(folder, model):
     """Of four tokens of a reply about two pictures."""
     reference = reference_model(folder)
@@ -205,10 +214,7 @@ def test_a_draft_model_that_is_shown_no_picture_changes_no_bit(model_of):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["gemma4-E2B", "qwen3_vl"])
 def test_stages_on_several_devices_change_no_bit(folder_of, model_of, case):
-    whole, plan = model_of(case), plan_of(folder_of(case), "cpu")
-    lazy, backend = open_model(plan.model, plan.model_dirs), CpuBackend(threads=1)
-    stages = [(backend, layers) for layers in (range(0), *lazy.spec.layer_groups)]
-    staged = replace(whole, runner=OffloadRunner(lazy, stages, whole.runner.limits))
+    staged = in_stages(whole := model_of(case), folder_of(case))
     assert scores_of(run(engine_of(staged)[0], ask(BOTH))) == scores_of(run(engine_of(whole)[0], ask(BOTH)))
 
 
@@ -293,6 +299,37 @@ def test_a_tower_that_fails_ends_only_its_request(seer):
 def test_a_broken_picture_is_refused_before_any_step(seer, data, cause):
     with pytest.raises(RequestError, match=cause):
         seer[0].submit(0, ask(about(data)))
+
+
+def test_a_broken_picture_that_is_optional_is_left_out_with_a_warning(seer):
+    engine, cut = seer[0], Picture(FIRST[:-200], optional=True)
+    earlier = Message("user", "Look", pictures=(cut,))
+    prompt = engine.render(ask(earlier, Message("assistant", "Yes"), about(TALL)))
+    assert "[image left out: it could not be read]Look" in prompt.text and prompt.text.count("<image>") == 1
+    assert prompt.warnings == ("A picture was left out: The picture is damaged: image file is truncated",)
+    assert run(engine, ask(earlier))[-1].reason == "length"
+    with pytest.raises(RequestError, match="is damaged"):
+        engine.submit(0, ask(earlier, Message("assistant", "Yes"), about(cut.data)))
+
+
+@pytest.mark.slow
+def test_an_adapter_reads_pictures_as_its_merged_model_does_also_in_stages(folder_of, model_of, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    folder, whole = folder_of("qwen3_vl"), model_of("qwen3_vl")
+    config = LoraConfig(r=4, target_modules=r".*language_model.*_proj", init_lora_weights=False)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        adapted = get_peft_model(reference_model(folder), config)
+    adapted.save_pretrained(tmp_path / "lora")
+    adapted.merge_and_unload().save_pretrained(shutil.copytree(folder, tmp_path / "merged"))
+    request = ask(BOTH, tokens=1)
+    expected = logprobs_of(run(engine_of(load_model(plan_of(tmp_path / "merged", "cpu")))[0], request))
+    for model in (whole, in_stages(whole, folder)):
+        engine = engine_of(model, adapters=model.adapters)[0]
+        assert (logprobs_of(run(engine, request)) - expected).abs().max() > 0.2
+        events = run(engine, replace(request, adapter=LocalAdapter("lora", tmp_path / "lora")))
+        assert (logprobs_of(events) - expected).abs().max() < 0.02
 
 
 def test_far_too_many_pictures_are_refused_before_all_are_decoded(seer):

@@ -11,7 +11,7 @@ from halfbyte.modules.api.errors import Json
 from halfbyte.modules.api.off_loop import ListOf
 from halfbyte.modules.api.ollama.options import Options, keep_alive_seconds
 from halfbyte.modules.api.open_bodies import MAX_TOOLS, Part, function_tool
-from halfbyte.modules.api.pictures import required_file, sparing_tools
+from halfbyte.modules.api.pictures import sent_file, sparing_tools
 from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.engine.request import (
     AnyPrompt,
@@ -142,7 +142,8 @@ class GenerateBody(ReplyBody):
             return Infill(self.prompt, self.suffix)
         if self.raw:
             return self.prompt
-        return self._chat([Message("user", self.prompt, pictures=_pictures(self.images, "images"))])
+        message = Message("user", self.prompt, pictures=_pictures(self.images, "images"))
+        return self._chat(sparing_tools([message], "images"))
 
 
 class CalledFunction(Part):
@@ -226,7 +227,7 @@ class ChatBody(ReplyBody):
 
 def _pictures(images: list[str], param: str) -> tuple[Picture, ...]:
     """They come before their message's text."""
-    return tuple(Picture(required_file(each, param)) for each in images)
+    return tuple(Picture(sent_file(each, param)) for each in images)
 
 
 def _as_schema(given: Any) -> Any:

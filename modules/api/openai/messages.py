@@ -7,7 +7,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from halfbyte.modules.api.errors import Json
 from halfbyte.modules.api.off_loop import ListOf
-from halfbyte.modules.api.pictures import joined, required_file
+from halfbyte.modules.api.pictures import joined, sent_file
 from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.engine.request import Message, ToolCall
 
@@ -27,7 +27,7 @@ class ContentPart(BaseModel):
     def read(self) -> str | bytes:
         if self.type == "image_url" and self.image_url is not None:
             url = self.image_url if isinstance(self.image_url, str) else self.image_url.url
-            return required_file(url, "messages")
+            return sent_file(url, "messages")
         if (text := {"text": self.text, "refusal": self.refusal}.get(self.type)) is None:
             raise RequestError(
                 f"A content part of type {self.type!r} cannot be used; "

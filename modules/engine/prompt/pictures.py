@@ -14,12 +14,13 @@ from typing import Any
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.engine.pictures.placed import Expansion
-from halfbyte.modules.engine.pictures.sight import Sight
-from halfbyte.modules.engine.request import Message
+from halfbyte.modules.engine.pictures.sight import REFUSAL, Sight
+from halfbyte.modules.engine.request import Message, Picture
 
 Fields = dict[str, Any]  # a message, as a template reads it
 ROLES_WITH_IMAGES = (("system", "user", "assistant", "tool"), ("user",))  # tried in turn
 INDEX_DIGITS = 4
+LEFT_OUT = "[image left out: it could not be read]"
 
 
 class Placeholders:
@@ -31,15 +32,21 @@ class Placeholders:
         self._pattern = re.compile(rf"({self._prefix}\d{{{INDEX_DIGITS}}})")
         self._numbers: dict[bytes, str] = {}
         self._pictures: dict[str, tuple[bytes, Expansion]] = {}
+        self._faults: dict[bytes, str] = {}  # of optional pictures that cannot be shown
 
-    def expansion(self, data: bytes) -> Expansion:
-        return self._pictures[self._number(data)][1]
+    @property
+    def warnings(self) -> list[str]:
+        return [f"A picture was left out: {fault}" for fault in dict.fromkeys(self._faults.values())]
+
+    def token_count(self, picture: Picture) -> int:
+        number = self._number(picture)
+        return len(self._pictures[number][1].tokens) if number else 0
 
     def marked(self, message: Message) -> Message:
         """With a number in the place of each picture."""
         content = message.content
         for picture in reversed(message.pictures):
-            content = content[: picture.at] + self._number(picture.data) + content[picture.at :]
+            content = content[: picture.at] + (self._number(picture) or LEFT_OUT) + content[picture.at :]
         return replace(message, content=content, pictures=()) if message.pictures else message
 
     def render(self, render: Callable[[list[Fields]], str], messages: list[Fields]) -> str:
@@ -63,7 +70,7 @@ class Placeholders:
         """The laid-out text with markers, and the pictures that they stand for."""
         pieces = self._pattern.split(text)
         pictures = [self._pictures[number] for number in pieces[1::2]]
-        if len(pictures) < sum(len(each.pictures) for each in messages):
+        if len(pictures) < sum(one.data in self._numbers for each in messages for one in each.pictures):
             raise RequestError(
                 "The model's chat template leaves out a message that has a picture; move the picture",
                 "messages",
@@ -71,12 +78,20 @@ class Placeholders:
         pieces[1::2] = [each.before + self.sight.marker + each.after for _, each in pictures]
         return "".join(pieces), pictures
 
-    def _number(self, data: bytes) -> str:
-        if data not in self._numbers:
-            number = f"{self._prefix}{len(self._numbers):0{INDEX_DIGITS}}"
-            self._pictures[number] = data, self.sight.expand(data)
-            self._numbers[data] = number
-        return self._numbers[data]
+    def _number(self, picture: Picture) -> str | None:
+        """None for an optional picture that cannot be shown. To refuse it would end the chat for good."""
+        data = picture.data
+        if data not in self._numbers and not (picture.optional and data in self._faults):
+            try:
+                expansion = self.sight.expand(data)
+            except RequestError as error:
+                if not picture.optional:
+                    raise
+                self._faults[data] = str(error).removeprefix(f"{REFUSAL}. ")
+            else:
+                number = self._numbers[data] = f"{self._prefix}{len(self._numbers):0{INDEX_DIGITS}}"
+                self._pictures[number] = data, expansion
+        return self._numbers.get(data)
 
     def _fields(self, message: Fields, roles: Sequence[str], numbers: list[str]) -> Fields:
         """With image parts if it has one of `roles`. Their numbers are added to `numbers`."""

@@ -94,7 +94,7 @@ def check_pictures(request: Request, placeholders: Placeholders, context_size: i
     for picture in () if chat.drop_old_turns else chat.pictures:
         if tokens > 2 * context_size:
             raise PromptTooLong(tokens, context_size, "messages")
-        tokens += len(placeholders.expansion(picture.data).tokens)
+        tokens += placeholders.token_count(picture)
 
 
 def _infill(

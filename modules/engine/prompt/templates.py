@@ -62,7 +62,8 @@ def lay_out(
     pictures: Sequence[tuple[bytes, Expansion]] = ()
     if placeholders:
         text, pictures = placeholders.resolve(placeholders.spelled(text) if template is None else text, given)
-    return LaidOut(text, dialect, place, _unread(chat, dialect, template), pictures)
+    warnings = (*_unread(chat, dialect, template), *(placeholders.warnings if placeholders else ()))
+    return LaidOut(text, dialect, place, warnings, pictures)
 
 
 def _transcript(chat: Chat, messages: Sequence[Message], dialect: Dialect) -> str:

@@ -1,5 +1,6 @@
 """Adapters that the peft package wrote, against its merged models."""
 
+import os
 import shutil
 
 import pytest
@@ -194,6 +195,18 @@ def test_an_old_pickle_and_a_tower_that_was_never_trained_change_nothing(home, b
     torch.save(load_file(folder / WEIGHTS), folder / "adapter_model.bin")
     (folder / WEIGHTS).unlink()
     assert torch.equal(adapted_logits(base, folder), adapted_logits(base, home / "first"))
+
+
+def test_a_pickle_runs_no_code(home, base, tmp_path):
+    class Code:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    shutil.copy(home / "first/adapter_config.json", tmp_path)
+    torch.save({"weight": Code()}, tmp_path / "adapter_model.bin")
+    with pytest.raises(LoadError, match="could run code"):
+        base.adapters.get(LocalAdapter("lora", tmp_path))
+    assert not (tmp_path / "ran").exists()
 
 
 def test_adapters_are_listed_apart_from_models(home, tmp_path):

@@ -89,7 +89,8 @@ class Source(ABC):
         paths = filter(Path.is_file, [*origin.glob("*"), *origin.glob("*/*")])
         names = {path.relative_to(origin).as_posix() for path in paths}
         modules = [subfolder for _, subfolder in module_list(read_start(origin / MODULES_FILE))]
-        for name in (*names.intersection(TOKENIZER_FILES), *side_files(names, modules)):
+        own = [name for name in TOKENIZER_FILES if (origin / name).exists()]
+        for name in (*own, *side_files(names, modules)):
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(origin / name, folder / name)
 

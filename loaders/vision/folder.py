@@ -82,6 +82,10 @@ RENAMES: Mapping[Kind, Renames] = {
 }
 
 
+class NoProcessor(LoadError):
+    """A folder has a tower, and not the settings for pictures. Many are kept so, for text alone."""
+
+
 def folder_tower(source: Source) -> StoredTower | None:
     """None if the model has no tower of ours, or was saved without it."""
     model_type = source.config.get("model_type")
@@ -138,5 +142,5 @@ def _processor(folder: Path) -> Config:
     if nested.values:
         return nested
     if not (path := folder / "preprocessor_config.json").exists():
-        raise LoadError(f"{path} is missing; add it, or get the model again with `download --force`")
+        raise NoProcessor(f"{path} is missing; add it, or delete the model and download it again")
     return Config.read(path)

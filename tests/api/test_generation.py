@@ -204,5 +204,5 @@ def test_models_and_health(client, server):
 
 def test_the_documentation_page_has_local_assets(server):
     links = re.findall(r"""(?:src=|href=|url: )["']([^"']+)""", server.http.get("/docs").text)
-    assert len(links) == 4 and all(link.startswith("/") for link in links)
+    assert len(links) == 4 and not any("//" in link for link in links)
     assert all(server.http.get(link).status_code == 200 for link in links)

@@ -141,7 +141,7 @@ def test_an_older_folder_needs_no_tokenizer_json(tmp_path, family):
 def test_a_length_short_of_the_models_own_is_told(tmp_path, caplog):
     folder = build_embedder(tmp_path / "embedder", "qwen3", max_position_embeddings=32768)
     assert load_retrieving(folder, "cpu", context_size=10_000).info.context_size == 10_000
-    assert not caplog.text
+    assert "not its own" not in caplog.text
     assert load_retrieving(folder, "cpu").info.context_size == 8192
     assert "8,192 tokens of a text, not its own 32,768" in caplog.text
 

@@ -12,6 +12,7 @@ from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
 from halfbyte.loaders.vision.finding import named_tower, own_towers
+from halfbyte.loaders.vision.folder import NoProcessor
 from halfbyte.loaders.vision.kinds import DECODERS, Kind
 from halfbyte.loaders.vision.stored import StoredTower
 from halfbyte.modules.model.plan import BackendChoice
@@ -49,7 +50,8 @@ def open_tower(
         except LoadError as error:
             faults.append(error)
     if faults:
-        logger.warning("%s takes no pictures: %s", checkpoint.name, faults[0])
+        level = logging.INFO if isinstance(faults[0], NoProcessor) else logging.WARNING
+        logger.log(level, "%s takes no pictures: %s", checkpoint.name, faults[0])
     return None
 
 

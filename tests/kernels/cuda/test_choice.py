@@ -58,6 +58,7 @@ def test_auto_takes_cuda_after_checking_every_kernel(compiler, install, card):
         "attend_prompts",
         *("scale_rows", "multiply_rows", "convolve", "delta_rule", "gate_heads"),
         *("route", "reorder", "expert_product", "expert_table_product", "expand", "combine"),
+        *("reduce_ranks", "add_update"),
     }
     assert {launch.kernel for launch in gpu.launches} == kernels
     assert choice.choose_backend("auto", cpu_only=True).name != "cuda"

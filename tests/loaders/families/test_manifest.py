@@ -27,6 +27,4 @@ def test_logits_are_the_expected_ones_and_nothing_is_warned_of(name, kernels, ca
     assert errors.abs().max() < worst
     assert errors.square().mean().sqrt() < typical
     assert "through transformers" not in caplog.text
-    warnings = [record.message for record in caplog.records if record.levelno >= logging.WARNING]
-    # Some of the folders have a tower and no processor's config, and are rightly told so.
-    assert [each for each in warnings if "preprocessor_config.json is missing" not in each] == []
+    assert [record.message for record in caplog.records if record.levelno >= logging.WARNING] == []

@@ -69,7 +69,7 @@ def test_a_model_with_a_broken_tower_writes_text_and_says_why_it_cannot_see(
     seer, tmp_path, caplog, damage, reason
 ):
     damage(folder := shutil.copytree(seer("idefics3"), tmp_path / "broken"))
-    with caplog.at_level(logging.WARNING):
+    with caplog.at_level(logging.INFO):
         assert load(folder).tower is None
     assert "takes no pictures" in caplog.text
     assert reason in caplog.text

@@ -7,6 +7,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from halfbyte.modules.api.errors import Json
 from halfbyte.modules.api.off_loop import ListOf
+from halfbyte.modules.api.open_bodies import ToolName
 from halfbyte.modules.api.pictures import joined, sent_file
 from halfbyte.modules.engine.errors import RequestError
 from halfbyte.modules.engine.request import Message, ToolCall
@@ -94,7 +95,7 @@ class ChatMessage(BaseModel):
 
 
 class Function(BaseModel):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")
+    name: ToolName
     description: str | None = None
     parameters: Json | None = None
 

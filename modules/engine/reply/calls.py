@@ -8,6 +8,7 @@ from typing import Any
 
 import regex
 
+from halfbyte.loaders.tokenizer.tokenizer import SURROGATE
 from halfbyte.modules.engine.reply import schema_types, values
 from halfbyte.modules.engine.reply.form import Form
 from halfbyte.modules.engine.reply.patterns import Pattern, patterns_of
@@ -123,7 +124,7 @@ class CallReader:
             ):
                 return None
             arguments = call.get("arguments", call.get("parameters", {}))
-            if not isinstance(arguments, str) or values.HALF_CHARACTER.search(arguments):
+            if not isinstance(arguments, str) or SURROGATE.search(arguments):
                 arguments = values.as_json(arguments)
             calls.append(_call(name, arguments))
         closing = self._patterns.loose_closes.match(text, found[2])

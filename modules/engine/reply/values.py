@@ -7,11 +7,11 @@ import sys
 import warnings
 from typing import Any
 
+from halfbyte.loaders.tokenizer.tokenizer import SURROGATE
 from halfbyte.modules.engine.reply.schema_types import TYPE_NAMES
 
 UNREADABLE = (ValueError, SyntaxError, RecursionError, MemoryError, TypeError)
 CDATA = re.compile(r"<!\[CDATA\[(.*)\]\]>", re.DOTALL)
-HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # JSON can hold one only as an escape
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 QUOTED = r"""(?P<quoted>"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
 
@@ -27,7 +27,7 @@ def from_json(text: str) -> Any:
 def as_json(value: object) -> str:
     """Raises ValueError for what JSON cannot hold."""
     text = json.dumps(value, ensure_ascii=False, allow_nan=False)
-    return json.dumps(value) if HALF_CHARACTER.search(text) else text
+    return json.dumps(value) if SURROGATE.search(text) else text  # JSON holds one only as an escape
 
 
 def bare_value(text: str, types: frozenset[str]) -> Any:

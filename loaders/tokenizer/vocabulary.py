@@ -115,7 +115,12 @@ def _from_sentencepiece(path: Path, config: Config) -> tokenizers.Tokenizer:
     pieces = [piece.piece for piece in proto.pieces]
     model: models.Model
     if trainer.model_type == trainer.BPE:
-        scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == kind.NORMAL}
+        # Gemma's runs of spaces are user-defined, and raw text never spells them so: only merges find them.
+        scores = {
+            piece.piece: piece.score
+            for piece in proto.pieces
+            if piece.type == kind.NORMAL or (piece.type == kind.USER_DEFINED and not piece.piece.strip(SPACE))
+        }
         # SentencePiece joins whichever neighbours make the best-scored piece, so every split is a merge.
         merges = [
             (piece[:cut], piece[cut:])

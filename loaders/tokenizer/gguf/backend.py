@@ -45,20 +45,25 @@ def bpe_backend(fields: Fields, tokens: Tokens, rule: Rule) -> tokenizers.Tokeni
     steps: list[normalizers.Normalizer] = (
         [normalizers.NFC()] if fields.flag("normalizer.nfc", rule.nfc) else []
     )
-    cuts: list[pre_tokenizers.PreTokenizer] = [
-        pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns
-    ]
     if rule.byte_level:
-        cuts.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
         backend.decoder = decoders.ByteLevel()
     else:
         steps.append(normalizers.Replace(" ", SPACE))
         backend.decoder = _plain_decoder(prefixed=False)
     if steps:
         backend.normalizer = normalizers.Sequence(steps)
-    backend.pre_tokenizer = pre_tokenizers.Sequence(cuts)
+    backend.pre_tokenizer = splitter(rule)
     _add_whole_tokens(backend, fields, tokens)
     return backend
+
+
+def splitter(rule: Rule) -> pre_tokenizers.PreTokenizer:
+    cuts: list[pre_tokenizers.PreTokenizer] = [
+        pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns
+    ]
+    if rule.byte_level:
+        cuts.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
+    return pre_tokenizers.Sequence(cuts)
 
 
 def _plain_decoder(prefixed: bool) -> decoders.Decoder:

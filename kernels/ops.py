@@ -1,8 +1,8 @@
 """The fused operations that a model is written in. They are plain data; a backend gives them meaning."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from torch import Tensor
@@ -53,6 +53,8 @@ class Rotary:
     magnitude: float = 1.0  # multiplies the cosine and the sine (YaRN)
     # Qwen's pairs take turns among a picture's time, row and column. So many follow each of the last two.
     grid_pairs: tuple[int, int] = (0, 0)
+    # The settings that gave the frequencies, for a writer of files. No backend reads them.
+    stated: Mapping[str, object] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def axes(self) -> list[int]:

@@ -61,6 +61,8 @@ GGML_TYPES = MappingProxyType(
     }
 )
 
+TYPES_BY_NAME = MappingProxyType({one.name: one for one in GGML_TYPES.values()})
+
 # Types that ggml has or had, and that no model of ours can be read from.
 UNREAD_TYPES = MappingProxyType(
     {

@@ -15,6 +15,7 @@ from halfbyte.loaders.blocks.block import BlockWeights, Shapes
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
 from halfbyte.loaders.checkpoints.naming import TOWER_PREFIXES, fit_names
 from halfbyte.loaders.families import Architecture
+from halfbyte.loaders.families.family import Layout
 from halfbyte.loaders.formats.format import FLOAT_TYPES, LinearName, QuantizeConfig
 from halfbyte.loaders.sources.source import Source
 from halfbyte.loaders.spec import DecoderSpec, InputWeights, LayerInputWeights, LayerWeights, OutputWeights
@@ -35,6 +36,17 @@ class Matrix:
         turns = torch.arange(self.linear.out_features).view(self.interleave, -1)
         parts = turns.split([count // self.interleave for count in self.outputs.values()], dim=1)
         return {role: part.flatten() for role, part in zip(self.outputs, parts, strict=True)}
+
+
+def block_matrices(layout: Layout, block: Block, shapes: Shapes, prefix: str = "") -> list[Matrix]:
+    """The matrices in which a layout holds some of a block's linears. `prefix` is their layer's."""
+    names, found = layout.blocks[type(block)], []
+    for name, group in groupby(shapes, key=names.module):
+        roles = list(group)
+        outputs, inputs = {role: shapes[role][0] for role in roles}, shapes[roles[0]][1]
+        linear = LinearName(prefix + name, sum(outputs.values()), inputs, layout.transposed)
+        found.append(Matrix(linear, outputs, names.interleave.get(name, 1)))
+    return found
 
 
 class NativeCheckpoint(Checkpoint):
@@ -139,14 +151,7 @@ class NativeCheckpoint(Checkpoint):
         )
 
     def _matrices(self, index: int, block: Block, shapes: Shapes) -> list[Matrix]:
-        names, prefix = self.layout.blocks[type(block)], self._layer_prefix(index)
-        found = []
-        for name, group in groupby(shapes, key=names.module):
-            roles = list(group)
-            outputs, inputs = {role: shapes[role][0] for role in roles}, shapes[roles[0]][1]
-            linear = LinearName(prefix + name, sum(outputs.values()), inputs, self.layout.transposed)
-            found.append(Matrix(linear, outputs, names.interleave.get(name, 1)))
-        return found
+        return block_matrices(self.layout, block, shapes, self._layer_prefix(index))
 
     def _block(self, index: int, block: Block) -> BlockWeights:
         names, prefix = self.layout.blocks[type(block)], self._layer_prefix(index)

@@ -20,7 +20,9 @@ def with_grid(attention: SelfAttention, config: Config, usual: tuple[int, int, i
     if len(sections) != len(usual):
         raise rope.wrong("mrope_section", "three whole numbers")
     assert attention.rotary
-    return replace(attention, rotary=replace(attention.rotary, grid_pairs=(sections[1], sections[2])))
+    stated = {**attention.rotary.stated, "mrope_section": list(sections)}
+    rotary = replace(attention.rotary, grid_pairs=(sections[1], sections[2]), stated=stated)
+    return replace(attention, rotary=rotary)
 
 
 def describe(config: Config, model_type: str) -> tuple[DecoderSpec, Layout]:

@@ -66,6 +66,7 @@ def read_rotary(
             turns = _blend(turns, factor, _yarn_ramp(rope, dimensions, base, trained_positions))
             magnitude = _yarn_magnitude(rope, factor)
             positions = max(positions, int(trained_positions * factor))
+            rope = rope.with_values(factor=factor)
         case "longrope" if rope.get("long_factor") and rope.get("long_factor") == rope.get("short_factor"):
             turns = turns / _divisors(rope, len(turns))
             magnitude = _longrope_magnitude(rope, positions, trained_positions)
@@ -73,7 +74,10 @@ def read_rotary(
             raise rope.unsupported(
                 type_key, "a scaling that halfbyte supports (linear, dynamic, llama3, yarn)"
             )
-    return Rotary(tuple(turns.tolist()), magnitude=magnitude), positions
+    stated = rope.with_values(
+        rope_type=kind, rope_theta=base, original_max_position_embeddings=trained_positions
+    )
+    return Rotary(tuple(turns.tolist()), magnitude=magnitude, stated=stated.values), positions
 
 
 def _blend(turns: Tensor, factor: float, slowed: Tensor) -> Tensor:

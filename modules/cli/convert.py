@@ -30,9 +30,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 EXPORT = "fastertransformer"
-FORMATS = ("marlin", "gptq", "float", EXPORT)
+FORMATS = ("marlin", "gptq", "float", "gguf", EXPORT)
 FORMATS_OF_FLAG = {
-    "dtype": ("float", EXPORT),
+    "dtype": ("float", "gguf", EXPORT),
     "tensor_parallel": (EXPORT,),
     "processes": (EXPORT,),
     "model_name": (EXPORT,),
@@ -66,16 +66,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--saved_dir",
         type=Path,
         metavar="DIR",
-        help="the folder to write (default: NAME-FORMAT under --model-dir)",
+        help="the folder to write, or a .gguf file (default: NAME-FORMAT under --model-dir)",
     )
-    parser.add_argument("--force", action="store_true", help="replace the folder if it exists")
+    parser.add_argument("--force", action="store_true", help="replace the output if it exists")
     parser.add_argument("--do-generation", action="store_true", help="print a sample from the result")
     parser.add_argument(
         "--dtype",
         "-weight_data_type",
         "--weight_data_type",
-        choices=("fp16", "fp32"),
-        help="for float and fastertransformer (default: fp16 if the source is, and otherwise fp32)",
+        choices=("fp16", "bf16", "fp32"),
+        help="for float and fastertransformer (default: fp16 if the source is, and otherwise fp32), "
+        "and for gguf, which alone takes bf16 (default: as the source is)",
     )
     export = parser.add_argument_group(EXPORT)
     export.add_argument(
@@ -120,10 +121,10 @@ def run(args: argparse.Namespace) -> None:
     refuse_bad_gguf(name, folders, choice.bits)
 
     from halfbyte.loaders.checkpoints.selection import open_checkpoint
-    from halfbyte.modules.convert.output import check_output
+    from halfbyte.modules.convert.output import check_gguf_output, check_output
 
-    if args.out and to != EXPORT:
-        check_output(args.out, [], args.force)  # before a download
+    if args.out and to != EXPORT:  # before a download
+        (check_gguf_output if to == "gguf" else check_output)(args.out, [], args.force)
     with show_progress() as report:
         local = as_listed(locate_model(name, folders, choice, report), folders)
         if local.task != "generate":
@@ -137,8 +138,12 @@ def run(args: argparse.Namespace) -> None:
         holds_tokenizer = to != EXPORT or args.with_tokenizer
         if holds_tokenizer or args.do_generation:
             model.source.tokenizer()  # a result without one could not be served
-        out = (args.out or folders[0] / f"{as_file_name(local.name or model.name)}-{to}").expanduser()
-        written = _write(model, to, out, args, report)
+        stem = as_file_name(local.name or model.name)
+        out = (args.out or folders[0] / f"{stem}-{to}").expanduser()
+        if to == "gguf":
+            written = _write_gguf(model, out, stem, args, report)
+        else:
+            written = _write(model, to, out, args, report)
     flags = ["--model", str(written), *([] if holds_tokenizer else ["--tokenizer", str(tokenizer)])]
     logger.info("Wrote %s. Serve it with %s", written, shlex.join(flags))
     if args.do_generation:
@@ -159,6 +164,8 @@ def _check(args: argparse.Namespace) -> tuple[str, str]:
             raise UsageError(
                 f"--{key.replace('_', '-')} is for --to {' or '.join(formats)}, not {to}; drop it"
             )
+    if args.dtype == "bf16" and to != "gguf":
+        raise UsageError(f"--dtype bf16 is for --to gguf, not {to}; give fp32, which holds it exactly")
     if args.tokenizer and to == EXPORT and not (args.do_generation or args.with_tokenizer):
         raise UsageError("a FasterTransformer export holds no tokenizer; give --tokenizer when you serve it")
     return args.model or args.aliased_model or "", to
@@ -189,6 +196,27 @@ def _write(model: "Checkpoint", to: str, out: Path, args: argparse.Namespace, re
             packing: Literal["marlin", "gptq"] = "marlin" if to == "marlin" else "gptq"
             write_quantized(model, folder, packing, report=report)
     return out
+
+
+def _write_gguf(model: "Checkpoint", out: Path, stem: str, args: argparse.Namespace, report: Report) -> Path:
+    from halfbyte.loaders.checkpoints.native import NativeCheckpoint
+    from halfbyte.modules.convert.gguf.exact import exact_types, file_type_of, write_exact
+    from halfbyte.modules.convert.gguf.plan import plan_file
+    from halfbyte.modules.convert.output import ConvertError, check_gguf_output, gguf_output, gguf_path
+
+    if not isinstance(model, NativeCheckpoint):
+        raise ConvertError(
+            f"{model.name} runs through transformers, and only a native family is written as a GGUF; "
+            "use llama.cpp's convert_hf_to_gguf.py"
+        )
+    sources = [*model.source.paths, model.source.tokenizer_folder]
+    check_gguf_output(out, sources, args.force)
+    plan = plan_file(model)
+    types = exact_types(plan, args.dtype, report)
+    name = f"{stem}-{file_type_of(plan, types)}"
+    with gguf_output(out, name, sources, args.force) as path:
+        write_exact(plan, path, types, report)
+    return gguf_path(out, name)
 
 
 def _sample(options: LoadOptions) -> str:

@@ -71,7 +71,7 @@ def test_both_ways_to_decode_agree_over_every_entry_of_a_grid(name, monkeypatch)
     native = found.read(lazy(stored, name))
     assert_same_bits(native, oracle(stored, name))
     assert 8 * native.nbytes == (found.bits + found.scale_bits) * 600 * native.in_features
-    monkeypatch.setattr(decoder, "_native", lambda: None)
+    monkeypatch.setattr(decoder, "native_module", lambda: None)
     for key, tensor in found.read(lazy(stored, name)).tensors().items():
         assert torch.equal(tensor.view(torch.uint8), native.tensors()[key].view(torch.uint8))
 
@@ -81,7 +81,7 @@ def test_decoding_without_the_native_module_says_so_once(monkeypatch, caplog):
         raise BackendError("the native CPU kernels are not built")
 
     monkeypatch.setattr(decoder, "load_native", missing)
-    monkeypatch.setattr(decoder, "_native", decoder.cache(decoder._native.__wrapped__))
+    monkeypatch.setattr(decoder, "native_module", decoder.cache(decoder.native_module.__wrapped__))
     for name in ("Q4_0", "Q6_K"):
         stored = random_rows(name, 3, 1)
         assert_same_bits(decoder_of(TYPES[name]).read(lazy(stored, name)), oracle(stored, name))

@@ -22,6 +22,21 @@ class Block:
     scale_type: torch.dtype = torch.float16
     gain: float = 1.0
 
+    def tensors(self) -> dict[str, tuple[Bits, torch.dtype]]:
+        """The fields that it has, by name: the bits of each one's elements, and their type."""
+        fields = {
+            "codes": (self.codes, torch.int32),
+            "scales": (self.scales, self.scale_type),
+            "offsets": (self.offsets, self.scale_type),
+            "subscales": (self.subscales, torch.int8),
+            "suboffsets": (self.suboffsets, torch.int8),
+        }
+        return {
+            name: (bits.reshape(-1, 8 * dtype.itemsize), dtype)
+            for name, (bits, dtype) in fields.items()
+            if bits is not None
+        }
+
 
 def fields(stored: Bits, width: int, run: int = 1) -> Bits:
     """Bytes as values of `width` bits: the lowest field of each of `run` bytes, then the next, and so on."""

@@ -33,15 +33,8 @@ class Decoder:
     def __init__(self, ggml_type: GgmlType) -> None:
         record = Record(ggml_type.block_bytes)
         block = {**SCALAR_TYPES, **GRID_TYPES}[ggml_type.name](record)
-        tensors = {
-            "codes": (block.codes, torch.int32),
-            "scales": (block.scales, block.scale_type),
-            "offsets": (block.offsets, block.scale_type),
-            "subscales": (block.subscales, torch.int8),
-            "suboffsets": (block.suboffsets, torch.int8),
-        }
-        present = {name: (bits, dtype) for name, (bits, dtype) in tensors.items() if bits is not None}
-        outputs = {name: bits.reshape(-1, 8 * dtype.itemsize) for name, (bits, dtype) in present.items()}
+        present = block.tensors()
+        outputs = {name: bits for name, (bits, _) in present.items()}
         self._type, self._block = ggml_type, block
         self._dtypes = {name: dtype for name, (_, dtype) in present.items()}
         self._moves = record.compile(list(outputs.values()))
@@ -54,7 +47,7 @@ class Decoder:
         rows, inputs = stored.shape
         outputs = self._moves.empty_outputs(inputs // self._type.block_values, rows)
         row_bytes = self._type.row_bytes(inputs)
-        read_rows, native = _row_reader(stored, row_bytes), _native()
+        read_rows, native = _row_reader(stored, row_bytes), native_module()
         step = ROW_MULTIPLE * max(1, CHUNK_BYTES // (ROW_MULTIPLE * row_bytes))
 
         def decode(first: int) -> None:
@@ -109,9 +102,9 @@ def _row_reader(stored: LazyTensor, row_bytes: int) -> Callable[[int, int], NDAr
 
 
 @cache
-def _native() -> ModuleType | None:
+def native_module() -> ModuleType | None:
     try:
         return load_native()
     except BackendError as error:
-        logger.warning("Decoding the weights with numpy, which is several times slower: %s", error)
+        logger.warning("Moving the weights' bits with numpy, which is several times slower: %s", error)
         return None

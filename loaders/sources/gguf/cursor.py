@@ -58,13 +58,16 @@ class Cursor:
         return struct.unpack_from(f"<{layout}", self._window, offset)
 
     def string(self, what: str, limit: int = MAX_HEADER_BYTES) -> str:
+        return self.raw_string(what, limit).decode(errors="replace")
+
+    def raw_string(self, what: str, limit: int = MAX_HEADER_BYTES) -> bytes:
         (size,) = self.numbers("Q", what)
         self.require(size, what)
         if size > limit:
             raise damaged(self.path, f"{what} takes {size:,} bytes, and the limit is {limit:,}")
         offset = self._fill(size, what)
         self.position += size
-        return self._window[offset : offset + size].decode(errors="replace")
+        return self._window[offset : offset + size]
 
     def skip_strings(self, count: int, what: str) -> None:
         """Most of a header's time is spent in this loop, so it leaves bounds to `unpack_from`."""

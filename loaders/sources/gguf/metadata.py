@@ -43,8 +43,11 @@ class StoredString:
 class Metadata(Mapping[str, Any]):
     """Numbers, booleans, strings and lists of them. A list is read from the file anew on each access."""
 
-    def __init__(self, path: Path, values: Mapping[str, Any]) -> None:
-        self._path, self._values = path, values
+    def __init__(
+        self, path: Path, values: Mapping[str, Any], starts: Mapping[str, int] | None = None
+    ) -> None:
+        """`starts` has the offset of each value's type in the file."""
+        self._path, self._values, self._starts = path, values, starts or {}
 
     def __getitem__(self, key: str) -> Any:
         value = self._values[key]
@@ -71,6 +74,19 @@ class Metadata(Mapping[str, Any]):
         value = self._values.get(key)
         return value.count if isinstance(value, StoredArray) else None
 
+    def as_stored(self, key: str) -> tuple[Any, int, int | None]:
+        """A value with its strings as bytes, which need not be UTF-8; its type; and its items' type."""
+        with open_cursor(self._path, self._starts[key]) as cursor:
+            value_type, array = _read_type(cursor, key), self._values[key]
+            if value_type == STRING:
+                return cursor.raw_string(shown(key)), STRING, None
+            if not isinstance(array, StoredArray):
+                return array, value_type, None
+            if array.item_type != STRING:
+                return self[key], ARRAY, array.item_type
+            cursor.position = array.offset
+            return [cursor.raw_string(key) for _ in range(array.count)], ARRAY, STRING
+
     def text(self, key: str) -> str | None:
         """The value, if it is a string."""
         return self[key] if isinstance(self._values.get(key), str | StoredString) else None
@@ -84,6 +100,7 @@ class Metadata(Mapping[str, Any]):
 def read_metadata(cursor: Cursor, count: int, until: str | None = None) -> Metadata:
     """`count` keys, or those before the first that starts with `until`."""
     values: dict[str, Any] = {}
+    starts: dict[str, int] = {}
     items = 0
     for index in range(count):
         key = cursor.string(f"the name of key {index + 1}", MAX_NAME_BYTES)
@@ -91,9 +108,10 @@ def read_metadata(cursor: Cursor, count: int, until: str | None = None) -> Metad
             break
         if key in values:
             raise damaged(cursor.path, f"it has the key {shown(key)} twice")
+        starts[key] = cursor.position
         values[key] = value = _read_value(cursor, shown(key), MAX_ARRAY_ITEMS - items)
         items += value.count if isinstance(value, StoredArray) else 0
-    return Metadata(cursor.path, values)
+    return Metadata(cursor.path, values, starts)
 
 
 def _read_value(cursor: Cursor, key: str, items_left: int) -> Any:

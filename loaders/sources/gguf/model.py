@@ -97,7 +97,7 @@ def _modules(
         yield module.name, _take(stored, own_name, module, has_bias=f"{own_name}.bias" in stored)
     for index in range(sizes.layers):
         modules, prefix = description.layer(index), f"blk.{index}."
-        fusions = _fusions(modules, description.fusions)
+        fusions = layer_fusions(modules, description.fusions)
         for fused, fusion in fusions.items():
             stored.split(prefix, fused, fusion, modules[fusion.runs[0][0]])
         for role, module in modules.items():
@@ -108,7 +108,7 @@ def _modules(
             yield f"{description.layers}.{index}.{module.name}", found
 
 
-def _fusions(modules: Modules, own: Mapping[str, Fusion]) -> dict[str, Fusion]:
+def layer_fusions(modules: Modules, own: Mapping[str, Fusion]) -> dict[str, Fusion]:
     """The fused tensors that a layer of these modules may have. `own` are its architecture's."""
     merged = {
         fused: Fusion(tuple((part, modules[part].shape[0]) for part in parts))

@@ -1,1 +1,1 @@
-"""Writes a model as a GGUF."""
+"""Writes a model as one GGUF file that llama.cpp runs."""

@@ -1,1 +1,1 @@
-"""Speed measurements. Run each from the checkout as `python -m benchmarks.NAME`."""
+"""Measurements of speed and quality. Run each from the checkout as `python -m benchmarks.NAME`."""

@@ -5,6 +5,7 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -39,14 +40,14 @@ def fetch_source(cache: Path) -> Path:
     return source
 
 
-def build_programs(source: Path, kind: str) -> Path:
+def build_programs(source: Path, kind: str, programs: Sequence[str] = PROGRAMS) -> Path:
     """Gives the folder that holds them."""
     build = source / f"build-{kind}"
-    if not all((build / "bin" / program).exists() for program in PROGRAMS):
+    if not all((build / "bin" / program).exists() for program in programs):
         print(f"Building llama.cpp in {build}", file=sys.stderr)
         options = (*BUILDS[kind], *(f"-DLLAMA_{part}=OFF" for part in LEFT_OUT))
         output_of("cmake", "-S", source, "-B", build, "-DCMAKE_BUILD_TYPE=Release", *options)
-        output_of("cmake", "--build", build, "-j", os.cpu_count() or 1, "--target", *PROGRAMS)
+        output_of("cmake", "--build", build, "-j", os.cpu_count() or 1, "--target", *programs)
     return build / "bin"
 
 

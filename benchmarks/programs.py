@@ -13,6 +13,7 @@ CHECKOUT = Path(__file__).resolve().parents[1]
 CACHE = CHECKOUT / "build/benchmarks"
 HALFBYTE = (sys.executable, CHECKOUT / "server.py")
 SMOL_135M, SMOL_360M = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,13 +11,21 @@ from statistics import median
 from benchmarks.chart import ratio_chart
 from benchmarks.gguf_files import gguf_file
 from benchmarks.peer import build_programs, fetch_source
-from benchmarks.programs import CACHE, CHECKOUT, SMOL_360M, Work, output_of, read_bandwidth, run_halfbyte
+from benchmarks.programs import (
+    CACHE,
+    CHECKOUT,
+    GRANITE_MOE,
+    SMOL_360M,
+    Work,
+    output_of,
+    read_bandwidth,
+    run_halfbyte,
+)
 from halfbyte.loaders.random_weights import SHAPES
 from halfbyte.loaders.sources.locate import find_model
 
 PROMPT_TOKENS = 512
 KINDS = ("decode", "prefill")
-GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # A model, its quantization, and the tokens to decode.
 FILES = {
     **{f"1b-{kind}": ("llama-1b", kind, 64) for kind in ("Q4_K_M", "Q4_0", "IQ4_XS", "Q6_K", "Q8_0")},

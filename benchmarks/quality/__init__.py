@@ -1,0 +1,1 @@
+"""Compares quantizations by their KL divergence. The two .jsonl files are model-written conversations."""

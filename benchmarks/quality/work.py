@@ -7,17 +7,23 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from benchmarks.programs import CHECKOUT, HALFBYTE, output_of
 
 
 def kept_file(path: Path, make: Callable[[Path], object]) -> Path:
-    """Unless `path` exists, has `make` write it under another name, and renames that."""
-    if not path.exists():
-        print(f"{time.strftime('%X')} Making {path}", file=sys.stderr, flush=True)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f"partial-{path.name}")
-        make(partial)
-        partial.replace(path)
+    """Unless `path` exists, has `make` write it under another name, and renames that.
+
+    A run that needs a step which another is doing waits for it.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        if not path.exists():
+            print(f"{time.strftime('%X')} Making {path}", file=sys.stderr, flush=True)
+            partial = path.with_name(f"partial-{path.name}")
+            make(partial)
+            partial.replace(path)
     return path
 
 

@@ -1,5 +1,6 @@
 """What llama.cpp's unmodified programs do here: convert, weigh, quantize and score."""
 
+import json
 import re
 import shutil
 import struct
@@ -28,7 +29,9 @@ class LlamaCpp:
 
     def convert(self, model: Path, out: Path) -> None:
         converter = self.source / "convert_hf_to_gguf.py"
-        output_of(sys.executable, converter, model, "--outtype", "f16", "--outfile", out)
+        with TemporaryDirectory(dir=out.parent) as folder:
+            readable = _for_converter(model, Path(folder, model.name))
+            output_of(sys.executable, converter, readable, "--outtype", "f16", "--outfile", out)
 
     def importance_matrix(self, floats: Path, text: Path, windows: int, out: Path) -> None:
         flags = "--parse-special", "--process-output", "--no-ppl", "--chunks", windows
@@ -87,6 +90,19 @@ def scored_tokens(base: Path) -> list[int]:
     with base.open("rb") as file:
         _, window, _, windows = LOGITS_HEADER.unpack(file.read(LOGITS_HEADER.size))
         return np.fromfile(file, "<i4", window * windows).tolist()
+
+
+def _for_converter(model: Path, spare: Path) -> Path:
+    """The converter needs GPT-NeoX's `rotary_pct`, which transformers renames in a config of a known type."""
+    config = json.loads((model / "config.json").read_text())
+    if config.pop("model_type", None) != "gpt_neox":
+        return model
+    spare.mkdir()
+    for path in model.iterdir():
+        if path.name != "config.json":
+            (spare / path.name).symlink_to(path.resolve())
+    (spare / "config.json").write_text(json.dumps(config))
+    return spare
 
 
 def _control_tokens(model: Path) -> dict[str, int]:

@@ -50,14 +50,17 @@ def starts_with_space(fields: Fields) -> bool:
 
 
 def splitting_rule(fields: Fields, kind: str, tokens: Container[str]) -> Rule:
-    if kind == "gemma4":
-        return RULES[kind]
+    return RULES[kind if kind == "gemma4" else rule_name(fields, tokens)]
+
+
+def rule_name(fields: Fields, tokens: Container[str]) -> str:
+    """The `pre` that a file of byte-level BPE states, or should state."""
     name = fields.text("pre")
     if name in UNSTATED or fields.under("general.").text("architecture") == OLLAMA_GPT_OSS:
-        return RULES[_likely_rule(fields, tokens)]
+        return _likely_rule(fields, tokens)
     if name not in RULES:
         raise fields.unsupported("splitting rule", "pre")
-    return RULES[name]
+    return name
 
 
 def _likely_rule(fields: Fields, tokens: Container[str]) -> str:

@@ -165,9 +165,9 @@ def _own_keys(
             }
         case "mistral3" if main.query_growth:
             return {"attention.temperature_scale": main.query_growth.rate, TRAINED: main.query_growth.period}
-        case "qwen3vl" | "qwen3vlmoe":  # so that the model's own mmproj fits the file
+        case "qwen3vl" | "qwen3vlmoe":  # for the model's mmproj; llama.cpp aborts if the last layer is one
             layers = len(config.section("vision_config").items("deepstack_visual_indexes"))
-            return {"n_deepstack_layers": layers} if layers else {}
+            return {"n_deepstack_layers": layers} if 0 < layers < len(spec.layers) else {}
         case "gemma2":
             if not (main.softcap and spec.logit_cap):
                 raise unwritable(checkpoint, "llama.cpp caps the scores and logits of every gemma2")

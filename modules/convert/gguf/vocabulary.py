@@ -65,6 +65,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, source: Source, rows: int) -> None:
         keys["token_type"] = list(map(int, keys["token_type"]))
         keys |= _special_keys(tokenizer, source, rows)
         keys = {PREFIX + key: value for key, value in keys.items()}
+        general["tokenizer.chat_template"] = "{{ messages }}"  # or the reader says that the model has none
         _compare(tokenizer, gguf_tokenizer(general | keys, source.tokenizer_folder, rows), source.name, rows)
     except (_InexpressibleError, LoadError) as error:
         raise ConvertError(

@@ -134,8 +134,10 @@ class _Values:
         floats = (
             weight.detach().to("cpu", dtype) if isinstance(weight, Tensor) else dequantized(weight, dtype)
         )
-        if torch.stack(floats.aminmax()).isinf().any():
-            raise ConvertError(f"{linear.name} has weights too large for {ggml_type.name}; write it as F32")
+        if not torch.stack(floats.aminmax()).isfinite().all():
+            raise ConvertError(
+                f"{linear.name} has weights that {ggml_type.name} cannot hold; use a wider type"
+            )
         return (floats if columns is None else floats[:, columns]).contiguous().view(torch.uint8).numpy()
 
     def _stored(self, linear: LinearName) -> Weight:

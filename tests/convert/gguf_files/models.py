@@ -2,7 +2,16 @@
 
 from halfbyte.loaders.checkpoints.selection import open_native_checkpoint
 from halfbyte.modules.convert.gguf.plan import plan_file
-from tests.tiny_models import CHATML, GEMMA4_EXPERTS, GEMMA4_SHARED_KV, build_model
+from tests.loaders.families.models import TOKENS
+from tests.tiny_models import (
+    CHATML,
+    GEMMA4_EXPERTS,
+    GEMMA4_SHARED_KV,
+    build_model,
+    load,
+    logit_error,
+    logits_of,
+)
 from tests.tiny_seers import SEERS, build_seer
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 32}
@@ -52,6 +61,12 @@ def build_case(folder, case, **changes):
     if model_type in SEERS:
         return build_seer(folder, model_type)
     return build_model(folder, model_type, chat_template=CHATML, **(config | changes))
+
+
+def assert_same_logits(path, source):
+    """The tokens are in every vocabulary, and more than any tiny model's window."""
+    tokens = [token % 300 for token in TOKENS[:28]]
+    assert logit_error(logits_of(load(path), tokens), logits_of(load(source), tokens)) < 1e-4
 
 
 def plan_of(path):

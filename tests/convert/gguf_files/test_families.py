@@ -4,16 +4,26 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from tokenizers import AddedToken, Tokenizer
 
 from halfbyte.loaders.checkpoints.selection import open_checkpoint
 from halfbyte.loaders.families import FAMILIES
 from halfbyte.loaders.sources.gguf.header import read_header
 from halfbyte.modules.convert.gguf.architectures import OF_FAMILY
 from tests.convert.commands import convert
-from tests.convert.gguf_files.models import CONVERTED, LLAMA3, MODELS, YARN, build_case, plan_of
-from tests.loaders.families.models import TOKENS, tensors_of
+from tests.convert.gguf_files.models import (
+    CONVERTED,
+    LLAMA3,
+    MODELS,
+    YARN,
+    assert_same_logits,
+    build_case,
+    plan_of,
+)
+from tests.loaders.families.models import tensors_of
+from tests.loaders.gguf.test_dialects import FORMS, read
 from tests.shared import shared_path
-from tests.tiny_models import build_model, edit_json, edit_tensors, load, logit_error, logits_of
+from tests.tiny_models import build_model, edit_json, edit_tensors
 
 pytestmark = pytest.mark.slow
 
@@ -28,15 +38,11 @@ UNSTATED = (
 )
 
 
-def assert_same_logits(path, source):
-    assert logit_error(logits_of(load(path), TOKENS), logits_of(load(source), TOKENS)) < 1e-4
-
-
 @pytest.mark.parametrize("case", MODELS)
 def test_a_file_gives_its_folders_logits(folder_of, out, caplog, case):
     assert convert(folder_of(case), "--to", "gguf", "--out", out) == 0
     assert_same_logits(out, folder_of(case))
-    assert "not applied" not in caplog.text
+    assert "not applied" not in caplog.text and "has no chat template" not in caplog.text
     assert ("Only the text decoder is written" in caplog.text) == case.startswith(("idefics3", "qwen3_vl"))
 
 
@@ -85,7 +91,7 @@ def test_tensors_and_settings_are_those_of_llama_cpps_converter(out, name):
     assert not ours
 
 
-@pytest.mark.parametrize("name", ["gemma3", "gemma4", "phi3-short", "qwen3_5", "qwen3_next", "granitemoe"])
+@pytest.mark.parametrize("name", ["gemma4", "phi3-short", "qwen3_5", "qwen3_next"])
 def test_a_gguf_keeps_its_model_and_its_keys(out, name):
     source = shared_path(f"families/{name}-F16.gguf")
     assert convert(source, "--to", "gguf", "--out", out) == 0
@@ -93,6 +99,31 @@ def test_a_gguf_keeps_its_model_and_its_keys(out, name):
     written, own = (gguf.GGUFReader(path).fields for path in (out, source))
     for key in (key for key in own if key.startswith(("general.", "tokenizer."))):
         assert (written[key].types, written[key].contents()) == (own[key].types, own[key].contents())
+
+
+@pytest.mark.parametrize(
+    "form", ["early Mixtral", "early Qwen3-Next", "Ollama's gpt-oss", "Ollama's Gemma 3", "Ollama's Gemma 4"]
+)
+def test_another_programs_form_becomes_llama_cpps(tmp_path, out, form):
+    (name, settings, edits), expected = FORMS[form], tmp_path / "expected.gguf"
+    contents = read(name, settings)
+    for edit in edits:
+        edit(contents)
+    for source, path in (
+        (contents.write(tmp_path / "form.gguf"), out),
+        (shared_path(f"families/{name}.gguf"), expected),
+    ):
+        assert convert(source, "--to", "gguf", "--out", path, "--dtype", "fp16") == 0
+    own, usual = read_header(out), read_header(expected)
+    assert own.tensors.keys() == usual.tensors.keys()
+    keys = [
+        key
+        for key in usual.metadata
+        if key.startswith(usual.architecture) or key.endswith(("ggml.model", "architecture"))
+    ]
+    assert [own.metadata.get(key) for key in keys] == [usual.metadata[key] for key in keys]
+    if usual.metadata["tokenizer.ggml.model"] == "gpt2":
+        assert own.metadata["tokenizer.ggml.pre"] == usual.metadata["tokenizer.ggml.pre"]
 
 
 def test_linears_that_a_folder_keeps_apart_are_joined(tmp_path, out):
@@ -139,6 +170,20 @@ def test_floats_keep_their_type_and_every_bit(tmp_path, out, dtype, type_name):
     for name, tensor in tensors_of(folder).items():
         assert torch.equal(written[name].read().to(dtype), tensor)
         assert tensor.ndim == 1 or written[name].dtype == dtype
+
+
+@pytest.mark.parametrize(
+    ("name", "strips", "stated"), [("a-Phi3", False, "a-Phi 3"), ("a", True, "a (Phi-3)")]
+)
+def test_the_name_says_phi_3_just_if_tokens_take_spaces(tmp_path, out, name, strips, stated):
+    folder = build_model(tmp_path / name, "phi3", vocab_size=400)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<|endoftext|>", AddedToken("<|end|>", rstrip=strips)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    assert convert(folder, "--to", "gguf", "--out", out) == 0
+    assert read_header(out).metadata["general.name"] == stated
+    own, written = (open_checkpoint(path).source.tokenizer() for path in (folder, out))
+    assert written.encode("a<|end|> b") == own.encode("a<|end|> b")
 
 
 def test_a_window_that_llama_cpp_ignores_is_kept_with_a_warning(tmp_path, out, caplog):

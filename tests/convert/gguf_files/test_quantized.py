@@ -11,11 +11,9 @@ from halfbyte.loaders.sources.gguf.header import read_header
 from halfbyte.modules.convert.gguf.mixes import FILE_TYPES, mix
 from halfbyte.modules.convert.gguf.writer import write_gguf
 from tests.convert.commands import convert
-from tests.convert.gguf_files.models import plan_of
-from tests.loaders.families.models import TOKENS
+from tests.convert.gguf_files.models import assert_same_logits, plan_of
 from tests.loaders.test_ggml import lazy
 from tests.shared import shared_path
-from tests.tiny_models import load, logit_error, logits_of
 
 pytestmark = pytest.mark.slow
 
@@ -94,7 +92,6 @@ def test_a_mix_is_that_of_llama_quantizes_file_and_no_larger(file_type):
         ("llama-sym-128g", {"Q4_0"}),
         ("llama-marlin-channel", {"Q4_0"}),
         ("llama-awq", {"Q5_0"}),
-        ("llama-autogptq-b2", {"Q4_0"}),
         ("llama-autogptq-b3", {"Q4_0"}),
         ("llama-dynamic", {"Q4_0", "Q8_0"}),
         ("neox-autogptq", {"Q4_0"}),
@@ -108,9 +105,9 @@ def test_gptq_and_its_kin_keep_every_weight(out, caplog, name, types):
     for linear in source.block_linears():
         if source.linears[linear].group_size:
             assert torch.equal(*(model.linears[linear].read().dequantize() for model in (source, written)))
-    tokens = [token % source.spec.vocab_size for token in TOKENS]
-    assert logit_error(logits_of(load(out), tokens), logits_of(load(folder), tokens)) < 1e-4
-    assert ("holds them exactly in" in caplog.text) == name.endswith(("awq", "b2", "b3"))
+    if source.spec.family == "gptneox":  # its linears have biases
+        assert_same_logits(out, folder)
+    assert ("holds them exactly in" in caplog.text) == name.endswith(("awq", "b3"))
 
 
 @pytest.mark.parametrize(

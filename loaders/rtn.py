@@ -1,6 +1,7 @@
-"""Round-to-nearest quantization: it needs no calibration text, so it can run while a model loads."""
+"""Round-to-nearest quantization with zero-points: it needs no text, so it can run while a model loads."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -55,7 +56,7 @@ def round_to_nearest(
         values = values.view(-1, group_size)
         scale, zero = _choose_grid(values, bits, RANGE_SHARES[bits] if search else (1.0,))
         levels = (values / scale).round_().add_(zero).clamp_(0, 2**bits - 1)
-        codes[:, rows] = _pack_rows(levels.view(-1, groups * group_size)[:, :inputs], bits)
+        codes[:, rows] = pack_rows(levels.view(-1, groups * group_size)[:, :inputs], bits)
         scales[:, rows], zeros[:, rows] = scale.view(-1, groups).T, zero.view(-1, groups).T
     return QuantizedWeight(codes, scales, zeros, bits, inputs, group_size)
 
@@ -80,7 +81,7 @@ def _choose_grid(values: Tensor, bits: int, shares: tuple[float, ...]) -> tuple[
     return scales.gather(0, best)[0], zeros.gather(0, best)[0]
 
 
-def _pack_rows(levels: Tensor, bits: int) -> Tensor:
+def pack_rows(levels: Tensor, bits: int) -> Tensor:
     """Whole floats, [outputs, inputs], as QuantizedWeight's codes."""
     codes = (
         levels.to(torch.int16).to(torch.uint8).contiguous()
@@ -97,8 +98,15 @@ def round_projection(part: Projection, bits: int, group_size: int | None, search
     """The projection with a float weight rounded. One that is already quantized stays as it is."""
     if isinstance(part.weight, QuantizedWeight):
         return part
-    try:
+    with naming_bad_weights():
         return Projection(round_to_nearest(part.weight, bits, group_size, search), part.bias)
+
+
+@contextmanager
+def naming_bad_weights() -> Iterator[None]:
+    """Turns a rounding's ValueError into what the user is told."""
+    try:
+        yield
     except ValueError as error:
         raise LoadError(
             "the model has weights that are not finite, or far too large; download it again"

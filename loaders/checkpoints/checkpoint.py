@@ -41,6 +41,7 @@ class Quantization:
     group_size: int | None  # -1 is per-channel; None for floats
     act_order: bool = False
     file_type: str | None = None  # a GGUF's name for its mix of types, whose digit is then `bits`
+    table: bool = False  # rounded while loading to a table's values, and not with zero-points
 
     def __str__(self) -> str:
         if self.group_size is None:
@@ -48,7 +49,7 @@ class Quantization:
         if self.file_type:
             return f"GGUF {self.file_type}"
         groups = "per-channel" if self.group_size == -1 else f"group size {self.group_size}"
-        return f"{self.bits}-bit, {groups}"
+        return f"{self.bits}-bit{' table' * self.table}, {groups}"
 
 
 class Checkpoint(ABC):

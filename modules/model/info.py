@@ -24,6 +24,7 @@ class ModelInfo:
     bits: int  # 16 for float; with mixed bits, the model-wide setting
     group_size: int | None  # -1 is per-channel; None for float
     file_type: str | None = None  # a GGUF's name for its mix of types, such as Q4_K_M
+    rounding_note: str = ""  # what rounding while loading cost, and how to do better
     kernels: str  # the backend's description
     context_size: int
     max_context_size: int | None = None  # the model's own

@@ -6,13 +6,11 @@ from pathlib import Path
 
 from halfbyte.kernels.backend import Backend, Limits
 from halfbyte.kernels.weight import TABLE_INPUTS
-from halfbyte.loaders.checkpoints.checkpoint import Quantization
 from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.checkpoints.selection import open_checkpoint
 from halfbyte.loaders.checkpoints.tied import TiedWeights
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.random_weights import RandomWeights, shape_spec
-from halfbyte.loaders.rtn import RoundedWeights, fitting_group_size
 from halfbyte.loaders.sources.locate import ModelDirs, find_model
 from halfbyte.loaders.spec import DecoderSpec, ModelShape, WeightReader
 from halfbyte.modules.model.device_runner import DeviceRunner
@@ -20,6 +18,8 @@ from halfbyte.modules.model.graph import DecoderGraph
 from halfbyte.modules.model.head import HEAD_BITS, RoundedHead
 from halfbyte.modules.model.memory import Footprint, checkpoint_footprint, matrix_bytes
 from halfbyte.modules.model.plan import ModelRequest
+from halfbyte.modules.model.rounding.choice import choose_rounding
+from halfbyte.modules.model.rounding.readers import RoundedModel
 from halfbyte.modules.model.runner import Runner
 
 logger = logging.getLogger(__name__)
@@ -86,11 +86,7 @@ class CheckpointModel(LazyModel):
         self.checkpoint = checkpoint = open_checkpoint(path, choice, ranks=ranks)
         checkpoint.name = name or checkpoint.name
         stored = checkpoint.quantization
-        self.rounding: Quantization | None = None  # how the layers' float linears are to be quantized
-        if choice.bits and stored.format in ("float", "mxfp4"):  # MXFP4 is the format of the experts alone
-            floats = (one for one in checkpoint.block_linears() if checkpoint.linears[one].group_size is None)
-            group_size = choice.group_size or fitting_group_size(linear.in_features for linear in floats)
-            self.rounding = Quantization("rtn", choice.bits, group_size)
+        self.rounding = choose_rounding(checkpoint, choice, ranks)  # of the layers' float linears
         if self.rounding and stored.format == "mxfp4":
             logger.info("The experts stay MXFP4, and the layers' other linears become %s", self.rounding)
         self.quantization = self.rounding if self.rounding and stored.format == "float" else stored
@@ -104,7 +100,7 @@ class CheckpointModel(LazyModel):
     @property
     def input_multiple(self) -> int:
         has_tables = any(found.scale_bits is not None for found in self.checkpoint.linears.values())
-        return TABLE_INPUTS if has_tables else 1
+        return TABLE_INPUTS if has_tables or (self.rounding and self.rounding.table) else 1
 
     def rounds_head(self, backend: Backend) -> bool:
         as_stored = self.checkpoint.store.keeps_types and not self.rounding
@@ -117,8 +113,8 @@ class CheckpointModel(LazyModel):
         checkpoint, rounding = self.checkpoint, self.rounding
         assert isinstance(checkpoint, NativeCheckpoint)
         checkpoint.source.restrict_to_rank(rank, ranks)
-        if rounding and rounding.group_size:
-            return RoundedWeights(checkpoint, rounding.bits, rounding.group_size)
+        if rounding:
+            return RoundedModel(checkpoint, checkpoint, rounding)
         return TiedWeights(checkpoint) if checkpoint.shares_table else checkpoint
 
     def runner(self, backend: Backend, limits: Limits) -> Runner:

@@ -25,6 +25,7 @@ from halfbyte.modules.model.offload import place_model
 from halfbyte.modules.model.parallel.leader import ParallelRunner, RankGroup
 from halfbyte.modules.model.parallel.split import split
 from halfbyte.modules.model.plan import BackendChoice, LoadPlan, Offload, TensorParallel
+from halfbyte.modules.model.rounding.choice import rounding_note
 from halfbyte.modules.model.runner import Runner
 from halfbyte.modules.model.vision.load import open_tower
 from halfbyte.modules.model.vision.tower import Tower
@@ -70,13 +71,14 @@ def load_model(
     if plan.chat_template:
         tokenizer.replace_template(plan.chat_template)
     tower = open_tower(checkpoint, tokenizer, plan.backend, plan.mmproj, found.manifest)
+    note = rounding_note(checkpoint, rounding) if rounding else ""
     if rounding:
         logger.info(
-            "%s has no %d-bit file, so it is quantized while loading (round-to-nearest, %s); "
-            "the `quantize` command gives better quality",
+            "%s has no %d-bit file, so it is quantized while loading (%s). %s",
             name,
             rounding.bits,
             rounding,
+            note,
         )
     adapters = Adapters(checkpoint, ranks)
     if plan.lora:
@@ -91,6 +93,7 @@ def load_model(
         bits=quantization.bits,
         group_size=quantization.group_size,
         file_type=quantization.file_type,
+        rounding_note=note,
         kernels=runner.kernels,
         context_size=runner.limits.max_positions,
         max_context_size=spec.max_position_embeddings,

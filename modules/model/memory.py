@@ -3,7 +3,7 @@
 import logging
 import operator
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import starmap
@@ -17,6 +17,7 @@ from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.formats.format import LazyLinear, LinearName
 from halfbyte.loaders.spec import ModelShape
+from halfbyte.loaders.table_rounding import table_bytes
 from halfbyte.modules.model.cache_size import (
     TURN_SNAPSHOTS,
     USUAL_CONTEXT,
@@ -26,6 +27,7 @@ from halfbyte.modules.model.cache_size import (
     window_pages_for,
 )
 from halfbyte.modules.model.head import HEAD_BITS
+from halfbyte.modules.model.rounding.choice import extra_bits, gets_table
 
 logger = logging.getLogger(__name__)
 
@@ -82,15 +84,34 @@ def linear_bytes(
 ) -> dict[LinearName, int]:
     """The memory that each linear takes once loaded. `rounding` applies to the layers' floats."""
     blocks, sizes = set(checkpoint.block_linears()), {}
+    split = dict(_outputs_by_extra_bits(checkpoint)) if rounding and rounding.table else {}
     for linear, found in checkpoint.linears.items():
         weights = linear.out_features * linear.in_features
         if rounding and linear in blocks and found.group_size is None:
-            sizes[linear] = matrix_bytes(weights, rounding.bits, rounding.group_size)
+            sizes[linear] = rounded_bytes(linear, rounding, split.get(linear))
         elif round_head and linear == checkpoint.head and found.group_size is None:
             sizes[linear] = matrix_bytes(weights, HEAD_BITS, 128)
         else:
             sizes[linear] = _stored_bytes(linear, found)
     return sizes
+
+
+def rounded_bytes(
+    linear: LinearName, rounding: Quantization, parts: Sequence[tuple[int, int]] | None = None
+) -> int:
+    """`parts` are the counts of its outputs, each with its extra bits, if some have any."""
+    if not gets_table(rounding, linear.in_features):
+        return matrix_bytes(linear.out_features * linear.in_features, rounding.bits, rounding.group_size)
+    parts = parts or [(linear.out_features, 0)]
+    return sum(table_bytes(outputs, linear.in_features, rounding.bits + extra) for outputs, extra in parts)
+
+
+def _outputs_by_extra_bits(checkpoint: Checkpoint) -> Iterator[tuple[LinearName, list[tuple[int, int]]]]:
+    if isinstance(checkpoint, NativeCheckpoint):
+        for index, layer in enumerate(checkpoint.spec.layers):
+            extra = extra_bits(layer, checkpoint.spec.hidden_size)
+            for matrix in checkpoint.matrices(index, layer.mixer):
+                yield matrix.linear, [(count, extra.get(role, 0)) for role, count in matrix.outputs.items()]
 
 
 def checkpoint_footprint(

@@ -9,7 +9,7 @@ from halfbyte.loaders.cache_shape import CacheShape
 from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.spec import DecoderSpec, LayerSpec
 from halfbyte.modules.model.lazy_model import CheckpointModel, LazyModel
-from halfbyte.modules.model.memory import Footprint, linear_bytes, matrix_bytes
+from halfbyte.modules.model.memory import Footprint, linear_bytes, rounded_bytes
 
 
 def footprint_of(model: LazyModel, backend: Backend) -> Footprint:
@@ -18,8 +18,7 @@ def footprint_of(model: LazyModel, backend: Backend) -> Footprint:
     if not isinstance(model, CheckpointModel) or not (rounding := model.rounding):
         return footprint
     stacked = getattr(model.checkpoint, "stacked_modules", {}).values()
-    sizes = (linear.out_features * linear.in_features for linear in stacked)
-    saved = sum(2 * size - matrix_bytes(size, rounding.bits, rounding.group_size) for size in sizes)
+    saved = sum(2 * one.out_features * one.in_features - rounded_bytes(one, rounding) for one in stacked)
     return replace(footprint, inputs=footprint.inputs - saved)
 
 

@@ -33,7 +33,7 @@ PHRASES = (
     (r"try again with fewer --processes", "close other programs and try again"),
     (r"run `quantize --format marlin` on the unquantized one", "quantize the unquantized one as Marlin"),
     (r"drop --format marlin", "write it as GPTQ"),
-    (r"(the )?`quantize`( command)?", "Quantize"),
+    (r"(the )?`(halfbyte )?quantize`( command)?", "Quantize"),
     (r"`convert`", "Convert"),
     (r"give --calibration a file, or drop it and .*", "set Calibration text to the built-in one"),
     (r"give --calibration FILE, wikitext2 or c4", "set Calibration text to WikiText-2 or C4"),

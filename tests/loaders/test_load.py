@@ -34,17 +34,18 @@ def test_every_family_can_be_rounded_while_loading(tmp_path, model_type):
     folder = build_model(tmp_path, model_type)
     exact = logits_of(load(folder), TOKENS)
     fine, coarse = ((logits_of(load(folder, bits=bits), TOKENS) - exact).norm(dim=1) for bits in (8, 4))
-    # The levels are 17 times as close. Even 8 bits can send a few tokens to other experts.
-    assert 0 < fine.median() < coarse.median() / 10
+    # The levels are about 10 times as close. Even 8 bits can send a few tokens to other experts.
+    assert 0 < fine.median() < coarse.median() / 6
     assert coarse.median() < 0.6 * exact.norm(dim=1).median()
 
 
 def test_the_log_and_the_info_say_what_was_loaded(tmp_path, caplog):
     caplog.set_level(logging.INFO)
     info = load(build_model(tmp_path, intermediate_size=192), bits=4).info
-    assert (info.format, info.bits, info.group_size) == ("rtn", 4, 64)
-    assert "quantized while loading" in caplog.text and "`quantize`" in caplog.text
-    assert "llama, rtn, 4-bit, group size 64, context 512, kernels reference" in caplog.text
+    assert (info.format, info.bits, info.group_size) == ("rtn", 4, 32)
+    assert "quantized while loading" in caplog.text and caplog.text.count(info.rounding_note) == 1
+    assert "about a tenth" in info.rounding_note and "`halfbyte quantize`" in info.rounding_note
+    assert "llama, rtn, 4-bit, group size 32, context 512, kernels reference" in caplog.text
     assert pickle.loads(pickle.dumps(info)) == info
 
 

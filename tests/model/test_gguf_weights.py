@@ -96,7 +96,7 @@ def test_a_float_file_is_rounded_as_its_folder_is(tmp_path):
     folder = build_model(tmp_path / "llama", tie_word_embeddings=True)
     path = from_folder(folder).write(tmp_path / "a.gguf")
     model, twin = load(path, "cpu", bits=4), load(folder, "cpu", bits=4)
-    assert model.info.summary == twin.info.summary == "llama, rtn, 4-bit, group size 128"
+    assert model.info.summary == twin.info.summary == "llama, rtn, 4-bit, group size 32"
     assert logit_error(logits_of(model, TOKENS), logits_of(twin, TOKENS)) < 1e-6
     assert isinstance(table_and_head(lazy_model(path, bits=4), CpuBackend(1))[1], QuantizedWeight)
 

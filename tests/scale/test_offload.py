@@ -24,7 +24,7 @@ from tests.shared import shared_path
 from tests.tiny_models import build_model, logit_error
 
 QUANTIZED = {"bits": 4, "exact_head": True}
-LAYER, HEAD = 78336 + 128 * 256, 2 * 384 * 128  # a layer's weights and 128 tokens of KV cache
+LAYER, HEAD = 84480 + 128 * 256, 2 * 384 * 128  # a layer's weights and 128 tokens of KV cache
 
 
 @pytest.fixture(scope="module")

@@ -11,9 +11,9 @@ from halfbyte.kernels.ops import Buffer, EncoderAttention, KeepOutputRows, Linea
 from halfbyte.kernels.weight import Weight
 from halfbyte.loaders.checkpoints.checkpoint import Quantization
 from halfbyte.loaders.checkpoints.encoder import EncoderCheckpoint
-from halfbyte.loaders.rtn import round_block
 from halfbyte.loaders.spec import LayerWeights
 from halfbyte.modules.model.graph import in_half_precision
+from halfbyte.modules.model.rounding.readers import round_layer
 
 
 class EncoderRunner:
@@ -51,10 +51,8 @@ class EncoderRunner:
         yield Normalize(hidden, hidden, checkpoint.input_norm())
         for index in range(spec.num_hidden_layers):
             weights = checkpoint.layer(index)
-            if rounding and rounding.group_size:
-                weights = LayerWeights(
-                    *(round_block(one, rounding.bits, rounding.group_size) for one in weights)
-                )
+            if rounding:
+                weights = round_layer(weights, rounding)
             yield from self._layer_ops(weights, is_last=index == spec.num_hidden_layers - 1)
 
     def _layer_ops(self, weights: LayerWeights, is_last: bool) -> Iterator[Op]:

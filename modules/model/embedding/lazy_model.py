@@ -9,12 +9,12 @@ from halfbyte.kernels.backend import Backend, Limits
 from halfbyte.loaders.checkpoints.encoder import EncoderCheckpoint
 from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.errors import LoadError
-from halfbyte.loaders.rtn import RoundedWeights
 from halfbyte.loaders.spec import InputWeights, LayerWeights, OutputWeights, WeightReader
 from halfbyte.modules.model.embedding.encoder import EncoderRunner, is_widened
 from halfbyte.modules.model.lazy_model import CheckpointModel
 from halfbyte.modules.model.memory import Footprint
 from halfbyte.modules.model.plan import ModelRequest
+from halfbyte.modules.model.rounding.readers import RoundedModel
 from halfbyte.modules.model.runner import Runner
 
 
@@ -52,9 +52,7 @@ class StatesModel(CheckpointModel):
     def weights(self, rank: int = 0, ranks: int = 1) -> WeightReader:
         assert isinstance(self.checkpoint, NativeCheckpoint)
         weights, rounding = _Headless(self.checkpoint), self.rounding
-        if rounding and rounding.group_size:
-            return RoundedWeights(weights, rounding.bits, rounding.group_size)
-        return weights
+        return RoundedModel(self.checkpoint, weights, rounding) if rounding else weights
 
     def runner(self, backend: Backend, limits: Limits) -> Runner:
         if isinstance(self.checkpoint, EncoderCheckpoint):

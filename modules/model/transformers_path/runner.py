@@ -21,9 +21,9 @@ from halfbyte.loaders.checkpoints.transformers_path.cache import PagedCache
 from halfbyte.loaders.checkpoints.transformers_path.checkpoint import TransformersCheckpoint
 from halfbyte.loaders.checkpoints.transformers_path.dry_run import look_up_in
 from halfbyte.loaders.formats.floats import require_finite, to_16_bits
-from halfbyte.loaders.rtn import round_projection
 from halfbyte.loaders.tensors import TensorStore
 from halfbyte.modules.model.head import round_head
+from halfbyte.modules.model.rounding.readers import round_linear
 
 logger = logging.getLogger(__name__)
 
@@ -174,7 +174,7 @@ def _swap_linears(
     def swap(name: str, part: Projection, is_block: bool) -> None:
         mean = None
         if rounding and is_block:
-            part = round_projection(part, rounding.bits, rounding.group_size)
+            part = round_linear(part, rounding)
         elif rounds_head and name == checkpoint.head_module:
             part, mean = round_head(part)
         swapped.append(KernelLinear(replace(part, site=name), backend, mean))

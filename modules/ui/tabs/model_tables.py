@@ -32,6 +32,8 @@ def model_row(
     notes = f'<small class="origin">{escape(about)}</small>' if about else ""
     if pooled:
         notes += f'<small class="loaded">{escape(_presence(pooled, is_default))}</small>'
+        if pooled.info and (cost := pooled.info.rounding_note):
+            notes += f'<small class="cost">{escape(for_page(cost + "."))}</small>'
         if pooled.info and (cut := pooled.info.context_note):
             notes += f'<small class="cut">{escape(for_page(cut + "."))}</small>'
         action = _button("Unload", model.name, model.name)

@@ -19,7 +19,7 @@ from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.model.plan import LoadPlan, plan_load
 from halfbyte.modules.quantize.perplexity import compare_models, cut_windows
 
-WINDOW, PROMPT_TOKENS, NEW_TOKENS = 256, 128, 16
+WINDOW, PROMPT_TOKENS, NEW_TOKENS = 512, 128, 16
 ROUNDS_FOR_EACH_LOAD = 7
 
 

@@ -32,6 +32,8 @@ PHRASES = (
     (r"add --dtype fp32", "keep it as it is"),
     (r"try again with fewer --processes", "close other programs and try again"),
     (r"run `quantize --format marlin` on the unquantized one", "quantize the unquantized one as Marlin"),
+    (r"run `quantize --format gguf` on the unquantized model", "fit the unquantized model as a GGUF"),
+    (r"add --dtype fp16 to write (it as )?floats", "convert it to Float"),
     (r"drop --format marlin", "write it as GPTQ"),
     (r"(the )?`(halfbyte )?quantize`( command)?", "Quantize"),
     (r"`convert`", "Convert"),

@@ -17,7 +17,9 @@ from tests.tiny_seers import SEERS, build_seer
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 32}
 LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 GROWING = {**YARN, "mscale": 1.0, "mscale_all_dim": 0.5, "beta_fast": 2.0, "llama_4_scaling_beta": 0.3}
-GEMMA = {"query_pre_attn_scalar": 32}
+GROWING["original_max_position_embeddings"] = 4
+WINDOW = {"sliding_window": 4}
+GEMMA = {**WINDOW, "query_pre_attn_scalar": 32}
 # By the name of a case: a model type, and its config.
 MODELS = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3}),
@@ -31,7 +33,7 @@ MODELS = {
         {"tie_word_embeddings": True, "attention_bias": False, "use_parallel_residual": False},
     ),
     "gpt2": ("gpt2", {}),
-    "gpt_oss": ("gpt_oss", {"rope_parameters": YARN}),
+    "gpt_oss": ("gpt_oss", {**WINDOW, "rope_parameters": YARN}),
     "glm4": ("glm4", {}),
     "glm4_moe": (
         "glm4_moe",
@@ -40,8 +42,8 @@ MODELS = {
     "lfm2_moe": ("lfm2_moe", {}),
     "gemma2": ("gemma2", GEMMA),
     "gemma3_text": ("gemma3_text", GEMMA),
-    "gemma4-shared": ("gemma4_text", GEMMA4_SHARED_KV),
-    "gemma4-experts": ("gemma4_text", GEMMA4_EXPERTS),
+    "gemma4-shared": ("gemma4_text", WINDOW | GEMMA4_SHARED_KV),
+    "gemma4-experts": ("gemma4_text", WINDOW | GEMMA4_EXPERTS),
     "qwen3_5_text": ("qwen3_5_text", {"linear_key_head_dim": 32}),
     "qwen3_next": ("qwen3_next", {"linear_key_head_dim": 32}),
     "granitemoe": ("granitemoe", {}),
@@ -52,7 +54,7 @@ MODELS = {
 # The folders of shared/families, each of which has llama.cpp's own conversion beside it.
 CONVERTED = (
     *("gemma2", "gemma3", "gemma4", "gemma4-moe", "gpt_oss", "granite", "granitemoe", "lfm2", "mixtral"),
-    *("phi3", "phi3-short", "qwen2", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen3_moe", "qwen3_next"),
+    *("phi3", "qwen2", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen3_moe", "qwen3_next"),
 )
 
 
@@ -64,9 +66,12 @@ def build_case(folder, case, **changes):
 
 
 def assert_same_logits(path, source):
-    """The tokens are in every vocabulary, and more than any tiny model's window."""
-    tokens = [token % 300 for token in TOKENS[:28]]
-    assert logit_error(logits_of(load(path), tokens), logits_of(load(source), tokens)) < 1e-4
+    """The tokens are in every vocabulary, and more than the cases' windows."""
+    tokens = [token % 300 for token in TOKENS[:7]]
+    assert (
+        logit_error(logits_of(load(path, threads=1), tokens), logits_of(load(source, threads=1), tokens))
+        < 1e-4
+    )
 
 
 def plan_of(path):

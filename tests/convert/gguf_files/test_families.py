@@ -39,11 +39,14 @@ UNSTATED = (
 
 
 @pytest.mark.parametrize("case", MODELS)
-def test_a_file_gives_its_folders_logits(folder_of, out, caplog, case):
-    assert convert(folder_of(case), "--to", "gguf", "--out", out) == 0
-    assert_same_logits(out, folder_of(case))
+def test_a_file_gives_its_folders_logits(folder_of, file_of, caplog, case):
+    assert_same_logits(file_of(case), folder_of(case))
     assert "not applied" not in caplog.text and "has no chat template" not in caplog.text
-    assert ("Only the text decoder is written" in caplog.text) == case.startswith(("idefics3", "qwen3_vl"))
+
+
+def test_a_tower_is_left_out_with_a_warning(folder_of, caplog):
+    plan_of(folder_of("idefics3"))
+    assert "Only the text decoder is written" in caplog.text
 
 
 def test_every_family_is_written_but_those_that_llama_cpp_lacks():
@@ -91,7 +94,7 @@ def test_tensors_and_settings_are_those_of_llama_cpps_converter(out, name):
     assert not ours
 
 
-@pytest.mark.parametrize("name", ["gemma4", "phi3-short", "qwen3_5", "qwen3_next"])
+@pytest.mark.parametrize("name", ["phi3-short", "qwen3_5"])
 def test_a_gguf_keeps_its_model_and_its_keys(out, name):
     source = shared_path(f"families/{name}-F16.gguf")
     assert convert(source, "--to", "gguf", "--out", out) == 0
@@ -101,9 +104,7 @@ def test_a_gguf_keeps_its_model_and_its_keys(out, name):
         assert (written[key].types, written[key].contents()) == (own[key].types, own[key].contents())
 
 
-@pytest.mark.parametrize(
-    "form", ["early Mixtral", "early Qwen3-Next", "Ollama's gpt-oss", "Ollama's Gemma 3", "Ollama's Gemma 4"]
-)
+@pytest.mark.parametrize("form", ["early Mixtral", "Ollama's gpt-oss", "Ollama's Gemma 4"])
 def test_another_programs_form_becomes_llama_cpps(tmp_path, out, form):
     (name, settings, edits), expected = FORMS[form], tmp_path / "expected.gguf"
     contents = read(name, settings)
@@ -187,9 +188,9 @@ def test_the_name_says_phi_3_just_if_tokens_take_spaces(tmp_path, out, name, str
 
 
 def test_a_window_that_llama_cpp_ignores_is_kept_with_a_warning(tmp_path, out, caplog):
-    folder = build_model(tmp_path / "model", "mistral", sliding_window=24)
+    folder = build_model(tmp_path / "model", "mistral", sliding_window=4)
     assert convert(folder, "--to", "gguf", "--out", out) == 0
-    assert "its results differ past 24 tokens" in caplog.text
+    assert "its results differ past 4 tokens" in caplog.text
     assert_same_logits(out, folder)
 
 

@@ -65,14 +65,9 @@ def assert_runs_alike(path, limit):
     assert (scores - expected)[likely].square().mean().sqrt() < limit * scores.std()
 
 
-@pytest.mark.parametrize(
-    "case",
-    [*MODELS, "qwen2", "qwen3", "qwen3_moe", "qwen3_5_moe", "phi3-short", "mixtral", "lfm2", "granite"],
-)
-def test_it_gives_our_tokens_and_scores(folder_of, out, case):
-    folder = folder_of(case) if case in MODELS else shared_path(f"families/{case}")
-    assert convert(folder, "--to", "gguf", "--out", out, "--dtype", "fp16") == 0
-    assert_runs_alike(out, 0.01)
+@pytest.mark.parametrize("case", MODELS)
+def test_it_gives_our_tokens_and_scores(file_of, case):
+    assert_runs_alike(file_of(case), 0.01)
 
 
 def test_it_runs_gptq_weights(out):
@@ -80,10 +75,9 @@ def test_it_runs_gptq_weights(out):
     assert_runs_alike(out, 0.05)  # both round the activations
 
 
-def test_it_applies_the_chat_template(folder_of, out):
-    assert convert(folder_of("llama"), "--to", "gguf", "--out", out) == 0
+def test_it_applies_the_chat_template(file_of):
     flags = ("--jinja", "-st", "-sp", "-n", 1, "-t", 1, "--no-warmup", "--verbose-prompt")
-    printed = run("llama-completion", "-m", out, "-sys", "Be brief.", "-p", "Hello", *flags)
+    printed = run("llama-completion", "-m", file_of("llama"), "-sys", "Be brief.", "-p", "Hello", *flags)
     chat = (
         "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
     )

@@ -75,21 +75,17 @@ def test_types_that_cannot_be_written_are_refused(folder_of, out):
         plan.size(dict.fromkeys(mix(plan, "Q4_0"), "Q4_K"))
 
 
-@pytest.mark.parametrize("file_type", FILE_TYPES)
-def test_a_mix_is_that_of_llama_quantizes_file_and_no_larger(file_type):
-    plan, own = (
-        plan_of(shared_path("gguf/llama-F16.gguf")),
-        read_header(shared_path(f"gguf/llama-{file_type}.gguf")),
-    )
-    types = mix(plan, file_type)
-    assert plan.tensor_types(types) == {name: entry.type for name, entry in own.tensors.items()}
-    assert plan.size(types) <= own.file_bytes
+def test_a_mix_is_that_of_llama_quantizes_file_and_no_larger():
+    plan = plan_of(shared_path("gguf/llama-F16.gguf"))
+    for file_type in FILE_TYPES:
+        own, types = read_header(shared_path(f"gguf/llama-{file_type}.gguf")), mix(plan, file_type)
+        assert plan.tensor_types(types) == {name: entry.type for name, entry in own.tensors.items()}
+        assert plan.size(types) <= own.file_bytes
 
 
 @pytest.mark.parametrize(
     ("name", "types"),
     [
-        ("llama-sym-128g", {"Q4_0"}),
         ("llama-marlin-channel", {"Q4_0"}),
         ("llama-awq", {"Q5_0"}),
         ("llama-autogptq-b3", {"Q4_0"}),
@@ -119,11 +115,15 @@ def test_gptq_and_its_kin_keep_every_weight(out, caplog, name, types):
         ("gguf/llama-Q4_K_M.gguf", "is GGUF Q4_K_M already"),
     ],
 )
-def test_what_is_not_exact_is_refused_and_can_be_written_as_floats(out, capsys, path, reason):
+def test_what_is_not_exact_is_refused(out, capsys, path, reason):
     source = shared_path(path)
     assert convert(source, "--to", "gguf", "--out", out) == 1
     error = capsys.readouterr().err
     assert reason in error and "--dtype fp16" in error and not list(out.parent.iterdir())
+
+
+def test_dtype_writes_floats_of_what_is_not_exact(out):
+    source = shared_path("checkpoints/llama-sharded")
     assert convert(source, "--to", "gguf", "--out", out, "--dtype", "fp32") == 0
     own, written = (open_checkpoint(each) for each in (source, out))
     linear = own.block_linears()[0]

@@ -5,9 +5,12 @@ import os
 from collections.abc import Iterable
 from types import ModuleType
 
+import torch
+
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.cpu.program import CpuProgram
 from halfbyte.kernels.errors import BackendError
+from halfbyte.kernels.grid_search import Found, Trials
 from halfbyte.kernels.host import available_memory, default_threads
 from halfbyte.kernels.ops import Op
 from halfbyte.kernels.step_profile import CPU_STEPS
@@ -56,3 +59,11 @@ class CpuBackend:
 
     def compile(self, ops: Iterable[Op], limits: Limits) -> CpuProgram:
         return CpuProgram(self._native, self._team, ops, limits)
+
+    def search_grids(self, trials: Trials) -> Found:
+        """As the function of that name, on the calling thread."""
+        inputs, outputs = trials.values.shape
+        arrays = (None if part is None else part.contiguous().view(-1).numpy() for part in trials)
+        results = bytearray(self._native.search_grids(self._team, *arrays))
+        found = torch.frombuffer(results, dtype=torch.float32).view(-1, outputs)
+        return Found(found[:inputs], found[inputs:-2], found[-2], found[-1])

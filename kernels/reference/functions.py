@@ -29,6 +29,7 @@ from halfbyte.kernels.rotary import rotary_table
 from halfbyte.kernels.weight import QuantizedWeight, Weight
 
 AdaptedRows = Sequence[tuple[Adapter, Tensor]]  # each adapter, with a mask of its rows
+Project = Callable[[Tensor, Projection], Tensor]  # `project`, or the quantizer's, which watches the products
 
 
 def rows_of(table: Weight, indices: Tensor) -> Tensor:
@@ -65,7 +66,7 @@ def project(x: Tensor, part: Projection) -> Tensor:
     return functional.linear(x, weight, None if part.bias is None else part.bias.float())
 
 
-def linear(x: Tensor, op: Linear, adapted: AdaptedRows = ()) -> Tensor:
+def linear(x: Tensor, op: Linear, adapted: AdaptedRows = (), project: Project = project) -> Tensor:
     x = normalize(x, op.norm)
     outputs = [project(x, part) for part in op.parts]
     for adapter, rows in adapted:
@@ -95,7 +96,7 @@ def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     return chosen, weights * routing.scale
 
 
-def expand(x: Tensor, expert: Expert, op: Experts) -> Tensor:
+def expand(x: Tensor, expert: Expert, op: Experts, project: Project = project) -> Tensor:
     """The input of an expert's last linear."""
     gate, up = project(x, expert.gate), project(x, expert.up)
     if op.limit is None:
@@ -104,25 +105,27 @@ def expand(x: Tensor, expert: Expert, op: Experts) -> Tensor:
     return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-op.limit, op.limit) + 1)
 
 
-def mix_experts(x: Tensor, logits: Tensor, op: Experts) -> Tensor:
+def mix_experts(x: Tensor, logits: Tensor, op: Experts, project: Project = project) -> Tensor:
     rows = normalize(x, op.norm).flatten(0, -2)
     chosen, weights = route(logits.flatten(0, -2), op.routing)
     total = rows.new_zeros(len(rows), op.out.width)
     for index in chosen.unique().tolist():
         expert, (own, rank) = op.experts[index], torch.where(chosen == index)
-        total[own] += project(expand(rows[own], expert, op), expert.down) * weights[own, rank, None]
+        total[own] += project(expand(rows[own], expert, op, project), expert.down) * weights[own, rank, None]
     return total.unflatten(0, x.shape[:-1])
 
 
-def row_result(op: RowOp, read: Callable[[Buffer], Tensor], adapted: AdaptedRows = ()) -> Tensor:
+def row_result(
+    op: RowOp, read: Callable[[Buffer], Tensor], adapted: AdaptedRows = (), project: Project = project
+) -> Tensor:
     """The new value of `op.out`. `read` gives a buffer's present one, [..., width]."""
     match op:
         case Linear():
-            result = linear(read(op.x), op, adapted)
+            result = linear(read(op.x), op, adapted, project)
         case Normalize():
             result = normalize(read(op.x).unflatten(-1, (-1, len(op.norm.weight))), op.norm).flatten(-2)
         case Experts():
-            result = mix_experts(read(op.x), read(op.logits), op)
+            result = mix_experts(read(op.x), read(op.logits), op, project)
         case Scale():
             result = read(op.out) * op.factor
             return result if op.cap is None else op.cap * torch.tanh(result / op.cap)

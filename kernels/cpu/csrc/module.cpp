@@ -1,5 +1,6 @@
 // The Python module. It checks every size that it is given, so that no kernel has to.
 #include "python/adapters.h"
+#include "python/grid_search.h"
 #include "python/matrices.h"
 #include "python/ops.h"
 // Python.h comes before any standard header.
@@ -162,6 +163,7 @@ PyMethodDef functions[] = {
     FUNCTION(add_keep_output_rows),
     FUNCTION(add_pause),
     FUNCTION(move_bits),
+    FUNCTION(search_grids),
     {},
 };
 

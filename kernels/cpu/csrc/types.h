@@ -277,6 +277,15 @@ struct DeltaRule {
 };
 
 // One instruction set's kernels. Each call runs on one thread, with scratch memory of its own.
+// `Trials` and `Found` in grid_search.py say what these are.
+struct GridSearch {
+    static constexpr int kScratchPerInput = 160;
+    int inputs, outputs, grids, entries;
+    const float *values, *costs, *spread, *scales, *offsets, *table;
+    const float* middles;  // between the table's neighbouring entries
+    float *found, *scratch;
+};
+
 struct Kernels {
     const char* name;
     bool staggered;
@@ -305,6 +314,7 @@ struct Kernels {
     void (*route)(const Routing&, const float* logits, Choice* choices, void* scratch);
     void (*convolve)(const Convolve&, const Span&, int first_column, void* scratch);
     void (*delta_rule)(const DeltaRule&, const Span&, int head, void* scratch);
+    void (*search_grids)(const GridSearch&);
 };
 
 // The kernels that this processor can run, fastest first.

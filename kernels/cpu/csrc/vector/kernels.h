@@ -35,6 +35,7 @@
 #include "encoder_attention.h"
 #include "routing.h"
 #include "recurrent.h"
+#include "grid_search.h"
 
 constexpr Kernels kKernels{kName,
                            kStaggered,
@@ -56,4 +57,5 @@ constexpr Kernels kKernels{kName,
                            multiply,
                            route,
                            convolve,
-                           delta_rule};
+                           delta_rule,
+                           search_grids};

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
-from halfbyte.modules.quantize.calibration import text_of_records
+from halfbyte.modules.quantize.text.calibration import text_of_records
 
 WINDOW = 512
 TESTS = ("wiki", "code", "chat")

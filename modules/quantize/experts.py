@@ -11,17 +11,17 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from halfbyte.kernels.ops import Buffer, Expert, Experts, Linear, Projection
+from halfbyte.kernels.ops import Expert, Experts, Projection
 from halfbyte.kernels.reference.functions import expand, normalize, project, route
-from halfbyte.kernels.weight import QuantizedWeight
-from halfbyte.modules.quantize.fitting import LinearFit
-from halfbyte.modules.quantize.gptq import DAMPING, input_order, quantize_matrix
-from halfbyte.modules.quantize.hessian import add_outer_products, mirrored
+from halfbyte.kernels.weight import Weight
+from halfbyte.modules.quantize.fitting import InputFit
 from halfbyte.modules.quantize.interpreter import Activations, on_device
-from halfbyte.modules.quantize.settings import Scheme
+from halfbyte.modules.quantize.rounding.gptq import DAMPING, as_floats, input_order, quantize_parts
+from halfbyte.modules.quantize.rounding.grids import Grid
+from halfbyte.modules.quantize.rounding.hessian import add_outer_products, mirrored
 
 ROWS_AT_ONCE = 1024
-EXPERT_GRIDS = 6  # experts hold nearly all of a model's weights, and the search would take most of the time
+EXPERT_GRIDS = 16  # experts hold nearly all of a model's weights, and the search would take most of the time
 # Multiples of inputs / rows. The layer's whole Hessian counts as one row for each input of gate and up.
 FIRST_DAMPING = 1.0
 DOWN_DAMPING = 2.0
@@ -56,16 +56,16 @@ def quantize_experts(
     op: Experts,
     exact: Sequence[Activations],
     rounded: Sequence[Activations],
-    scheme: Scheme,
+    grids: Sequence[Grid | None],
     device: torch.device,
     advance: Callable[[float], None],
-) -> list[tuple[QuantizedWeight, QuantizedWeight]]:
-    """For each expert, its gate and up side by side, and its down.
+) -> list[list[Weight]]:
+    """Each expert's gate, up and down, for which `grids` has one each.
 
     It also takes the float and the quantized model's batches past the op. `advance` gets the share of the
     work that each expert was.
     """
-    quantizer = _ExpertQuantizer(op, Routed.of(op, exact), Routed.of(op, rounded), scheme, device)
+    quantizer = _ExpertQuantizer(op, Routed.of(op, exact), Routed.of(op, rounded), grids, device)
     weights = []
     for index in range(len(op.experts)):
         weights.append(quantizer.quantize(index))
@@ -77,33 +77,32 @@ def quantize_experts(
 
 class _ExpertQuantizer:
     def __init__(
-        self, op: Experts, exact: Routed, rounded: Routed, scheme: Scheme, device: torch.device
+        self, op: Experts, exact: Routed, rounded: Routed, grids: Sequence[Grid | None], device: torch.device
     ) -> None:
         self.exact, self.rounded = exact, rounded
-        self._op, self._scheme, self._device = op, scheme, device
+        self._op, self._grids, self._device = op, grids, device
         # Fitting the identity gives the matrix that corrects any expert's weights.
-        fit = _InputFit(torch.eye(op.x.width, device=device))
+        fit = InputFit(torch.eye(op.x.width, device=device))
         for batches in zip(exact.x.split(ROWS_AT_ONCE), rounded.x.split(ROWS_AT_ONCE), strict=True):
             fit.add(*(batch.to(device) for batch in batches))
         self._correction, hessian = fit.solve()
         self._prior = hessian * (op.x.width / len(rounded.x))
         # With one order, a backend gathers and rounds a row once for all of its experts.
         parts = (on_device(part.weight, device) for expert in op.experts for part in expert[:2])
-        squares = torch.stack([_floats(weight).square().mean(0) for weight in parts])
-        self._order = input_order(squares.mean(0), hessian, scheme)
+        squares = torch.stack([as_floats(weight).square().mean(0) for weight in parts]).mean(0)
+        self._orders = {grid: input_order(squares, hessian, grid) for grid in grids[:2] if grid}
 
-    def quantize(self, index: int) -> tuple[QuantizedWeight, QuantizedWeight]:
+    def quantize(self, index: int) -> list[Weight]:
         """The expert's matrices, on the CPU. Also adds its outputs to both models' totals."""
         expert = Expert(*on_device(tuple(self._op.experts[index]), self._device))
         inner = expert.gate.weight.shape[0]
         rows, importance = self._rows(index)
         batches = list(zip(rows.split(ROWS_AT_ONCE), importance.split(ROWS_AT_ONCE), strict=True))
 
-        both = self._round_first(expert, batches)
-        gate, up = both.select_outputs(slice(inner)), both.select_outputs(slice(inner, None))
+        gate, up = self._round_first(expert, batches)
         new = expert._replace(gate=_with_weight(expert.gate, gate), up=_with_weight(expert.up, up))
 
-        fit, expanded = _InputFit(_floats(expert.down.weight)), []
+        fit, expanded = InputFit(as_floats(expert.down.weight)), []
         for own, factors in batches:
             exact = expand(self.exact.x[own].to(self._device), expert, self._op)
             rounded = expand(self.rounded.x[own].to(self._device), new, self._op)
@@ -113,14 +112,14 @@ class _ExpertQuantizer:
         if len(rows):
             weight, hessian = fit.solve()
         else:
-            weight, hessian = _floats(expert.down.weight), torch.eye(inner, device=self._device)
+            weight, hessian = as_floats(expert.down.weight), torch.eye(inner, device=self._device)
         damping = max(DAMPING, DOWN_DAMPING * inner / max(len(rows), 1))
-        down = quantize_matrix(weight, hessian, self._scheme, damping=damping, grids=EXPERT_GRIDS)
+        (down,) = quantize_parts([weight], hessian, self._grids[2:], damping=damping, trials=EXPERT_GRIDS)
 
         last = _with_weight(expert.down, down)
         for (own, _), rounded in zip(batches, expanded, strict=True):
             _add_outputs(self.rounded, index, own, rounded.to(self._device), last)
-        return _on_cpu(both), _on_cpu(down)
+        return [_on_cpu(weight) for weight in (gate, up, down)]
 
     def _rows(self, index: int) -> tuple[Tensor, Tensor]:
         """The rows that either model routes to an expert, and a factor for each, [rows, 1].
@@ -132,31 +131,22 @@ class _ExpertQuantizer:
         factors = shares[rows].double()  # a tiny share's square would be 0 in float32
         return rows, (factors / factors.square().mean().sqrt())[:, None].to(self._device, torch.float32)
 
-    def _round_first(self, expert: Expert, batches: Sequence[tuple[Tensor, Tensor]]) -> QuantizedWeight:
-        """The gate and up matrices side by side."""
+    def _round_first(self, expert: Expert, batches: Sequence[tuple[Tensor, Tensor]]) -> list[Weight]:
+        """The gate and up matrices."""
         hessian = self._prior.clone()
         for rows, factors in batches:
             add_outer_products(hessian, self.rounded.x[rows].to(self._device) * factors)
-        weight = torch.cat([_floats(expert.gate.weight), _floats(expert.up.weight)]) @ self._correction
+        weights = [as_floats(part.weight) @ self._correction for part in expert[:2]]
         inputs, count = len(hessian), sum(len(rows) for rows, _ in batches)
         damping = max(DAMPING, FIRST_DAMPING * inputs / (inputs + count))
-        return quantize_matrix(
-            weight, mirrored(hessian), self._scheme, damping=damping, order=self._order, grids=EXPERT_GRIDS
+        return quantize_parts(
+            weights,
+            mirrored(hessian),
+            self._grids[:2],
+            damping=damping,
+            orders=self._orders,
+            trials=EXPERT_GRIDS,
         )
-
-
-class _InputFit:
-    """A LinearFit of a bare matrix, on [rows, inputs]."""
-
-    def __init__(self, weight: Tensor) -> None:
-        self._x = Buffer("x", weight.shape[1])
-        self._fit = LinearFit(Linear(self._x, Buffer("out", len(weight)), (Projection(weight),)))
-
-    def add(self, exact: Tensor, rounded: Tensor) -> None:
-        self._fit.add({self._x: exact[None]}, {self._x: rounded[None]})
-
-    def solve(self) -> tuple[Tensor, Tensor]:
-        return self._fit.solve()
 
 
 def _add_outputs(model: Routed, index: int, rows: Tensor, expanded: Tensor, down: Projection) -> None:
@@ -165,16 +155,13 @@ def _add_outputs(model: Routed, index: int, rows: Tensor, expanded: Tensor, down
     model.total.index_add_(0, rows[chosen], outputs * model.shares[rows[chosen], index, None])
 
 
-def _with_weight(part: Projection, weight: QuantizedWeight) -> Projection:
-    return Projection(weight.dequantize(), part.bias)
+def _with_weight(part: Projection, weight: Weight) -> Projection:
+    return Projection(as_floats(weight), part.bias)
 
 
-def _on_cpu(weight: QuantizedWeight) -> QuantizedWeight:
+def _on_cpu(weight: Weight) -> Weight:
+    if isinstance(weight, Tensor):
+        return weight.cpu()
     groups = None if weight.group_index is None else weight.group_index.cpu()
     moved = weight.with_tensors({name: tensor.cpu() for name, tensor in weight.tensors().items()})
     return replace(moved, group_index=groups)
-
-
-def _floats(weight: Tensor | QuantizedWeight) -> Tensor:
-    assert isinstance(weight, Tensor)
-    return weight

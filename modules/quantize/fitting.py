@@ -3,23 +3,25 @@
 import torch
 from torch import Tensor
 
-from halfbyte.kernels.ops import Linear
+from halfbyte.kernels.ops import Buffer, Linear, Projection
 from halfbyte.kernels.reference.functions import normalize
-from halfbyte.modules.quantize.hessian import add_outer_products, damped_cholesky, mirrored
 from halfbyte.modules.quantize.interpreter import Activations
+from halfbyte.modules.quantize.rounding.hessian import add_outer_products, damped_cholesky, mirrored
 
 # Ridge penalties, as multiples of inputs / tokens: that share of any error can be fitted by chance.
 # Most of the residual stream's error is no function of one linear's inputs, so it needs the larger one.
 INPUT_RIDGE = 3.0
 RESIDUAL_RIDGE = 8.0
 SMALLEST_RIDGE = 0.01
+# Attention rests on a few tokens, the first above all, so errors in their keys and values reach every other.
+FIRST_TOKEN_WEIGHT = 20
 
 
 class LinearFit:
     """Gathers the sums of a least-squares fit, batch by batch."""
 
-    def __init__(self, op: Linear) -> None:
-        self._op = op
+    def __init__(self, op: Linear, feeds_attention: bool = False) -> None:
+        self._op, self._feeds_attention = op, feeds_attention
         self._weight = torch.cat([part.weight for part in op.parts if isinstance(part.weight, Tensor)])
         outputs, inputs = self._weight.shape
         self._hessian = self._weight.new_zeros(inputs, inputs)
@@ -39,6 +41,10 @@ class LinearFit:
             x, target = x / sizes, (target if bias is None else target.sub_(bias)).div_(sizes)
         else:
             target = normalize(exact[op.x], op.norm).flatten(0, 1) - x
+        if self._feeds_attention:
+            factors = torch.ones_like(x[:, :1])
+            factors[:: rounded[op.x].shape[1]] = FIRST_TOKEN_WEIGHT**0.5
+            x, target = x * factors, target * factors
         add_outer_products(self._hessian, x)
         self._cross.addmm_(x.T, target)
         self._tokens += len(x)
@@ -51,3 +57,17 @@ class LinearFit:
         ridge = (RESIDUAL_RIDGE if self._op.accumulate else INPUT_RIDGE) * len(hessian) / self._tokens
         factor = damped_cholesky(hessian, max(ridge, SMALLEST_RIDGE))
         return weight + torch.cholesky_solve(errors, factor).T, hessian
+
+
+class InputFit:
+    """A LinearFit of a bare matrix, on [rows, inputs]."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self._x = Buffer("x", weight.shape[1])
+        self._fit = LinearFit(Linear(self._x, Buffer("out", len(weight)), (Projection(weight),)))
+
+    def add(self, exact: Tensor, rounded: Tensor) -> None:
+        self._fit.add({self._x: exact[None]}, {self._x: rounded[None]})
+
+    def solve(self) -> tuple[Tensor, Tensor]:
+        return self._fit.solve()

@@ -1,6 +1,6 @@
 """Runs a decoder's ops on whole windows of tokens, in float32, on any device and with no KV cache."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar, assert_never
 
@@ -52,7 +52,13 @@ def on_device(item: T, device: torch.device) -> T:
     return moved
 
 
-def embed_tokens(ops: Iterable[Op], tokens: Tensor) -> Activations:
+def _look_up(op: Lookup, tokens: Tensor) -> Tensor:
+    return functions.rows_of(op.table, tokens).float()
+
+
+def embed_tokens(
+    ops: Iterable[Op], tokens: Tensor, look_up: Callable[[Lookup, Tensor], Tensor] = _look_up
+) -> Activations:
     """Runs the ops that come before the first layer, on [windows, tokens]."""
     state: Activations = {}
     for op in ops:
@@ -62,7 +68,7 @@ def embed_tokens(ops: Iterable[Op], tokens: Tensor) -> Activations:
         elif op.by_position:
             state[op.out] = state[op.out] + functions.rows_of(op.table, torch.arange(tokens.shape[1]))
         else:
-            state[op.out] = functions.rows_of(op.table, tokens.flatten()).unflatten(0, tokens.shape).float()
+            state[op.out] = look_up(op, tokens.flatten()).unflatten(0, tokens.shape)
     return state
 
 
@@ -108,12 +114,12 @@ def shared_pages(name: str, kv_heads: int, head_dim: int) -> Buffer:
     return Buffer(f"pages {name}", 2 * kv_heads * head_dim)
 
 
-def run_op(op: WindowOp, state: Activations) -> Activations:
+def run_op(op: WindowOp, state: Activations, project: functions.Project = functions.project) -> Activations:
     """Puts the op's outputs in `state` and gives them. It changes no tensor."""
     results: Activations = {}
     match op:
         case Linear() | Normalize() | Scale() | Multiply() | Experts():
-            results[op.out] = functions.row_result(op, state.__getitem__)
+            results[op.out] = functions.row_result(op, state.__getitem__, project=project)
         case Attention():
             results[op.out] = attend(op, *(state[buffer] for buffer in inputs_of(op)))
             if op.lends:

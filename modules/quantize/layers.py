@@ -4,7 +4,7 @@ The calibration windows pass through the float model and the quantized one side 
 to give the float model's outputs from the quantized model's inputs, so it undoes some of the error so far.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -13,15 +13,14 @@ import torch
 from torch import Tensor
 
 from halfbyte.kernels.ops import Attention, Buffer, Experts, Linear, Projection
-from halfbyte.kernels.weight import QuantizedWeight
+from halfbyte.kernels.weight import Weight
+from halfbyte.loaders.adapters.sites import with_sites
 from halfbyte.loaders.blocks import SelfAttention
 from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.spec import DecoderSpec
 from halfbyte.modules.model.graph import DecoderGraph
-from halfbyte.modules.quantize.attention import head_hessians, hessians_of_parts
 from halfbyte.modules.quantize.experts import quantize_experts
 from halfbyte.modules.quantize.fitting import LinearFit
-from halfbyte.modules.quantize.gptq import quantize_matrix
 from halfbyte.modules.quantize.interpreter import (
     Activations,
     WindowOp,
@@ -32,20 +31,20 @@ from halfbyte.modules.quantize.interpreter import (
     shared_pages,
     window_ops,
 )
-from halfbyte.modules.quantize.layer_matrices import LayerMatrices
-from halfbyte.modules.quantize.settings import Scheme
+from halfbyte.modules.quantize.layer_matrices import Form, LayerMatrices
+from halfbyte.modules.quantize.rounding.gptq import quantize_parts
 
 BATCH_TOKENS = 1024
-ATTENTION_BATCHES = 4  # a head's Hessian is small, so few tokens settle it
 EXPERTS_WORK = 8  # what a layer's experts count as in the progress, where a linear counts as 1
 CPU = torch.device("cpu")
 
 
-def embed(checkpoint: NativeCheckpoint, tokens: Tensor) -> Tensor:
-    """What enters the first layer, [windows, tokens, hidden_size]."""
+def embed(checkpoint: NativeCheckpoint, tokens: Tensor, table: Weight | None = None) -> Tensor:
+    """What enters the first layer, [windows, tokens, hidden_size]. `table` stands in for the tokens'."""
     first = replace(checkpoint.spec.layers[0], layer_input=None)  # `layer_inputs` makes those, in batches
     graph = DecoderGraph(replace(checkpoint.spec, layers=(first,)))
-    return embed_tokens(graph.input_ops(checkpoint.inputs()), tokens)[graph.hidden]
+    weights = checkpoint.inputs() if table is None else replace(checkpoint.inputs(), tokens=table)
+    return embed_tokens(graph.input_ops(weights), tokens)[graph.hidden]
 
 
 def layer_inputs(checkpoint: NativeCheckpoint, tokens: Tensor) -> Activations:
@@ -54,7 +53,7 @@ def layer_inputs(checkpoint: NativeCheckpoint, tokens: Tensor) -> Activations:
     shape = tokens.shape
     found = {buffer: torch.empty(*shape, buffer.width) for buffer in graph.carried if buffer != graph.hidden}
     if found:
-        ops, windows = list(graph.input_ops(checkpoint.inputs())), _batch_windows(shape[1])
+        ops, windows = list(graph.input_ops(checkpoint.inputs())), batch_windows(shape[1])
         for start in range(0, len(tokens), windows):
             state = embed_tokens(ops, tokens[start : start + windows])
             for buffer, values in found.items():
@@ -81,13 +80,13 @@ class LayerQuantizer:
     def __init__(
         self,
         checkpoint: NativeCheckpoint,
-        scheme: Scheme,
+        forms: Mapping[str, Form],
         device: torch.device,
         exact: Tensor,
         rounded: Tensor,
         layer_inputs: Activations | None = None,
     ) -> None:
-        self._checkpoint, self._scheme, self._device = checkpoint, scheme, device
+        self._checkpoint, self._forms, self._device = checkpoint, forms, device
         self._graph = DecoderGraph(checkpoint.spec.for_context(exact.shape[1]))
         self._saved = [self._graph.hidden, *lent_pages(checkpoint.spec)]
         self._exact, self._rounded = (self._batches(one, layer_inputs or {}) for one in (exact, rounded))
@@ -102,11 +101,13 @@ class LayerQuantizer:
 
         return joined(self._exact), joined(self._rounded)
 
-    def quantize(self, index: int, report: Callable[[float], None]) -> dict[str, QuantizedWeight]:
-        """The next layer's matrices, by their names in the file. `report` gets the share that is done."""
-        layer = self._checkpoint.layer(index)
+    def quantize(
+        self, index: int, report: Callable[[float], None], output_hessians: Mapping[str, Tensor]
+    ) -> dict[str, Weight]:
+        """The next layer's matrices and changed biases, by name. `report` gets the share that is done."""
+        layer = with_sites(self._checkpoint.layer(index), index)
         ops = list(window_ops(self._graph.layer_ops(index, layer)))
-        matrices = LayerMatrices(self._checkpoint, index, layer)
+        matrices = LayerMatrices(self._checkpoint, index, layer, self._forms)
         jobs = matrices.jobs(ops)
         work, done = len(jobs) + EXPERTS_WORK * sum(isinstance(op, Experts) for op in ops), 0.0
 
@@ -122,59 +123,67 @@ class LayerQuantizer:
                 self._round_experts(op, matrices, needed, partial(advance, EXPERTS_WORK))
             elif isinstance(op, Linear) and position in jobs:
                 each_batch = partial(advance, 1, 1 / (2 * len(self._exact)))
-                matrices.put(jobs[position], self._round(op, jobs[position], later, needed, each_batch))
+                parts = jobs[position]
+                fit = self._fit(op, parts, later, needed, each_batch)
+                matrices.put(parts, self._round(parts, *fit, matrices, output_hessians))
+                del fit
                 self._run(matrices.with_rounded(op), self._rounded, needed, each_batch)
             else:
                 self._run(op, self._exact, needed)
                 self._run(matrices.with_rounded(op) if isinstance(op, Linear) else op, self._rounded, needed)
-        return matrices.in_file()
+        return matrices.in_file() | matrices.changed_biases(ops)
 
     def _batches(self, activations: Tensor, others: Activations) -> list[Activations]:
         whole = dict(others)
         for buffer, end in zip(self._saved, accumulate(one.width for one in self._saved), strict=True):
             if end <= activations.shape[2]:
                 whole[buffer] = activations[..., end - buffer.width : end].contiguous()
-        batches = (values.split(_batch_windows(activations.shape[1])) for values in whole.values())
+        batches = (values.split(batch_windows(activations.shape[1])) for values in whole.values())
         return [dict(zip(whole, batch, strict=True)) for batch in zip(*batches, strict=True)]
 
-    def _round(
+    def _fit(
         self,
         op: Linear,
         parts: tuple[Projection, ...],
         later: list[WindowOp],
         needed: set[Buffer],
         advance: Callable[[], None],
-    ) -> QuantizedWeight:
-        """The parts side by side, in one order of inputs. Also takes the float model past the op."""
-        moved, fit = on_device(op, self._device), LinearFit(on_device(replace(op, parts=parts), self._device))
+    ) -> tuple[Tensor, Tensor]:
+        """The parts' fitted weights side by side, and their Hessian. Takes the float model past the op."""
+        feeds_attention = any(isinstance(other, Attention) and other.qkv == op.out for other in later)
+        fit = LinearFit(on_device(replace(op, parts=parts), self._device), feeds_attention)
+        moved = on_device(op, self._device)
         for exact, rounded in zip(self._exact, self._rounded, strict=True):
             fit.add(self._step(moved, exact, needed), self._fetch(op, rounded))
             advance()
-        weight, hessian = fit.solve()
-        del fit, moved  # its sums are as large as the Hessian
-        return quantize_matrix(weight, hessian, self._scheme, self._head_hessians(op, parts, later))
+        return fit.solve()
+
+    def _round(
+        self,
+        parts: tuple[Projection, ...],
+        weight: Tensor,
+        hessian: Tensor,
+        matrices: LayerMatrices,
+        output_hessians: Mapping[str, Tensor],
+    ) -> list[Weight]:
+        if (columns := matrices.form(parts[0]).columns) is not None:  # a file reorders whole inputs
+            weight, hessian = weight[:, columns], hessian[columns[:, None], columns]
+        return quantize_parts(
+            weight.split([part.weight.shape[0] for part in parts]),
+            hessian,
+            [matrices.form(part).grid for part in parts],
+            [on_device(output_hessians.get(part.site or ""), self._device) for part in parts],
+        )
 
     def _round_experts(
         self, op: Experts, matrices: LayerMatrices, needed: set[Buffer], advance: Callable[[float], None]
     ) -> None:
-        rounded = quantize_experts(op, self._exact, self._rounded, self._scheme, self._device, advance)
-        for expert, (both, down) in zip(op.experts, rounded, strict=True):
-            matrices.put((expert.gate, expert.up), both)
-            matrices.put((expert.down,), down)
+        grids = [matrices.form(part).grid for part in op.experts[0]]
+        rounded = quantize_experts(op, self._exact, self._rounded, grids, self._device, advance)
+        for expert, weights in zip(op.experts, rounded, strict=True):
+            matrices.put(expert, weights)
         for state in (*self._exact, *self._rounded):
             _keep(state, needed)
-
-    def _head_hessians(
-        self, op: Linear, parts: tuple[Projection, ...], later: list[WindowOp]
-    ) -> Tensor | None:
-        attention = next((o for o in later if isinstance(o, Attention) and o.qkv == op.out), None)
-        if attention is None:
-            return None
-        (output,) = next(o for o in later if isinstance(o, Linear) and o.x == attention.out).parts
-        assert isinstance(output.weight, Tensor)
-        batches = (list(self._fetch(attention, state).values()) for state in self._exact[:ATTENTION_BATCHES])
-        by_head = head_hessians(batches, *on_device((attention, output.weight), self._device))
-        return hessians_of_parts(by_head, op.parts, parts)
 
     def _run(
         self,
@@ -199,7 +208,7 @@ class LayerQuantizer:
         return {buffer: state[buffer].to(self._device) for buffer in inputs_of(op)}
 
 
-def _batch_windows(window: int) -> int:
+def batch_windows(window: int) -> int:
     return max(1, BATCH_TOKENS // window)
 
 

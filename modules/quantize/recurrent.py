@@ -39,7 +39,7 @@ def delta_rule(qkv: Tensor, gates: Tensor, op: DeltaRule) -> Tensor:
     for q, k, v, rate, log_decay in zip(*chunks, strict=True):  # each [windows, heads, tokens, ...]
         elapsed = log_decay.double().cumsum(2)  # in float32, its differences would lose their small values
         of_state = _decay(elapsed)  # what each token still sees of the state before the chunk
-        between = _decay((elapsed - elapsed.mT).clamp_(max=0)).tril_()  # and of each earlier token's update
+        between = _decay((elapsed - elapsed.mT).clamp(max=0)).tril()  # and of each earlier token's update
         updates = torch.linalg.solve_triangular(
             rate * between * (k @ k.mT), rate * (v - of_state * (k @ state)), upper=False, unitriangular=True
         )
@@ -50,4 +50,4 @@ def delta_rule(qkv: Tensor, gates: Tensor, op: DeltaRule) -> Tensor:
 
 
 def _decay(logarithms: Tensor) -> Tensor:
-    return logarithms.float().masked_fill_(logarithms < FORGOTTEN, -torch.inf).exp_()
+    return logarithms.float().masked_fill(logarithms < FORGOTTEN, -torch.inf).exp()

@@ -12,12 +12,12 @@ from halfbyte.loaders.blocks import (
     ShortConvolution,
 )
 from halfbyte.loaders.checkpoints.native import NativeCheckpoint
-from halfbyte.modules.quantize.layers import lent_pages
-from halfbyte.modules.quantize.settings import Scheme
+from halfbyte.modules.quantize.layers import BATCH_TOKENS, lent_pages
+from halfbyte.modules.quantize.sensitivity import LOGITS_AT_ONCE
 
 
-def working_bytes(checkpoint: NativeCheckpoint, scheme: Scheme, tokens: int, on_cpu: bool) -> int:
-    """The system memory at the peak. The matrices being worked on count only `on_cpu`."""
+def working_bytes(checkpoint: NativeCheckpoint, bits: int, tokens: int, on_cpu: bool) -> int:
+    """The system memory at the peak, for at most `bits`. The matrices in hand count only `on_cpu`."""
     spec, hidden = checkpoint.spec, checkpoint.spec.hidden_size
     lent = sum(buffer.width for buffer in lent_pages(spec))  # saving them takes copies
     widest = max(_held_values(block, hidden) for block in spec.blocks)
@@ -28,10 +28,13 @@ def working_bytes(checkpoint: NativeCheckpoint, scheme: Scheme, tokens: int, on_
     most_outputs = max(_fitted_outputs(block) for block in spec.blocks)
     matrices = 4 * (6 * most_inputs**2 + 9 * most_outputs * hidden)  # copies of a Hessian, and of the weights
     experts = max(_expert_weights(block, hidden) for block in spec.blocks)
-    held_experts = experts * (16 + scheme.bits + 1) // 8  # as they were read, and rounded with their scales
+    held_experts = experts * (16 + bits + 1) // 8  # as they were read, and rounded with their scales
     tables = sum(2 * table.out_features * table.in_features for table in checkpoint.tables)
-    # The embeddings are let go before the first layer is read.
-    return layer_inputs + max(4 * tokens * hidden + tables, activations + held_experts + matrices * on_cpu)
+    # Gradients need a batch's activations from a whole layer, or a few copies of some logits.
+    backward = 4 * max(6 * LOGITS_AT_ONCE, 8 * min(tokens, BATCH_TOKENS) * (2 * hidden + widest)) * on_cpu
+    # The embeddings are let go before a layer is read. Centring or rounding them makes a copy.
+    outside = 8 * tokens * hidden + 2 * tables
+    return layer_inputs + backward + max(outside, activations + held_experts + matrices * on_cpu)
 
 
 def _held_values(block: Block, hidden: int) -> int:

@@ -28,7 +28,7 @@ from halfbyte.loaders.tokenizer.tokenizer import load_tokenizer
 from halfbyte.modules.model.device_runner import DeviceRunner
 from halfbyte.modules.model.graph import DecoderGraph
 from halfbyte.modules.quantize.layers import LayerQuantizer, embed
-from halfbyte.modules.quantize.settings import Scheme
+from tests.quantize.conftest import usual_forms
 from tests.tiny_models import DEFAULTS, build_model, edit_json, edit_tensors, load, logit_error, logits_of
 
 TOKENS = list(range(5, 25))
@@ -119,9 +119,11 @@ def test_a_layer_with_another_mixer_loads_rounds_and_runs(hybrid):
 def test_a_layer_with_another_mixer_is_quantized(hybrid):
     checkpoint, _ = hybrid
     entering = embed(checkpoint, torch.arange(128).view(4, 32))
-    quantizer = LayerQuantizer(checkpoint, Scheme(), torch.device("cpu"), entering, entering)
+    quantizer = LayerQuantizer(checkpoint, usual_forms(checkpoint), torch.device("cpu"), entering, entering)
     for index, linears in enumerate(checkpoint.linears_by_layer()):
-        shapes = {name: weight.shape for name, weight in quantizer.quantize(index, lambda _: None).items()}
+        shapes = {
+            name: weight.shape for name, weight in quantizer.quantize(index, lambda _: None, {}).items()
+        }
         assert shapes == {linear.name: (linear.out_features, linear.in_features) for linear in linears}
 
 

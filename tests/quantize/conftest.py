@@ -1,9 +1,13 @@
 import random
 
 import pytest
+import torch
 from safetensors import deserialize
 
 from halfbyte.modules.cli.main import main
+from halfbyte.modules.quantize.layer_matrices import Form
+from halfbyte.modules.quantize.rounding.grids import GptqGrid
+from halfbyte.modules.quantize.settings import Scheme
 from tests.tiny_models import CHATML, CORPUS, build_model
 
 SMALL = ("--window", 32, "--windows", 8, "--threads", 1)
@@ -19,6 +23,21 @@ def contents(folder):
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
     tensors = dict(deserialize(files.pop("model.safetensors")))
     return files | tensors
+
+
+def usual_forms(checkpoint):
+    return {linear.name: Form(GptqGrid(Scheme())) for linear in checkpoint.block_linears()}
+
+
+def correlated(tokens, inputs):
+    return torch.randn(tokens, 16) @ torch.randn(16, inputs) + torch.randn(tokens, inputs) * torch.rand(
+        inputs
+    )
+
+
+@pytest.fixture
+def seeded():
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

@@ -13,8 +13,8 @@ from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.loaders.checkpoints.selection import open_native_checkpoint
 from halfbyte.loaders.progress import silent
 from halfbyte.loaders.tokenizer.tokenizer import load_tokenizer
-from halfbyte.modules.quantize import corpora, own_text
-from halfbyte.modules.quantize.calibration import spread_windows, text_of_records
+from halfbyte.modules.quantize.text import corpora, own_text
+from halfbyte.modules.quantize.text.calibration import spread_windows, text_of_records
 from tests.quantize.conftest import contents, quantize
 from tests.tiny_models import BOS_ID, CORPUS, load, logits_of
 
@@ -122,11 +122,11 @@ def test_own_text_is_sampled_from_the_model(llama, tokenizer, monkeypatch):
 
     windows = write()
     assert tokenizer.decode(windows[1].tolist()).startswith("<s><|im_start|>user\n")
-    assert len(windows[:, 20].unique()) > 3
+    assert len(windows[:, 40].unique()) > 3
     # A sample's mean surprise is the entropy. Random or greedy tokens would be about 0.8 and 2 away.
     model = load(llama)
-    logs = torch.stack([logits_of(model, window)[10:-1] for window in windows.tolist()]).log_softmax(-1)
-    surprise, entropy = -logs.gather(2, windows[:, 11:, None]).mean(), -(logs.exp() * logs).sum(-1).mean()
+    logs = torch.stack([logits_of(model, window)[35:-1] for window in windows.tolist()]).log_softmax(-1)
+    surprise, entropy = -logs.gather(2, windows[:, 36:, None]).mean(), -(logs.exp() * logs).sum(-1).mean()
     assert abs(surprise - entropy) < 0.2
     monkeypatch.setattr(own_text, "MOST_STREAMS", 4)
     assert torch.equal(write(), windows)

@@ -12,8 +12,7 @@ from halfbyte.loaders.checkpoints.selection import open_native_checkpoint
 from halfbyte.loaders.tokenizer.tokenizer import load_tokenizer
 from halfbyte.modules.cli.main import main
 from halfbyte.modules.quantize.layers import LayerQuantizer, embed
-from halfbyte.modules.quantize.settings import Scheme
-from tests.quantize.conftest import contents, quantize
+from tests.quantize.conftest import contents, quantize, usual_forms
 from tests.tiny_models import build_model, edit_tensors, load, logits_of
 
 FAMILIES = [
@@ -50,9 +49,9 @@ def test_every_family_beats_rounding_to_nearest(tmp_path, text, model_type, conf
     # Calibration saw what transformers computes.
     checkpoint, tokens = open_native_checkpoint(source), torch.tensor(sample_tokens(source, text)).view(4, 32)
     entering = embed(checkpoint, tokens)
-    quantizer = LayerQuantizer(checkpoint, Scheme(), torch.device("cpu"), entering, entering)
+    quantizer = LayerQuantizer(checkpoint, usual_forms(checkpoint), torch.device("cpu"), entering, entering)
     shares = []
-    quantizer.quantize(0, shares.append)
+    quantizer.quantize(0, shares.append, {})
     reference = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     expected = reference(tokens, output_hidden_states=True).hidden_states[1]
     torch.testing.assert_close(quantizer.activations()[0], expected, atol=1e-4, rtol=1e-4)
@@ -123,6 +122,16 @@ def test_only_the_blocks_matrices_change_and_only_force_overwrites(llama, tmp_pa
         ("--groupsize 0", "invalid choice"),
         ("--format marlin --gptq-bits 3", "3 bits, not 4"),
         ("--format marlin --no-sym", "asymmetric"),
+        ("--type Q4_K_M --gptq-bits 4", "not --gptq-bits"),
+        ("--format gguf --no-sym", "not --sym or --no-sym"),
+        ("--format gptq --type Q8_0", "--type is for --format gguf"),
+        ("--type Q7", "invalid choice"),
+        ("--target-bits 4 --type Q8_0", "drop it or --type"),
+        ("--target-bits 4 --groupsize 32", "drop it or --groupsize"),
+        ("--target-bits 4 --format marlin", "Marlin has one type"),
+        ("--target-bits nan", "from 1 to 32"),
+        ("--target-bits 2 --format gptq", "give --target-bits 2.15 or more"),
+        ("--type Q8_0 --windows 100000000", "lower --windows"),
         ("--windows 100000000", "lower --windows"),
     ],
 )
@@ -157,7 +166,7 @@ def test_progress_runs_from_nothing_to_all(llama, tmp_path, capsys, monkeypatch)
     monkeypatch.setenv("HALFBYTE_PROGRESS", "json")
     assert quantize(llama, tmp_path / "out") == 0
     lines = list(map(json.loads, capsys.readouterr().out.splitlines()))
-    for task in ("Writing calibration text", "Quantizing", "Writing"):
+    for task in ("Writing calibration text", "Measuring each matrix's effect", "Quantizing", "Writing"):
         first, *_, last = (line for line in lines if line["task"] == task)
         assert (first["done"], last["done"]) == (0, last["total"])
 

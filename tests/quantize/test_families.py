@@ -27,6 +27,7 @@ from halfbyte.modules.quantize.interpreter import run_op, window_ops
 from halfbyte.modules.quantize.layers import LayerQuantizer
 from halfbyte.modules.quantize.saved_work import SavedWork
 from halfbyte.modules.quantize.settings import Scheme
+from halfbyte.modules.quantize.targets import GptqTarget
 from halfbyte.modules.quantize.working_memory import working_bytes
 from tests.convert.commands import convert
 from tests.loaders.families.models import TOKENS
@@ -42,6 +43,12 @@ CPU = torch.device("cpu")
 def expected_of(case):
     saved = load_file(CASES / f"expected/{case}.safetensors")
     return saved["input_ids"], saved["logits"]
+
+
+def quantize_windows(checkpoint, windows, scheme, out):
+    pipeline.quantize_model(
+        checkpoint, windows, GptqTarget(checkpoint, scheme, windows.shape), out, device=CPU
+    )
 
 
 def logits_after(checkpoint, activations):
@@ -67,9 +74,7 @@ def test_calibration_sees_both_models_as_they_are(case, tmp_path, monkeypatch):
     windows = torch.randint(512, (5, len(tokens)), generator=torch.Generator().manual_seed(0))
     save = SavedWork.save_block
     monkeypatch.setattr(SavedWork, "save_block", lambda *given: last.append(given[-2:]) or save(*given))
-    pipeline.quantize_model(
-        checkpoint, torch.cat([tokens[None], windows]), scheme, tmp_path / "out", device=CPU
-    )
+    quantize_windows(checkpoint, torch.cat([tokens[None], windows]), scheme, tmp_path / "out")
 
     options = {"context_size": len(tokens), "threads": 1}
     exact, rounded = (logits_after(checkpoint, one) for one in last[-1])
@@ -88,7 +93,7 @@ def test_calibration_beats_rounding_to_nearest_on_other_text(variant, tmp_path):
     source, out = build_model(tmp_path / "source", model_type, **config), tmp_path / "out"
     windows = torch.randint(5, VOCAB_SIZE, (40, 64), generator=torch.Generator().manual_seed(1))
     scheme = Scheme(group_size=32, symmetric=False)
-    pipeline.quantize_model(open_native_checkpoint(source), windows, scheme, out, device=CPU)
+    quantize_windows(open_native_checkpoint(source), windows, scheme, out)
     exact, ours, nearest = (
         logits_of(model, TOKENS) for model in (load(source), load(out), load(source, bits=4, group_size=32))
     )
@@ -115,11 +120,11 @@ def test_a_run_goes_on_with_the_keys_that_later_layers_borrow(text, tmp_path, mo
     assert quantize(source, tmp_path / "whole", *flags) == 0
     started = []
 
-    def stop_before_each_once(self, index, report):
+    def stop_before_each_once(self, index, *others):
         started.append(index)
         if index and started.count(index) == 1:
             raise KeyboardInterrupt
-        return original(self, index, report)
+        return original(self, index, *others)
 
     monkeypatch.setattr(LayerQuantizer, "quantize", stop_before_each_once)
     assert [bool(quantize(source, tmp_path / "out", *flags)) for _ in range(5)] == [True] * 4 + [False]
@@ -135,7 +140,7 @@ def test_the_memory_check_counts_a_whole_layer_of_experts(tmp_path):
     checkpoint.spec = describe_model(Config.read(folder / "config.json"), "model").spec
     stored = 2 * 512 * 3 * 512 * 2048
     for on_cpu in (True, False):
-        assert 1.25 * stored < working_bytes(checkpoint, Scheme(), 1024, on_cpu) < 1.25 * stored + GIB / 2
+        assert 1.25 * stored < working_bytes(checkpoint, 4, 1024, on_cpu) < 1.25 * stored + GIB
 
 
 def test_mxfp4_is_not_quantized_again(tmp_path, capsys):

@@ -8,22 +8,17 @@ import torch
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.kernels.ops import Buffer, Linear, Projection
 from halfbyte.loaders.rtn import round_to_nearest
-from halfbyte.modules.quantize import grids
 from halfbyte.modules.quantize.fitting import LinearFit
-from halfbyte.modules.quantize.gptq import quantize_matrix
-from halfbyte.modules.quantize.hessian import add_outer_products, damped_cholesky, mirrored
+from halfbyte.modules.quantize.rounding import gptq, grids
+from halfbyte.modules.quantize.rounding.hessian import add_outer_products, damped_cholesky, mirrored
 from halfbyte.modules.quantize.settings import Scheme
+from tests.quantize.conftest import correlated
+
+pytestmark = pytest.mark.usefixtures("seeded")
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
-def correlated(tokens, inputs):
-    return torch.randn(tokens, 16) @ torch.randn(16, inputs) + torch.randn(tokens, inputs) * torch.rand(
-        inputs
-    )
+def quantize_matrix(weight, hessian, scheme, output_hessians=None, **settings):
+    return gptq.quantize_parts([weight], hessian, [grids.GptqGrid(scheme)], [output_hessians], **settings)[0]
 
 
 def output_error(quantized, weight, x):
@@ -157,7 +152,8 @@ def test_the_fit_undoes_earlier_error(accumulate):
 
 
 @pytest.mark.parametrize("static", [False, True])
-def test_every_tensor_is_made_on_the_weights_device(static):
+def test_every_tensor_is_made_on_the_weights_device(static, monkeypatch):
+    monkeypatch.setattr(gptq, "_search", lambda device: gptq.search_grids)  # as on a GPU
     weight, x, heads = torch.randn(16, 64), correlated(100, 64), torch.eye(8).expand(2, 8, 8)
     arguments = (weight, x.T @ x, Scheme(group_size=32, symmetric=static, static_groups=static), heads)
     with torch.device("meta"):  # where a tensor that names no device goes, and then mixes with no other

@@ -8,15 +8,12 @@ from halfbyte.kernels.reference import functions, recurrent
 from halfbyte.loaders.rtn import round_to_nearest
 from halfbyte.modules.quantize.experts import quantize_experts
 from halfbyte.modules.quantize.recurrent import convolve, delta_rule
+from halfbyte.modules.quantize.rounding.grids import GptqGrid
 from halfbyte.modules.quantize.settings import Scheme
 
 WIDTH, INNER, COUNT = 64, 32, 4
 HIDDEN, LOGITS = Buffer("hidden", WIDTH), Buffer("logits", COUNT)
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
+pytestmark = pytest.mark.usefixtures("seeded")
 
 
 def token_by_token(step, op, *inputs):
@@ -62,17 +59,17 @@ def test_every_expert_beats_rounding_to_nearest_however_seldom_it_is_chosen(stat
     op = Experts(HIDDEN, LOGITS, HIDDEN, experts, Routing(2), accumulate=True)
     exact, rounded = ([{HIDDEN: x[[i]], LOGITS: logits[[i]]} for i in range(2)] for _ in range(2))
 
-    found = quantize_experts(op, exact, rounded, scheme, torch.device("cpu"), lambda _: None)
+    found = quantize_experts(op, exact, rounded, [GptqGrid(scheme)] * 3, torch.device("cpu"), lambda _: None)
 
     def outputs(expert):
         return functions.project(functions.expand(unseen, expert, op), expert.down)
 
-    ours = tuple(as_expert([*both.dequantize().split(INNER), down]) for both, down in found)
+    ours = tuple(map(as_expert, found))
     for original, new in zip(experts, ours, strict=True):
         nearest = as_expert(round_to_nearest(part.weight, 4, 32) for part in original)
         errors = [(outputs(one) - outputs(original)).norm() for one in (new, nearest)]
         assert errors[0] < errors[1]
-    assert all(torch.equal(both.input_groups(), found[0][0].input_groups()) for both, _ in found)
+    assert all(torch.equal(up.input_groups(), found[0][0].input_groups()) for _, up, _ in found)
     for states, own in ((exact, experts), (rounded, ours)):
         expected = x + functions.mix_experts(x, logits, Experts(HIDDEN, LOGITS, HIDDEN, own, op.routing))
         torch.testing.assert_close(torch.cat([state[HIDDEN] for state in states]), expected)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from halfbyte.modules.quantize import pipeline
+from halfbyte.modules.quantize import targets
 from halfbyte.modules.quantize.layers import LayerQuantizer
 from tests.quantize.conftest import SMALL, contents, quantize
 
@@ -19,10 +19,10 @@ from halfbyte.modules.cli.main import main
 from halfbyte.modules.quantize.saved_work import SavedWork
 
 save = SavedWork._save
-def save_or_die(work, name, tensors):
+def save_or_die(work, name, tensors, *rest):
     if name == "state" and tensors["blocks"] == 2:
         os.kill(os.getpid(), signal.SIGKILL)
-    save(work, name, tensors)
+    save(work, name, tensors, *rest)
 SavedWork._save = save_or_die
 main(sys.argv[1:])
 """
@@ -40,7 +40,7 @@ def blocks(monkeypatch):
     """Gathers the index of each block that is quantized."""
     indices, original = [], LayerQuantizer.quantize
     monkeypatch.setattr(
-        LayerQuantizer, "quantize", lambda self, i, advance: indices.append(i) or original(self, i, advance)
+        LayerQuantizer, "quantize", lambda self, i, *rest: indices.append(i) or original(self, i, *rest)
     )
     return indices
 
@@ -50,7 +50,7 @@ def stop_while_writing(llama, out, error, *flags):
         raise error
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pipeline, "write_quantized", fail)
+        patch.setattr(targets, "write_quantized", fail)
         assert quantize(llama, out, *flags)
     assert not out.exists()
 
@@ -81,7 +81,7 @@ def test_work_that_does_not_fit_is_done_again(llama, text, tmp_path, uninterrupt
     if change == "model":
         (llama / "model.safetensors").touch()
     elif change == "damage":
-        os.truncate(tmp_path / ".out.quantizing/model.layers.0.mlp.up_proj.safetensors", 500)
+        os.truncate(tmp_path / ".out.quantizing/matrix-model.layers.0.mlp.up_proj.safetensors", 500)
     assert quantize(llama, tmp_path / "out") == 0
     assert blocks == [0, 1, 0, 1]
     assert contents(tmp_path / "out") == uninterrupted

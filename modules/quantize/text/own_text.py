@@ -1,5 +1,7 @@
 """Calibration text that the model writes itself, so that none has to be found or downloaded."""
 
+from itertools import cycle
+
 import torch
 from torch import Tensor
 
@@ -18,11 +20,14 @@ from halfbyte.modules.model.device_runner import DeviceRunner
 from halfbyte.modules.model.graph import DecoderGraph
 from halfbyte.modules.model.head import RoundedHead
 from halfbyte.modules.model.memory import weight_memory
+from halfbyte.modules.quantize.text.openings import OPENINGS
 
 WRITER_BITS = 4  # rounded to nearest: it fits wherever the result will, and writes well enough
 MOST_STREAMS = 32
 MOST_CACHE_BYTES = 2 * GIB
 CHAT_EVERY = 4
+PASSAGE_TOKENS = 170
+STRAY_SHARE = 0.03
 TASK = "Writing calibration text"
 
 
@@ -39,16 +44,11 @@ def write_windows(
     generator = torch.Generator().manual_seed(0)
     vocabulary = min(tokenizer.vocab_size, checkpoint.spec.vocab_size)
     # Every draw is made first, so that the text does not depend on how many streams fit in memory.
-    windows = torch.randint(vocabulary, (count, window), generator=generator)
+    windows, given, is_chat = _outline(tokenizer, vocabulary, (count, window), generator)
     draws = torch.rand(count, window, generator=generator)
-    given = torch.zeros(count, window, dtype=torch.bool)
-
-    # A document opens with a random token, which scatters the topics. A chat opens with the user's turn.
-    bos, chat = tokenizer.encode(""), _chat_opening(tokenizer)[: window // 2]
-    for index in range(count):
-        opening = chat if chat and index % CHAT_EVERY == 1 else [*bos, int(windows[index, 0])]
-        windows[index, : len(opening)] = torch.tensor(opening)
-        given[index, : len(opening)] = True
+    controls = torch.tensor(
+        [token for token in tokenizer.special_ids if token < vocabulary], dtype=torch.int64
+    )
 
     pages, done = pages_for(window), 0
     report(TASK, done, count * (window - 1))
@@ -58,11 +58,43 @@ def write_windows(
                 Span([token], position - 1, range(stream * pages, (stream + 1) * pages), slot=stream)
                 for stream, token in enumerate(windows[rows, position - 1].tolist())
             ]
-            sampled = _sample(runner.forward(Batch.of(spans))[:, :vocabulary], draws[rows, position])
+            logits = runner.forward(Batch.of(spans))[:, :vocabulary]
+            # A chat model would soon end a document, and start a conversation.
+            logits[(~is_chat[rows]).nonzero(), controls] = -torch.inf
+            sampled = _sample(logits, draws[rows, position])
             windows[rows, position] = torch.where(given[rows, position], windows[rows, position], sampled)
             done += len(rows)
             report(TASK, done, count * (window - 1))
     return windows
+
+
+def _outline(
+    tokenizer: Tokenizer, vocabulary: int, shape: tuple[int, int], generator: torch.Generator
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The tokens that are given, a mask of them, and which windows are conversations.
+
+    A chat opens with the user's turn. A document is a few passages, each from one of the openings, and stray
+    tokens keep it from the few subjects and words that the model likes best.
+    """
+    count, window = shape
+    # Vocabularies list common tokens first, so these follow Zipf's law, as a text's do.
+    windows = (vocabulary ** torch.rand(shape, generator=generator)).long().clamp_(max=vocabulary - 1)
+    given = torch.rand(shape, generator=generator) < STRAY_SHARE
+    given &= ~torch.isin(windows, torch.tensor(list(tokenizer.special_ids), dtype=torch.int64))
+    chat = _chat_opening(tokenizer)[: window // 2]
+    is_chat = (torch.arange(count) % CHAT_EVERY == 1) & bool(chat)
+    given[is_chat] = False
+    openings = cycle(OPENINGS[index] for index in torch.randperm(len(OPENINGS), generator=generator))
+    for index in range(count):
+        for start in (
+            [0] if is_chat[index] else range(0, max(1, window - PASSAGE_TOKENS // 2), PASSAGE_TOKENS)
+        ):
+            text = "" if is_chat[index] else "\n\n" * bool(start) + next(openings)
+            opening = chat if is_chat[index] else tokenizer.encode(text, add_bos=not start)
+            known = [token for token in opening if token < vocabulary][: window // 2]
+            windows[index, start : start + len(known)] = torch.tensor(known, dtype=torch.int64)
+            given[index, start : start + len(known)] = True
+    return windows, given, is_chat
 
 
 def _writer(checkpoint: NativeCheckpoint, backend: Backend, window: int, count: int) -> DeviceRunner:

@@ -56,7 +56,7 @@ class Feedback:
     Rounding input i with error e costs costs[i] * e**2, once each later j gives up spread[i, j] * e.
     """
 
-    spread: Tensor  # [inputs, inputs], upper triangular with a unit diagonal
+    spread: Tensor | None  # [inputs, inputs], upper triangular with a unit diagonal; None passes nothing on
     costs: Tensor  # [inputs]
 
 

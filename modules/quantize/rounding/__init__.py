@@ -1,0 +1,1 @@
+"""Rounds one matrix."""

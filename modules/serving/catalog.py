@@ -13,6 +13,7 @@ from typing import Any
 
 from halfbyte.loaders.sources.gguf.shards import shard_paths
 from halfbyte.loaders.sources.local.damage import find_damage
+from halfbyte.loaders.task import Task
 from halfbyte.modules.library.errors import ActionError
 from halfbyte.modules.model.info import ModelInfo
 from halfbyte.modules.model.options import LoadOptions
@@ -24,13 +25,18 @@ CacheKey = tuple[Path, int, Flags]  # with the time of the files' last change
 
 @dataclass(frozen=True, slots=True)
 class CatalogEntry:
+    task: Task
     family: str
+    native: bool  # False: it runs through transformers
     format: str
     bits: int
     group_size: int | None  # None for float
     file_type: str | None  # a GGUF's
+    parameters: int
     size_bytes: int
     memory_bytes: int  # with no loading options
+    kv_cache_bytes: int  # the part of that which a context of `context_size` takes
+    context_size: int
     max_context_size: int
     marlin_obstacles: tuple[str, ...]
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 from dataclasses import dataclass, fields
+from pathlib import Path
 
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.hub.id import HubModel
@@ -17,8 +18,11 @@ from halfbyte.loaders.sources.quantizations import TAG
 from halfbyte.modules.library.document_folder import unique_name
 from halfbyte.modules.library.documents import Document, number_field
 from halfbyte.modules.library.errors import ActionError, NotFound
+from halfbyte.modules.serving.catalog import CatalogEntry
 from halfbyte.modules.serving.jobs import Job, Jobs, run_command
+from halfbyte.modules.serving.memory_fit import FULL_BITS, MemoryFit
 from halfbyte.modules.serving.models import ModelManager
+from halfbyte.modules.serving.page_advice import for_page
 
 RECOMMENDED = "HuggingFaceTB/SmolLM2-360M-Instruct"
 RECOMMENDED_BITS = 4
@@ -78,14 +82,43 @@ class ModelJobs:
     def quantize(
         self, name: str, bits: int, group_size: int | None, calibration: str, to: str = "gptq"
     ) -> Job:
-        if calibration not in ("", "wikitext2", "c4"):
-            raise ActionError("To calibrate on a file, use halfbyte quantize on the command line")
         if to not in ("gptq", "marlin"):
             raise ActionError(f"{to!r} is not a format that Quantize writes")
         flags = [f"--gptq-bits={bits}", f"--format={to}"]
         flags += [f"--groupsize={group_size}"] if group_size else []
-        flags += [f"--calibration={calibration}"] if calibration else []
+        flags += _calibration_flags(calibration)
         return self._write_copy("quantize", name, f"{to}-{int(bits)}bit", flags)
+
+    async def plan_fit(self, name: str, gib: object) -> MemoryFit:
+        """What fitting the model in so much memory would mean. Reading a new model takes seconds."""
+        path, catalog = (await asyncio.to_thread(self._models.get, name)).path, self._models.catalog
+        entry = await catalog.describe(path)
+        if isinstance(entry, CatalogEntry) and entry.group_size is not None:  # a folder may hold floats too
+            floats = await catalog.describe(path, bits=0)
+            entry = floats if isinstance(floats, CatalogEntry) else entry
+        if not isinstance(entry, CatalogEntry):
+            raise ActionError(for_page(entry or f"{name} could not be read"))
+        return MemoryFit.within(name, entry, gib)
+
+    def is_unfinished(self, fit: MemoryFit) -> bool:
+        """Whether an earlier run of it has left work to go on from."""
+        out = self._fitted_file(fit)
+        is_running = any(job.state == "running" and job.model == fit.name for job in self.jobs.listing())
+        return not is_running and out.with_name(f".{out.name}.quantizing").is_dir()
+
+    def fit(self, fit: MemoryFit, calibration: str) -> Job:
+        """Starts writing a GGUF. The same plan has the same file, so it resumes after any interruption."""
+        source, out = self._models.get(fit.name).path, self._fitted_file(fit)
+        flags = ["--format=gguf", f"--target-bits={fit.bits:g}", *_calibration_flags(calibration)]
+
+        async def work(job: Job) -> str:
+            try:
+                await run_command(["quantize", source, "--out", out, *flags], job)
+            except ActionError as error:
+                raise fit.reworded(error) from None
+            return f"Wrote {out.stem}"
+
+        return self.jobs.start(f"Quantize {fit.name}", work, *flags, model=fit.name)
 
     def convert(self, name: str, to: str) -> Job:
         if not to.isalpha():
@@ -167,16 +200,30 @@ class ModelJobs:
             self._models.remember(name, choices)
         return f"Loaded {info.name} ({info.summary})"
 
+    def _free_path(self, name: str, suffix: str, extension: str = "") -> Path:
+        """Where a copy of the model can go."""
+        taken = [path.name.removesuffix(extension) for path in self._models.folder.glob("*")]
+        return self._models.folder / (
+            unique_name(f"{as_file_name(name)}-{suffix}", taken, "{}-{}") + extension
+        )
+
+    def _fitted_file(self, fit: MemoryFit) -> Path:
+        return self._free_path(fit.name, f"{min(fit.bits, FULL_BITS):g}bpw", ".gguf")
+
     def _write_copy(self, command: str, name: str, suffix: str, flags: list[str]) -> Job:
-        source = self._models.get(name).path
-        taken = [path.name for path in self._models.folder.glob("*")]
-        out = self._models.folder / unique_name(f"{as_file_name(name)}-{suffix}", taken, "{}-{}")
+        source, out = self._models.get(name).path, self._free_path(name, suffix)
 
         async def work(job: Job) -> str:
             await run_command([command, source, "--out", out, *flags], job)
             return f"Wrote {out.name}"
 
         return self.jobs.start(f"{command.capitalize()} {name}", work, *flags, model=name)
+
+
+def _calibration_flags(calibration: str) -> list[str]:
+    if calibration not in ("", "wikitext2", "c4"):
+        raise ActionError("To calibrate on a file, use halfbyte quantize on the command line")
+    return [f"--calibration={calibration}"] if calibration else []
 
 
 async def _offers(model: str) -> list[Offer]:

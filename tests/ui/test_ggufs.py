@@ -76,6 +76,9 @@ def test_a_quantization_is_chosen_and_downloaded_and_ollamas_model_chats(
         open_tab(page, "Chat")
         open_tab(page, "Models")
         expect(models.get_by_text("Delete", exact=True)).to_have_count(0)
+        page.get_by_label("Fit in this much memory").fill("1")
+        button(page, "Write a GGUF").click()
+        expect(page.get_by_role("alert").last).to_contain_text("needs the admin key")
     assert (cut.parent / "<b>x #1.gguf").exists()
     assert yaml.safe_load((tmp_path / "models.yaml").read_text())["models"] == {
         "talker:1b": {"context_size": 300, "threads": 1}

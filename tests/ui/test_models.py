@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from tests.gguf_writer import from_folder
 from tests.shared import shared_path
-from tests.tiny_models import load
+from tests.tiny_models import build_model, load
 from tests.ui.driving import CONTEXT, button, open_tab, pick
 
 pytestmark = pytest.mark.slow
@@ -129,3 +129,20 @@ def test_an_export_is_made_once_and_loads_with_no_flag(tab, models):
     assert load(export).tokenizer.encode("The fox") == load(models / "neox").tokenizer.encode("The fox")
     expect(row(tab, export.name)).to_be_visible()
     expect(tab.get_by_label("Context size")).to_have_value("77")
+
+
+def test_a_model_is_fitted_in_memory_and_listed(tab, models):
+    build_model(models / "tiny", max_position_embeddings=16, num_hidden_layers=1)
+    open_tab(tab, "Chat")
+    open_tab(tab, "Models")
+    expect(row(tab, "tiny")).to_contain_text("16-bit")
+    pick(tab, "Model to quantize", "tiny")
+    memory, note = tab.get_by_label("Fit in this much memory"), tab.locator("#fit")
+    memory.fill("0.00001")
+    expect(note).to_contain_text("tiny needs at least")
+    memory.fill("0.0002")
+    expect(note).to_contain_text("bits a weight: a file of about")
+    name = "tiny-{}bpw".format(re.search(r"allows (\S+) bits", note.text_content())[1])
+    button(tab, "Write a GGUF").click()
+    expect(job(tab, "Quantize tiny")).to_contain_text(f"Wrote {name}")
+    expect(row(tab, name)).to_contain_text("GGUF")

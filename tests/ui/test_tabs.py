@@ -157,6 +157,7 @@ def test_switching_to_a_model_with_no_template_and_back(page, home):
     button(page, "Load with these options").click()
     expect(page.locator("#model")).to_have_text("plain8-bit")
     expect(page.get_by_role("row", name="plain")).to_contain_text("Loaded as llama, rtn, 8-bit")
+    expect(page.get_by_text("Rounding to 8 bits while loading costs next to nothing")).to_have_count(1)
     remembered = yaml.safe_load((home / "data/models.yaml").read_text())["models"]["plain"]
     assert (remembered["bits"], remembered["context_size"]) == (8, 500)
 

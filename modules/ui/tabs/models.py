@@ -27,6 +27,7 @@ from halfbyte.modules.ui.tabs.callbacks import (
     markup,
     widget,
 )
+from halfbyte.modules.ui.tabs.fit_form import FitForm
 from halfbyte.modules.ui.tabs.model_tables import model_row, models_table, offers_table
 
 # A dropdown shows None as blank, so "leave it to the loader" is the empty text.
@@ -69,13 +70,15 @@ class ModelsTab:
                     load = button("Load with these options")
             with gr.Column(min_width=300):
                 with gr.Column(elem_classes="card"):
-                    heading("Quantize", "GPTQ takes minutes to hours, and beats rounding while loading.")
-                    self.to_quantize = dropdown("Model to quantize")
+                    heading("Quantize", "It takes minutes to hours, and beats rounding while loading.")
+                    with gr.Row():
+                        self.to_quantize = dropdown("Model to quantize", min_width=200)
+                        calibration = dropdown("Calibration text", CALIBRATIONS, min_width=200)
+                    FitForm(callbacks, self.to_quantize, calibration, jobs)
+                    markup('<p class="quiet footnote or">Or choose the bits, and write a folder</p>')
                     with gr.Row():
                         bits = dropdown("Bits", BITS, value=4, min_width=120)
                         group_size = dropdown("Group size", GROUP_SIZES, min_width=120)
-                    with gr.Row():
-                        calibration = dropdown("Calibration text", CALIBRATIONS, scale=2)
                         packing = dropdown("Write as", _formats("gptq", "marlin"), min_width=120)
                     quantize = button("Quantize")
                 with gr.Column(elem_classes="card"):

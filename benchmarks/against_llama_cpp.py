@@ -48,7 +48,7 @@ def compare(case: str, args: argparse.Namespace) -> None:
     by_flash_attention: dict[str, list[float]] = {"on": [], "off": []}
     for _ in range(args.rounds):
         by_flash_attention["on"].append(run_llama_cpp(binaries, gguf, work, args.threads, "on"))
-        result = run_halfbyte(model, work, args.threads)
+        result = run_halfbyte(model, work, args.threads, "--groupsize", "128" if name in SHAPES else "64")
         ours.append(result["rate"])
         if work == Work(new_tokens=work.new_tokens):
             shares.append(result["decode_weight_bytes_per_second"] / read_bandwidth(args.cache, args.threads))

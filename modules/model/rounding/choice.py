@@ -29,7 +29,7 @@ MOST_EXTRA_BITS = 0.25
 COSTS = {
     (4, True): "adds about a tenth to a small model's perplexity",
     (4, False): "can add a quarter or more to a small model's perplexity",
-    (3, True): "adds about half to a small model's perplexity",
+    (3, True): "adds about 40% to a small model's perplexity",
     (3, False): "can more than double a small model's perplexity",
     (2, True): "ruins a small model",
     (2, False): "ruins a small model",

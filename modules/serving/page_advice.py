@@ -34,6 +34,7 @@ PHRASES = (
     (r"run `quantize --format marlin` on the unquantized one", "quantize the unquantized one as Marlin"),
     (r"run `quantize --format gguf` on the unquantized model", "fit the unquantized model as a GGUF"),
     (r"add --dtype fp16 to write (it as )?floats", "convert it to Float"),
+    (r"give --target-bits \S+ or more", "give it more memory"),
     (r"drop --format marlin", "write it as GPTQ"),
     (r"(the )?`(halfbyte )?quantize`( command)?", "Quantize"),
     (r"`convert`", "Convert"),

@@ -53,7 +53,7 @@ async def test_a_quantized_model_is_refused_unless_its_folder_has_floats_too(job
 
 @pytest.mark.slow
 async def test_refusals_lead_to_an_amount_that_works_and_a_broken_run_resumes(jobs, models, monkeypatch):  # noqa: F811
-    with pytest.raises(ActionError, match="4.25 bits a weight and a context of 16 tokens") as refusal:
+    with pytest.raises(ActionError, match=r"4\.25 bits a weight and a context of 16 tokens") as refusal:
         await jobs.plan_fit("tiny", 0.0001)
     failure = await outcome(jobs.fit(await jobs.plan_fit("tiny", least_gib(refusal.value)), ""))
     assert failure.startswith("failed: tiny needs at least")

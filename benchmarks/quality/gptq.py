@@ -13,9 +13,11 @@ from benchmarks.programs import HALFBYTE, output_of
 from benchmarks.quality.texts import digest_of
 from benchmarks.quality.work import commit, kept_json, quantize
 
+BEST = "--format", "gptq", "--no-sym", "--target-bits", "4.5"
 METHODS = {
-    "wikitext": "GPTQ on WikiText-2's validation text",
-    "own": "GPTQ on its own text: the defaults",
+    "wikitext": "`--no-sym --target-bits 4.5`, on WikiText-2's validation text",
+    "own": "`--no-sym --target-bits 4.5`, on its own text",
+    "defaults": "The defaults: symmetric, groups of 64, its own text",
     "nearest": "Rounding at load",
 }
 
@@ -53,7 +55,8 @@ class GptqRuns:
         else:
             out = self._folder(method) / "model"
             text = ["--calibration", self.validation] if method == "wikitext" else []
-            made, scored = quantize(self.model, out, self.threads, *text), [out]
+            choice = () if method == "defaults" else BEST
+            made, scored = quantize(self.model, out, self.threads, *choice, *text), [out]
             made["bits"] = bits_a_weight(out)
         flags = "--against", self.model, "--text", self.test, "--kernels", "cpu", "--threads", self.threads
         score = json.loads(output_of(*HALFBYTE, "perplexity", *scored, *flags, "--json"))

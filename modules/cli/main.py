@@ -21,7 +21,7 @@ COMMANDS = {
     "list": "list the models on this machine",
     "remove": "delete a model from the model folder",
     "inspect": "say what a checkpoint is and how much memory it needs",
-    "quantize": "quantize a float model with GPTQ",
+    "quantize": "quantize a float model, to GGUF, GPTQ or Marlin",
     "convert": "write a checkpoint in another format",
     "doctor": "say which kernels run here, and check them",
     "bench": "measure decode and prefill speed",

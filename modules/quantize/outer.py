@@ -11,6 +11,7 @@ from halfbyte.kernels.reference.functions import normalize
 from halfbyte.kernels.weight import Weight
 from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.formats.format import LinearName
+from halfbyte.modules.convert.writer import dequantized
 from halfbyte.modules.model.graph import DecoderGraph
 from halfbyte.modules.quantize.fitting import InputFit
 from halfbyte.modules.quantize.interpreter import on_device
@@ -28,7 +29,8 @@ def read_matrix(checkpoint: NativeCheckpoint, linear: LinearName) -> Tensor:
     """
     with checkpoint.store.naming_damage(linear.name):
         weight = (checkpoint.linears.get(linear) or checkpoint.tables[linear]).read()
-    assert isinstance(weight, Tensor)
+    if not isinstance(weight, Tensor):  # a GGUF of float linears may have quantized embeddings
+        weight = dequantized(weight, torch.float16)
     if linear != checkpoint.head or checkpoint.tied or checkpoint.spec.logit_cap:
         return weight
     mean, centred = weight.mean(0, dtype=torch.float32), torch.empty_like(weight, dtype=torch.float16)

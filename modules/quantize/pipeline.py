@@ -56,8 +56,7 @@ def quantize_model(
 
     `calibration` is int64 [windows, tokens]. Called again after it was stopped, it goes on from there.
     """
-    windows, window = calibration.shape
-    _check_memory(checkpoint, target, windows * window, device)
+    _check_memory(checkpoint, target, calibration.shape, device)
     with target.output(out, force) as path, torch.no_grad():
         place = out.expanduser().resolve()
         work = SavedWork(place.with_name(f".{place.name}.quantizing"), _job(checkpoint, calibration, target))
@@ -168,6 +167,7 @@ class _Run:
         for index in range(finished, blocks):
             weights = quantizer.quantize(index, partial(report_layer, index), work.output_hessians(index))
             work.save_block(index, weights, *quantizer.activations())
+            del weights  # before the next layer's are read
 
 
 def _tokens(checkpoint: NativeCheckpoint, calibration: Tensor | OwnText, report: Report) -> Tensor:
@@ -192,10 +192,12 @@ def _job(checkpoint: NativeCheckpoint, calibration: Tensor | OwnText, target: Ta
     }
 
 
-def _check_memory(checkpoint: NativeCheckpoint, target: Target, tokens: int, device: torch.device) -> None:
+def _check_memory(
+    checkpoint: NativeCheckpoint, target: Target, shape: Sequence[int], device: torch.device
+) -> None:
     grids = [option.grid for slot in target.slots for option in slot.options]
     bits = max(len(grid.table).bit_length() - 1 if grid else 16 for grid in grids)
-    needed, free = working_bytes(checkpoint, bits, tokens, device.type == "cpu"), available_memory()
+    needed, free = working_bytes(checkpoint, bits, shape, device.type == "cpu"), available_memory()
     if needed > free:
         raise HalfbyteError(
             f"quantizing {checkpoint.name} needs {needed / GIB:.2f} GiB of memory, "

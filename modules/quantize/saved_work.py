@@ -23,9 +23,7 @@ MATRIX = "matrix-"
 
 
 class Measured(NamedTuple):
-    effects: Mapping[
-        str, float
-    ]  # by a matrix's name, the KL divergence for each unit of relative square error
+    effects: Mapping[str, float]  # by matrix, the KL divergence for each unit of relative square error
     table: Tensor  # the Hessian of a row of the token embeddings
     head: Tensor  # and of a row of the head
     tokens: int

@@ -58,19 +58,11 @@ class Sensitivity:
     def measure(self, work: SavedWork, report: Report) -> None:
         """Saves each layer's output Hessians, and last the `Measured`."""
         checkpoint, hidden, layers = self._checkpoint, self._graph.hidden, len(self._checkpoint.spec.layers)
-        kept, total = {*self._graph.carried, *lent_pages(checkpoint.spec)}, 3 * layers + 1
-        first = list(self._graph.input_ops(checkpoint.inputs()))
-        states = [embed_tokens(first, batch) for batch in self._batches]
-        del first
+        states, total = self._embedded(), 3 * layers + 1
         for index in range(layers):
             report(TASK, index, total)
             work.put_aside(index, [state[hidden] for state in states])
-            ops = self._layer_ops(index)
-            for state in states:
-                moved = {buffer: values.to(self._device) for buffer, values in state.items()}
-                for op in ops:
-                    run_op(op, moved)
-                state |= {buffer: moved[buffer].cpu() for buffer in kept & moved.keys()}
+            self._past_layer(index, states)
         gradients, of_head = self._from_logits(states)
         for index in reversed(range(layers)):
             report(TASK, total - 2 * index - 2, total)
@@ -84,6 +76,19 @@ class Sensitivity:
         effects = {name: effect / self._tokens for name, effect in self._effects.items()}
         work.save_measured(Measured(effects, of_table, of_head, self._tokens))
         report(TASK, total, total)
+
+    def _embedded(self) -> list[Activations]:
+        ops = list(self._graph.input_ops(self._checkpoint.inputs()))
+        states = (embed_tokens(ops, batch) for batch in self._batches)
+        return [{buffer: state[buffer] for buffer in self._graph.carried} for state in states]
+
+    def _past_layer(self, index: int, states: Sequence[Activations]) -> None:
+        ops, kept = self._layer_ops(index), {*self._graph.carried, *lent_pages(self._checkpoint.spec)}
+        for state in states:
+            moved = {buffer: values.to(self._device) for buffer, values in state.items()}
+            for op in ops:
+                run_op(op, moved)
+            state |= {buffer: moved[buffer].cpu() for buffer in kept & moved.keys()}
 
     def _layer_ops(self, index: int) -> list[WindowOp]:
         layer = sites.with_sites(self._checkpoint.layer(index), index)

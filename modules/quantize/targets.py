@@ -134,12 +134,14 @@ class GgufTarget:
         self._plan, self._file_type = plan_file(checkpoint), file_type
         self._weights = sum(math.prod(tensor.shape) for tensor in self._plan.tensors)
         self.name = f"{name}-{file_type or f'{target_bits:g}bpw'}"  # of the file, if the output is a folder
-        self.job: Mapping[str, Any] = {"file_type": file_type, "target_bits": target_bits}
         types = mix(self._plan, file_type) if file_type else {}
         self.slots: Sequence[Slot] = [_gguf_slot(one, types.get(one.name)) for one in self._plan.matrices]
         some = [slot.options[0] for slot in self.slots]
         others = self._plan.size(self._types(some)) - sum(option.nbytes for option in some)
         self.room = _room(self.slots, target_bits, self._weights, others, checkpoint.name)
+        # All sizes that hold the largest types are one job, as the page gives them one file name.
+        most = sum(max(option.nbytes for option in slot.options) for slot in self.slots)
+        self.job: Mapping[str, Any] = {"file_type": file_type, "room": min(self.room, most)}
 
     def output(self, out: Path, force: bool) -> AbstractContextManager[Path]:
         return gguf_output(out, self.name, self._plan.checkpoint.source.paths, force)

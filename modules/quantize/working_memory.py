@@ -1,5 +1,6 @@
 """About how much memory a quantization takes, known before any weight is read."""
 
+from collections.abc import Sequence
 from typing import assert_never
 
 from halfbyte.loaders.blocks import (
@@ -12,12 +13,17 @@ from halfbyte.loaders.blocks import (
     ShortConvolution,
 )
 from halfbyte.loaders.checkpoints.native import NativeCheckpoint
-from halfbyte.modules.quantize.layers import BATCH_TOKENS, lent_pages
+from halfbyte.modules.quantize.layers import batch_windows, lent_pages
 from halfbyte.modules.quantize.sensitivity import LOGITS_AT_ONCE
 
 
-def working_bytes(checkpoint: NativeCheckpoint, bits: int, tokens: int, on_cpu: bool) -> int:
-    """The system memory at the peak, for at most `bits`. The matrices in hand count only `on_cpu`."""
+def working_bytes(checkpoint: NativeCheckpoint, bits: int, shape: Sequence[int], on_cpu: bool) -> int:
+    """The system memory at the peak, for at most `bits` and calibration text of `shape`.
+
+    The matrices in hand count only `on_cpu`.
+    """
+    windows, window = shape
+    tokens, batch_tokens = windows * window, min(windows, batch_windows(window)) * window
     spec, hidden = checkpoint.spec, checkpoint.spec.hidden_size
     lent = sum(buffer.width for buffer in lent_pages(spec))  # saving them takes copies
     widest = max(_held_values(block, hidden) for block in spec.blocks)
@@ -31,7 +37,7 @@ def working_bytes(checkpoint: NativeCheckpoint, bits: int, tokens: int, on_cpu: 
     held_experts = experts * (16 + bits + 1) // 8  # as they were read, and rounded with their scales
     tables = sum(2 * table.out_features * table.in_features for table in checkpoint.tables)
     # Gradients need a batch's activations from a whole layer, or a few copies of some logits.
-    backward = 4 * max(6 * LOGITS_AT_ONCE, 8 * min(tokens, BATCH_TOKENS) * (2 * hidden + widest)) * on_cpu
+    backward = 4 * max(6 * LOGITS_AT_ONCE, 8 * batch_tokens * (2 * hidden + widest)) * on_cpu
     # The embeddings are let go before a layer is read. Centring or rounding them makes a copy.
     outside = 8 * tokens * hidden + 2 * tables
     return layer_inputs + backward + max(outside, activations + held_experts + matrices * on_cpu)

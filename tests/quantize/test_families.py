@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from halfbyte.kernels.batch import Batch, Span
 from halfbyte.kernels.host import GIB
 from halfbyte.kernels.reference import ReferenceBackend
 from halfbyte.kernels.weight import QuantizedWeight
+from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.checkpoints.selection import open_native_checkpoint
 from halfbyte.loaders.config import Config
 from halfbyte.loaders.families import describe_model
@@ -140,7 +142,30 @@ def test_the_memory_check_counts_a_whole_layer_of_experts(tmp_path):
     checkpoint.spec = describe_model(Config.read(folder / "config.json"), "model").spec
     stored = 2 * 512 * 3 * 512 * 2048
     for on_cpu in (True, False):
-        assert 1.25 * stored < working_bytes(checkpoint, 4, 1024, on_cpu) < 1.25 * stored + GIB
+        assert 1.25 * stored < working_bytes(checkpoint, 4, (2, 512), on_cpu) < 1.25 * stored + GIB
+    # Gradients need a whole window's activations at once.
+    assert (
+        working_bytes(checkpoint, 4, (1, 16384), True) > working_bytes(checkpoint, 4, (32, 512), True) + GIB
+    )
+
+
+def test_no_layer_is_still_held_when_the_next_is_read(text, tmp_path, monkeypatch):
+    held, alive, read, save = [], [], NativeCheckpoint.layer, SavedWork.save_block
+
+    def layer(checkpoint, index):
+        alive.append(sum(one() is not None for one in held))
+        weights = read(checkpoint, index)
+        held.append(weakref.ref(weights.feed_forward.linears["expert_down.0"].weight))
+        return weights
+
+    def save_block(work, index, weights, *streams):
+        held.extend(weakref.ref(weight.codes) for weight in weights.values())
+        save(work, index, weights, *streams)
+
+    monkeypatch.setattr(NativeCheckpoint, "layer", layer)
+    monkeypatch.setattr(SavedWork, "save_block", save_block)
+    assert quantize(shared_path("families") / "mixtral", tmp_path / "out", "--calibration", text) == 0
+    assert len(alive) >= 6 and not any(alive)
 
 
 def test_mxfp4_is_not_quantized_again(tmp_path, capsys):

@@ -9,9 +9,14 @@ import pytest
 import torch
 
 from halfbyte.loaders.checkpoints.selection import open_native_checkpoint
+from halfbyte.modules.convert.gguf.plan import plan_file
+from halfbyte.modules.convert.gguf.writer import write_gguf
 from halfbyte.modules.model.graph import DecoderGraph
 from halfbyte.modules.quantize.interpreter import run_op, window_ops
+from halfbyte.modules.quantize.rounding.ggml_grids import GGML_GRIDS
+from halfbyte.modules.quantize.rounding.gptq import round_plainly
 from halfbyte.modules.quantize.saved_work import SavedWork
+from halfbyte.modules.quantize.targets import GgufTarget
 from tests.quantize.conftest import quantize
 from tests.shared import shared_path
 from tests.tiny_models import build_model, edit_tensors, load, logit_error, logits_of
@@ -81,6 +86,27 @@ def test_a_float_gguf_gives_what_its_folder_does(text, tmp_path):
     for source, out in zip((folder, folder.with_name("qwen3-F16.gguf")), files, strict=True):
         assert quantize(source, out, "--calibration", text, "--type", "Q8_0") == 0
     assert logit_error(*(logits_of(load(path), TOKENS) for path in files)) < 0.03
+
+
+def test_a_float_ggufs_embeddings_may_be_quantized(wide, text, tmp_path):
+    plan, source = plan_file(checkpoint := open_native_checkpoint(wide)), tmp_path / "source.gguf"
+    types = {matrix.name: "F16" for matrix in plan.matrices} | {"token_embd.weight": "Q8_0"}
+    table = round_plainly(checkpoint.inputs().tokens.float(), GGML_GRIDS["Q8_0"])
+    write_gguf(plan, source, types, {checkpoint.token_table: table}, file_type="F16")
+    assert quantize(source, tmp_path / "out.gguf", "--calibration", text, "--type", "Q8_0") == 0
+    assert divergence(tmp_path / "out.gguf", source) < 0.01
+
+
+def test_a_gguf_files_name_is_not_given_to_a_gptq_folder_unasked(wide, tmp_path, capsys):
+    assert quantize(wide, tmp_path / "out.gguf", "--gptq-bits", 4)
+    assert "not --gptq-bits" in capsys.readouterr().err and not any(tmp_path.iterdir())
+
+
+def test_sizes_beyond_the_largest_types_are_one_job(wide):
+    small, other, large, larger = (
+        GgufTarget(open_native_checkpoint(wide), "wide", None, bits).job for bits in (5, 6, 12, 20)
+    )
+    assert small != other != large == larger
 
 
 def test_what_all_of_the_heads_rows_share_costs_no_bits(wide, text, tmp_path):

@@ -5,6 +5,7 @@ as well as prose does. A sequence's first token brings the largest of all.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -98,10 +99,7 @@ def _writer(values: Tensor) -> Callable[[Tensor], None]:
 
 def _linear(x: Tensor, op: Linear, importance: Importance, each: Map) -> Tensor:
     importance |= dict.fromkeys((part.site for part in op.parts), _importance(x))
-    outputs = [_project(x, part, each) for part in op.parts]
-    if op.gated:
-        return functions.activate(outputs[0], op.activation) * outputs[1]
-    return functions.activate(torch.cat(outputs, dim=1), op.activation)
+    return functions.linear(x, replace(op, norm=None), project=partial(_project, each=each))
 
 
 def _experts(x: Tensor, logits: Tensor, op: Experts, importance: Importance, each: Map) -> Tensor:

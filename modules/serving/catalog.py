@@ -31,6 +31,7 @@ class CatalogEntry:
     format: str
     bits: int
     group_size: int | None  # None for float
+    act_order: bool
     file_type: str | None  # a GGUF's
     parameters: int
     size_bytes: int
@@ -42,12 +43,16 @@ class CatalogEntry:
 
     @property
     def targets(self) -> list[str]:
-        """The formats that `convert` can write it in. The first is the likeliest to be wanted."""
+        """The formats that `convert` can write it in. The first is the likeliest to be wanted.
+
+        Only `convert` knows all that a GGUF cannot hold, and it refuses that before it writes.
+        """
         has_zero_points = self.group_size is not None and self.format not in ("gguf", "mxfp4")
         possible = {
             "marlin": not self.marlin_obstacles,
             "gptq": has_zero_points,
             "float": True,
+            "gguf": self.native and self.task == "generate" and self.format != "gguf" and not self.act_order,
             "fastertransformer": self.family == "gptneox",
         }
         targets = [name for name, is_possible in possible.items() if is_possible]

@@ -124,7 +124,7 @@ class ModelJobs:
         if not to.isalpha():
             raise ActionError(f"{to!r} is not a format")
         flags = [f"--to={to}", *["--with-tokenizer"] * (to == "fastertransformer")]
-        return self._write_copy("convert", name, to, flags)
+        return self._write_copy("convert", name, to, flags, ".gguf" * (to == "gguf"))
 
     def delete(self, name: str) -> Job:
         """Starts deleting a model of the first model folder. One that is in use is refused."""
@@ -210,12 +210,12 @@ class ModelJobs:
     def _fitted_file(self, fit: MemoryFit) -> Path:
         return self._free_path(fit.name, f"{min(fit.bits, FULL_BITS):g}bpw", ".gguf")
 
-    def _write_copy(self, command: str, name: str, suffix: str, flags: list[str]) -> Job:
-        source, out = self._models.get(name).path, self._free_path(name, suffix)
+    def _write_copy(self, command: str, name: str, suffix: str, flags: list[str], extension: str = "") -> Job:
+        source, out = self._models.get(name).path, self._free_path(name, suffix, extension)
 
         async def work(job: Job) -> str:
             await run_command([command, source, "--out", out, *flags], job)
-            return f"Wrote {out.name}"
+            return f"Wrote {out.name.removesuffix(extension)}"
 
         return self.jobs.start(f"{command.capitalize()} {name}", work, *flags, model=name)
 

@@ -74,3 +74,11 @@ async def test_refusals_lead_to_an_amount_that_works_and_a_broken_run_resumes(jo
     assert saved.count(0) == 1 and not jobs.is_unfinished(fit)
     entry = await models.catalog.describe(models.get(name).path)
     assert 0.8 * float(gib) < entry.memory_bytes / GIB <= float(gib)
+
+
+@pytest.mark.slow
+async def test_a_float_model_is_offered_as_a_gguf_which_is_then_listed(jobs, models):  # noqa: F811
+    assert (await models.catalog.describe(models.get("tiny").path)).targets == ["float", "gguf"]
+    assert await outcome(jobs.convert("tiny", "gguf")) == "done: Wrote tiny-gguf"
+    entry = await models.catalog.describe(models.get("tiny-gguf").path)
+    assert entry.file_type == "F16" and entry.targets == ["float"]

@@ -35,7 +35,13 @@ BITS = [(f"{bits}-bit", bits) for bits in (8, 4, 3, 2)]
 PRECISIONS = [("As stored", ""), *BITS, ("Unquantized", 0)]
 GROUP_SIZES = [("Automatic", ""), *((str(size), size) for size in (32, 64, 128)), ("Per channel", -1)]
 CALIBRATIONS = [("Built in, no download", ""), ("WikiText-2", "wikitext2"), ("C4", "c4")]
-FORMATS = {"marlin": "Marlin", "gptq": "GPTQ", "float": "Float", "fastertransformer": "FasterTransformer"}
+FORMATS = {
+    "marlin": "Marlin",
+    "gptq": "GPTQ",
+    "float": "Float",
+    "gguf": "GGUF",
+    "fastertransformer": "FasterTransformer",
+}
 GGUF_NOTE = "A GGUF runs as it is stored. For another precision, download another quantization."
 LAYERS_NAMED = re.compile(r" \([^()]*\)$")  # at the end of a reason that Marlin cannot hold a model
 READ_TOGETHER = 24  # models for one run of `inspect`, which takes seconds to start

@@ -196,7 +196,7 @@ def _check_memory(
     checkpoint: NativeCheckpoint, target: Target, shape: Sequence[int], device: torch.device
 ) -> None:
     grids = [option.grid for slot in target.slots for option in slot.options]
-    bits = max(len(grid.table).bit_length() - 1 if grid else 16 for grid in grids)
+    bits = max((len(grid.table) - 1).bit_length() if grid else 16 for grid in grids)
     needed, free = working_bytes(checkpoint, bits, shape, device.type == "cpu"), available_memory()
     if needed > free:
         raise HalfbyteError(

@@ -49,3 +49,10 @@ def test_odd_rows_keep_their_values(name, power, shift):
     found = as_read(round_plainly(weight, GGML_GRIDS[name]), name)
     assert not found[0].any()
     assert ((found - weight).norm(dim=1) <= 0.5 * weight.norm(dim=1)).all()
+
+
+def test_q8_0_keeps_to_the_codes_that_llama_cpp_writes():
+    weight, x, grid = torch.randn(64, 256), correlated(500, 256), GGML_GRIDS["Q8_0"]
+    for rounded in (round_plainly(weight, grid), *quantize_parts([weight], x.T @ x, [grid])):
+        blocks = encoder_of(TYPES_BY_NAME["Q8_0"]).encode(rounded).view("int8").reshape(-1, 34)
+        assert -128 < blocks[:, 2:].min() < -120

@@ -22,7 +22,7 @@ GOLDEN = 0.618034  # its multiples spread evenly between 0 and 1
 
 @dataclass(frozen=True, slots=True)
 class GgmlGrid:
-    table: tuple[int, ...]
+    table: tuple[int, ...]  # the type's, less any first entries that must not be used
     group_size: int = 32
     block_groups: int = 1
     level_bits: int = 0  # of a group's multiples of the units; they are signed unless there are offsets
@@ -31,7 +31,7 @@ class GgmlGrid:
 
     @property
     def bits(self) -> int:
-        return len(self.table).bit_length() - 1
+        return (len(self.table) - 1).bit_length()
 
     def group_inputs(self, inputs: int) -> int:
         return self.group_size
@@ -51,10 +51,11 @@ class GgmlGrid:
         low, high = group.amin(0), group.amax(0)
         if self.has_offsets:
             return self._with_offsets(low.clamp(max=0) if self.level_bits else low, high, units, count)
-        # A table has more on one side of 0, and a negative scale turns it round.
+        # Most tables have more on one side of 0, and a negative scale turns them round.
         spanning = self._spanning(low, high)
         spanning[1].neg_()
-        scales = (self._shares(count // 2, group)[:, None] * spanning).flatten(0, 1)
+        signs = 1 if self.table[0] == -self.table[-1] else 2
+        scales = (self._shares(count // signs, group)[:, None] * spanning[:signs]).flatten(0, 1)
         if self.level_bits:
             most = 2 ** (self.level_bits - 1)
             scales = scales.div_(units[0]).round_().clamp_(-most, most - 1).mul_(units[0])
@@ -69,14 +70,15 @@ class GgmlGrid:
             levels["subscales"] = self._levels(rounded.scales, scales)
             if self.has_offsets:
                 levels["suboffsets"] = self._levels(rounded.offsets, offsets)
+        unused = 2**self.bits - len(self.table)
         return QuantizedWeight(
-            pack_bits(rounded.codes, self.bits),
+            pack_bits(rounded.codes + unused, self.bits),
             scales.half(),
             None,
             self.bits,
             len(rounded.codes),
             self.group_size,
-            table=self.table,
+            table=(*range(self.table[0] - unused, self.table[0]), *self.table),
             block_groups=self.block_groups,
             subscales=levels.get("subscales"),
             offsets=offsets.half() if self.has_offsets else None,
@@ -124,6 +126,7 @@ GGML_GRIDS: Mapping[str, GgmlGrid] = MappingProxyType(
         "Q5_0": GgmlGrid(counting_table(5, -16)),
         "Q5_1": GgmlGrid(counting_table(5, 0), has_offsets=True),
         "Q6_K": GgmlGrid(counting_table(6, -32), 16, 16, 8),
-        "Q8_0": GgmlGrid(counting_table(8, -128)),
+        # llama.cpp never writes -128, and ik_llama.cpp's AVX-512 kernels would read it as 128.
+        "Q8_0": GgmlGrid(counting_table(8, -128)[1:]),
     }
 )

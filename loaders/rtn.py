@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,9 +10,7 @@ from torch.nn import functional
 from halfbyte.kernels.ops import Projection
 from halfbyte.kernels.packing import pack_bits, packed_length
 from halfbyte.kernels.weight import QuantizedWeight
-from halfbyte.loaders.blocks.block import BlockWeights
 from halfbyte.loaders.errors import LoadError
-from halfbyte.loaders.spec import InputWeights, LayerWeights, OutputWeights, WeightReader
 
 GROUP_SIZES = (128, 64, 32)
 CHUNK_WEIGHTS = 1 << 18  # small enough that the search's many passes stay in the cache
@@ -111,28 +108,3 @@ def naming_bad_weights() -> Iterator[None]:
         raise LoadError(
             "the model has weights that are not finite, or far too large; download it again"
         ) from error
-
-
-def round_block(block: BlockWeights, bits: int, group_size: int) -> BlockWeights:
-    linears = {role: round_projection(part, bits, group_size) for role, part in block.linears.items()}
-    return replace(block, linears=linears)
-
-
-@dataclass(frozen=True, slots=True)
-class RoundedWeights:
-    """A WeightReader that rounds each layer's linears as they are read."""
-
-    source: WeightReader
-    bits: int
-    group_size: int
-
-    def inputs(self) -> InputWeights:
-        return self.source.inputs()
-
-    def layer(self, index: int) -> LayerWeights:
-        return LayerWeights(
-            *(round_block(one, self.bits, self.group_size) for one in self.source.layer(index))
-        )
-
-    def outputs(self) -> OutputWeights:
-        return self.source.outputs()

@@ -186,7 +186,13 @@ def _settle_format(args: argparse.Namespace) -> None:
     """Fills in the format, and refuses the flags that it would ignore."""
     given = {key: flag for key, flag in GPTQ_FLAGS.items() if getattr(args, key) is not None}
     if args.format is None:
-        implied = args.type or args.out.suffix.lower() == ".gguf" or (args.target_bits and not given)
+        names_gguf = args.out.suffix.lower() == ".gguf"
+        implied = args.type or (not given and (names_gguf or args.target_bits))
+        if names_gguf and not implied:
+            flag = next(iter(given.values()))
+            logger.warning(
+                "With %s, %s will be a GPTQ folder; for a GGUF, give --type instead", flag, args.out
+            )
         args.format = "gguf" if implied else "gptq"
     if args.format == "gguf" and given:
         raise UsageError(f"a GGUF takes --type or --target-bits, and not {next(iter(given.values()))}")

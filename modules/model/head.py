@@ -36,12 +36,12 @@ class RoundedHead:
 def round_head(head: Projection) -> tuple[Projection, Tensor | None]:
     """The head in 8 bits, and the mean, [1, width], that was first taken from its rows, if one was."""
     mean = None
-    if isinstance(head.weight, Tensor) and (mean := _large_mean(head.weight)) is not None:
+    if isinstance(head.weight, Tensor) and (mean := large_mean(head.weight)) is not None:
         head = replace(head, weight=head.weight.half() - mean)
     return round_projection(head, HEAD_BITS, None, search=False), mean
 
 
-def _large_mean(head: Tensor) -> Tensor | None:
+def large_mean(head: Tensor) -> Tensor | None:
     """What the rows have in common, if it is large enough to waste the 8 bits on (as in Pythia and GPT-2)."""
     sample = head[:: max(1, len(head) // SAMPLED_ROWS)].float()
     mean = sample.mean(0, keepdim=True)

@@ -28,7 +28,7 @@ class Moments:
     def __init__(self, with_outputs: Container[str | None], with_inputs: bool) -> None:
         self._with_outputs, self._with_inputs = with_outputs, with_inputs
         self.outputs: dict[str, Tensor] = {}  # [runs, outputs of each, outputs of each]
-        self._inputs: dict[str, Tensor] = {}  # upper triangles
+        self._inputs: dict[str, Tensor] = {}  # only the upper triangles are whole
         self._squares: dict[str, Tensor] = {}
 
     def project(self, x: Tensor, part: Projection) -> Tensor:
@@ -74,7 +74,7 @@ class Moments:
             return
         # An error is the same at every token of a window, and attention adds those up.
         for window, own in zip(x, gradients, strict=True):
-            add_outer_products(hessian, (own * squares.sqrt()).T @ window)
+            hessian.addmm_(window.T, (own * squares) @ own.T @ window)
 
 
 def pooled_site(site: str) -> str:

@@ -13,6 +13,7 @@ from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.formats.format import LinearName
 from halfbyte.modules.convert.writer import dequantized
 from halfbyte.modules.model.graph import DecoderGraph
+from halfbyte.modules.model.head import large_mean
 from halfbyte.modules.quantize.fitting import InputFit
 from halfbyte.modules.quantize.interpreter import on_device
 from halfbyte.modules.quantize.rounding.gptq import DAMPING, Solver, joined, round_plainly
@@ -26,12 +27,15 @@ def read_matrix(checkpoint: NativeCheckpoint, linear: LinearName) -> Tensor:
     """A linear's or a table's floats, less what changes no probability.
 
     A row that is added to all of the head's adds one number to all logits. In Pythia, it is most of the head.
+    A small one stays, since the repetition penalty depends on the logits' signs.
     """
     with checkpoint.store.naming_damage(linear.name):
         weight = (checkpoint.linears.get(linear) or checkpoint.tables[linear]).read()
     if not isinstance(weight, Tensor):  # a GGUF of float linears may have quantized embeddings
         weight = dequantized(weight, torch.float16)
     if linear != checkpoint.head or checkpoint.tied or checkpoint.spec.logit_cap:
+        return weight
+    if large_mean(weight) is None:
         return weight
     mean, centred = weight.mean(0, dtype=torch.float32), torch.empty_like(weight, dtype=torch.float16)
     for rows, out in zip(_chunks(weight), _chunks(centred), strict=True):

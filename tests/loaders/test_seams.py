@@ -14,12 +14,12 @@ from halfbyte.kernels.batch import Batch, Span
 from halfbyte.kernels.ops import Linear
 from halfbyte.kernels.reference import ReferenceBackend
 from halfbyte.loaders.blocks.block import BaseBlock, Branch
+from halfbyte.loaders.checkpoints.checkpoint import Quantization
 from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.config import Config
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.families import describe_model
 from halfbyte.loaders.families.family import BlockNames
-from halfbyte.loaders.rtn import RoundedWeights
 from halfbyte.loaders.sources import registry
 from halfbyte.loaders.sources.choice import ANY_WEIGHTS
 from halfbyte.loaders.sources.source import Source
@@ -27,6 +27,7 @@ from halfbyte.loaders.tensors import LazyTensor, TensorStore
 from halfbyte.loaders.tokenizer.tokenizer import load_tokenizer
 from halfbyte.modules.model.device_runner import DeviceRunner
 from halfbyte.modules.model.graph import DecoderGraph
+from halfbyte.modules.model.rounding.readers import RoundedModel
 from halfbyte.modules.quantize.layers import LayerQuantizer, embed
 from tests.quantize.conftest import usual_forms
 from tests.tiny_models import DEFAULTS, build_model, edit_json, edit_tensors, load, logit_error, logits_of
@@ -110,8 +111,8 @@ def test_a_layer_with_another_mixer_loads_rounds_and_runs(hybrid):
     assert error(checkpoint) < 1e-4
     assert (
         error(checkpoint)
-        < error(RoundedWeights(checkpoint, 8, 32))
-        < error(RoundedWeights(checkpoint, 4, 32))
+        < error(RoundedModel(checkpoint, checkpoint, Quantization("rtn", 8, 32)))
+        < error(RoundedModel(checkpoint, checkpoint, Quantization("rtn", 4, 32)))
     )
     assert checkpoint.spec.kv_bytes_per_token == 4 * 2 * 32  # the first layer's alone
 

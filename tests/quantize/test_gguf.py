@@ -97,9 +97,10 @@ def test_a_float_ggufs_embeddings_may_be_quantized(wide, text, tmp_path):
     assert divergence(tmp_path / "out.gguf", source) < 0.01
 
 
-def test_a_gguf_files_name_is_not_given_to_a_gptq_folder_unasked(wide, tmp_path, capsys):
-    assert quantize(wide, tmp_path / "out.gguf", "--gptq-bits", 4)
-    assert "not --gptq-bits" in capsys.readouterr().err and not any(tmp_path.iterdir())
+def test_gptqs_flags_make_a_folder_whatever_its_name(llama, text, tmp_path, caplog):
+    assert quantize(llama, tmp_path / "out.gguf", "--calibration", text, "--gptq-bits", 4) == 0
+    assert "will be a GPTQ folder" in caplog.text
+    assert load(tmp_path / "out.gguf").info.format == "gptq"
 
 
 def test_sizes_beyond_the_largest_types_are_one_job(wide):

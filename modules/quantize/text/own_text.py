@@ -9,20 +9,21 @@ from halfbyte.kernels.backend import Backend, Limits
 from halfbyte.kernels.batch import Batch, Span, pages_for
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.kernels.host import GIB
-from halfbyte.loaders.checkpoints.checkpoint import Quantization
 from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.errors import ChatTemplateError
 from halfbyte.loaders.progress import Report
-from halfbyte.loaders.rtn import RoundedWeights, fitting_group_size
+from halfbyte.loaders.sources.choice import WeightChoice
 from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
 from halfbyte.modules.model.cache_size import cache_bytes
 from halfbyte.modules.model.device_runner import DeviceRunner
 from halfbyte.modules.model.graph import DecoderGraph
 from halfbyte.modules.model.head import RoundedHead
 from halfbyte.modules.model.memory import weight_memory
+from halfbyte.modules.model.rounding.choice import choose_rounding
+from halfbyte.modules.model.rounding.readers import RoundedModel
 from halfbyte.modules.quantize.text.openings import OPENINGS
 
-WRITER_BITS = 4  # rounded to nearest: it fits wherever the result will, and writes well enough
+WRITER_BITS = 4  # rounded as at load: it fits wherever the result will, and writes well enough
 MOST_STREAMS = 32
 MOST_CACHE_BYTES = 2 * GIB
 CHAT_EVERY = 4
@@ -99,8 +100,9 @@ def _outline(
 
 def _writer(checkpoint: NativeCheckpoint, backend: Backend, window: int, count: int) -> DeviceRunner:
     spec = checkpoint.spec
-    group_size = fitting_group_size(linear.in_features for linear in checkpoint.block_linears())
-    needed = weight_memory(checkpoint, Quantization("rtn", WRITER_BITS, group_size), round_head=True)
+    rounding = choose_rounding(checkpoint, WeightChoice(bits=WRITER_BITS), ranks=1)
+    assert rounding
+    needed = weight_memory(checkpoint, rounding, round_head=True)
     pages = pages_for(window)
     spare, stream_bytes = backend.free_bytes() - needed, cache_bytes(spec.cache, Limits(1, window, pages))
     if spare < stream_bytes:
@@ -109,7 +111,7 @@ def _writer(checkpoint: NativeCheckpoint, backend: Backend, window: int, count: 
             "to write its own calibration text; give --calibration FILE, wikitext2 or c4"
         )
     streams = max(1, min(count, MOST_STREAMS, min(spare // 2, MOST_CACHE_BYTES) // stream_bytes))
-    weights = RoundedHead(RoundedWeights(checkpoint, WRITER_BITS, group_size))
+    weights = RoundedHead(RoundedModel(checkpoint, checkpoint, rounding))
     limits = Limits(streams, window, streams * pages, slots=streams)
     return DeviceRunner(DecoderGraph(spec), weights, backend, limits)
 

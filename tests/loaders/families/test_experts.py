@@ -5,10 +5,12 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
+from halfbyte.loaders.checkpoints.checkpoint import Quantization
 from halfbyte.loaders.checkpoints.selection import open_native_checkpoint
 from halfbyte.loaders.errors import LoadError
-from halfbyte.loaders.rtn import RoundedWeights, round_to_nearest
+from halfbyte.loaders.rtn import round_to_nearest
 from halfbyte.loaders.tensors import TensorStore
+from halfbyte.modules.model.rounding.readers import RoundedModel
 from tests.loaders.families.models import assert_runs_natively, tensors_of, transformers_logits
 from tests.loaders.gptq_files import pack
 from tests.loaders.test_formats import awq_tensors
@@ -120,7 +122,11 @@ def test_mxfp4_experts_keep_their_values_and_stay_packed():
 
 def test_rounding_leaves_routers_gates_and_taps_as_they_are():
     checkpoint = open_native_checkpoint(shared_path("families/qwen3_5_moe"))
-    for exact, rounded in zip(checkpoint.layer(0), RoundedWeights(checkpoint, 4, 32).layer(0), strict=True):
+    for exact, rounded in zip(
+        checkpoint.layer(0),
+        RoundedModel(checkpoint, checkpoint, Quantization("rtn", 4, 32)).layer(0),
+        strict=True,
+    ):
         assert all(part.weight.bits == 4 for part in rounded.linears.values())
         assert len(exact.small_linears) == 2
         for role, part in exact.small_linears.items():

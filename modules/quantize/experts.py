@@ -32,6 +32,7 @@ class Routed:
     """One model's rows as they meet the experts. All are on the CPU."""
 
     x: Tensor  # [rows, width], normed
+    sizes: Tensor  # [rows, 1]: the root mean square of each row before that
     shares: Tensor  # [rows, experts]: what each expert's output is multiplied by, and 0 if it is not chosen
     total: Tensor  # [rows, out.width]: the sum of the experts so far
 
@@ -41,7 +42,8 @@ class Routed:
         x = torch.cat([normalize(state[op.x], op.norm).flatten(0, 1) for state in states])
         logits = torch.cat([state[op.logits].flatten(0, 1) for state in states])
         shares = torch.zeros_like(logits).scatter_(1, *route(logits, op.routing))
-        return cls(x, shares, x.new_zeros(len(x), op.out.width))
+        sizes = torch.cat([_size(state[op.x]).flatten(0, 1) for state in states])
+        return cls(x, sizes, shares, x.new_zeros(len(x), op.out.width))
 
     def store(self, op: Experts, states: Sequence[Activations]) -> None:
         """Writes the op's output into the batches that the rows came from."""
@@ -106,8 +108,11 @@ class _ExpertQuantizer:
         for own, factors in batches:
             exact = expand(self.exact.x[own].to(self._device), expert, self._op)
             rounded = expand(self.rounded.x[own].to(self._device), new, self._op)
+            added = _add_outputs(self.exact, index, own, exact, expert.down)
+            # A row's error counts relative to the stream's size. One expert may give the first token
+            # outputs a thousand times the rest, and a fit to those would ruin its other rows.
+            factors = factors / torch.hypot(self.exact.sizes[own], added).add_(1e-6).to(self._device)
             fit.add(exact * factors, rounded * factors)
-            _add_outputs(self.exact, index, own, exact, expert.down)
             expanded.append(rounded.cpu())
         if len(rows):
             weight, hessian = fit.solve()
@@ -149,10 +154,15 @@ class _ExpertQuantizer:
         )
 
 
-def _add_outputs(model: Routed, index: int, rows: Tensor, expanded: Tensor, down: Projection) -> None:
-    chosen = model.shares[rows, index] != 0
-    outputs = project(expanded[chosen.to(expanded.device)], down).cpu()
-    model.total.index_add_(0, rows[chosen], outputs * model.shares[rows[chosen], index, None])
+def _add_outputs(model: Routed, index: int, rows: Tensor, expanded: Tensor, down: Projection) -> Tensor:
+    """Gives the size of what each row got, [rows, 1]."""
+    outputs = project(expanded, down).cpu() * model.shares[rows, index, None]
+    model.total.index_add_(0, rows, outputs)
+    return _size(outputs)
+
+
+def _size(rows: Tensor) -> Tensor:
+    return rows.square().mean(-1, keepdim=True).sqrt()
 
 
 def _with_weight(part: Projection, weight: Weight) -> Projection:

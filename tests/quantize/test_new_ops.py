@@ -73,3 +73,22 @@ def test_every_expert_beats_rounding_to_nearest_however_seldom_it_is_chosen(stat
     for states, own in ((exact, experts), (rounded, ours)):
         expected = x + functions.mix_experts(x, logits, Experts(HIDDEN, LOGITS, HIDDEN, own, op.routing))
         torch.testing.assert_close(torch.cat([state[HIDDEN] for state in states]), expected)
+
+
+def test_a_few_huge_outputs_do_not_spoil_an_experts_other_rows():
+    x = torch.randn(1, 800, WIDTH)
+    x[..., 0], x[0, :40, 0] = 0, 8  # it wakes one neuron, as a first token does in Granite
+    gate, up, down = (
+        torch.randn(INNER, WIDTH) / 8,
+        torch.randn(INNER, WIDTH) / 8,
+        torch.randn(WIDTH, INNER) / 8,
+    )
+    gate[0, 0] = up[0, 0] = 25
+    logits = Buffer("logits", 1)
+    op = Experts(HIDDEN, logits, HIDDEN, (as_expert([gate, up, down]),), Routing(1), accumulate=True)
+    exact, rounded = (
+        [{HIDDEN: one, logits: torch.zeros(1, 800, 1)}] for one in (x, x + torch.randn_like(x) / 100)
+    )
+    grids = [GptqGrid(Scheme(bits=8, group_size=32))] * 3
+    ((_, _, ours),) = quantize_experts(op, exact, rounded, grids, torch.device("cpu"), lambda _: None)
+    assert (ours.dequantize() - down).norm() < down.norm() / 10

@@ -8,4 +8,5 @@ export GOMP_SPINCOUNT="${GOMP_SPINCOUNT:-2000}"  # as the command line sets it, 
 with_tests=1
 source "$root/scripts/environment.sh"
 cd "$root"
-exec "$python" -m pytest "$@"
+# A file's tests stay together, since they share servers and models. `-n 0` runs all in one process.
+exec "$python" -m pytest -n auto --maxprocesses 4 --dist loadfile "$@"

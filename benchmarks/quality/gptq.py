@@ -10,8 +10,8 @@ from typing import Any
 from safetensors import safe_open
 
 from benchmarks.programs import HALFBYTE, output_of
-from benchmarks.quality.texts import digest_of
-from benchmarks.quality.work import commit, kept_json, quantize
+from benchmarks.quality.texts import digest_of, without_unknowns
+from benchmarks.quality.work import commit, kept_json, kept_text, quantize
 
 BEST = "--format", "gptq", "--no-sym", "--target-bits", "4.5"
 METHODS = {
@@ -49,12 +49,16 @@ class GptqRuns:
     def _result(self, method: str) -> Path:
         return self.work / "results" / f"{self.name}-{self._digest}-gptq-{method}.json"
 
+    def _calibration(self) -> Path:
+        text = without_unknowns(self.validation.read_text("utf-8"))
+        return kept_text(self._folder("wikitext") / "calibration.txt", text)
+
     def _measure(self, method: str) -> dict[str, Any]:
         if method == "nearest":
             made, scored = {"commit": commit()}, [self.model, "--gptq-bits", 4]
         else:
             out = self._folder(method) / "model"
-            text = ["--calibration", self.validation] if method == "wikitext" else []
+            text = ["--calibration", self._calibration()] if method == "wikitext" else []
             choice = () if method == "defaults" else BEST
             made, scored = quantize(self.model, out, self.threads, *choice, *text), [out]
             made["bits"] = bits_a_weight(out)

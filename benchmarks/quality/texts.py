@@ -48,7 +48,7 @@ def make_texts(
     """The calibration is a quarter code, a quarter conversations while they last, and the rest WikiText."""
     chats, codes = min(windows // 4, CHAT_WINDOWS), windows // 4
     parts = [
-        excerpts(tokenizer, [validation.replace(" <unk>", "")], windows - chats - codes),
+        excerpts(tokenizer, [without_unknowns(validation)], windows - chats - codes),
         excerpts(tokenizer, read_code(CALIBRATION_CODE, llama_cpp), codes),
         _chat_windows(tokenizer, "calibration", chats),
     ]
@@ -62,6 +62,11 @@ def make_texts(
     calibration = joined(tokenizer, [each for _, each in sorted(placed)])
     tested = {name: joined(tokenizer, tests[name]) for name in TESTS}
     return Texts(calibration, windows, tested, test_windows)
+
+
+def without_unknowns(wikitext: str) -> str:
+    """The word-level WikiText has a mark in place of each rare word."""
+    return wikitext.replace(" <unk>", "")
 
 
 def read_code(names: Sequence[str], llama_cpp: Path) -> list[str]:

@@ -1,11 +1,13 @@
 """The float weights that best give the float model's outputs from the quantized model's inputs."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from halfbyte.kernels.ops import Buffer, Linear, Projection
+from halfbyte.kernels.ops import Attention, Buffer, Linear, Normalize, Projection
 from halfbyte.kernels.reference.functions import normalize
-from halfbyte.modules.quantize.interpreter import Activations
+from halfbyte.modules.quantize.interpreter import Activations, WindowOp
 from halfbyte.modules.quantize.rounding.hessian import add_outer_products, damped_cholesky, mirrored
 
 # Ridge penalties, as multiples of inputs / tokens: that share of any error can be fitted by chance.
@@ -18,10 +20,12 @@ FIRST_TOKEN_WEIGHT = 20
 
 
 class LinearFit:
-    """Gathers the sums of a least-squares fit, batch by batch."""
+    """Gathers the sums of a least-squares fit, batch by batch. `later` is the rest of the layer."""
 
-    def __init__(self, op: Linear, feeds_attention: bool = False) -> None:
-        self._op, self._feeds_attention = op, feeds_attention
+    def __init__(self, op: Linear, later: Sequence[WindowOp] = ()) -> None:
+        self._op = op
+        self._feeds_attention = any(isinstance(one, Attention) and one.qkv == op.out for one in later)
+        self._feeds_norm = any(isinstance(one, Normalize) and one.x == op.out for one in later)
         self._weight = torch.cat([part.weight for part in op.parts if isinstance(part.weight, Tensor)])
         outputs, inputs = self._weight.shape
         self._hessian = self._weight.new_zeros(inputs, inputs)
@@ -41,6 +45,9 @@ class LinearFit:
             x, target = x / sizes, (target if bias is None else target.sub_(bias)).div_(sizes)
         else:
             target = normalize(exact[op.x], op.norm).flatten(0, 1) - x
+            if self._feeds_norm:  # as in Gemma, where each token's output is normed before it is added
+                sizes = exact[op.out].flatten(0, 1).std(-1, keepdim=True).add_(1e-6)
+                x, target = x / sizes, target / sizes
         if self._feeds_attention:
             factors = torch.ones_like(x[:, :1])
             factors[:: rounded[op.x].shape[1]] = FIRST_TOKEN_WEIGHT**0.5

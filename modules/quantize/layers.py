@@ -12,7 +12,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from halfbyte.kernels.ops import Attention, Buffer, Experts, Linear, Projection
+from halfbyte.kernels.ops import Buffer, Experts, Linear, Projection
 from halfbyte.kernels.weight import Weight
 from halfbyte.loaders.adapters.sites import with_sites
 from halfbyte.loaders.blocks import SelfAttention
@@ -150,8 +150,7 @@ class LayerQuantizer:
         advance: Callable[[], None],
     ) -> tuple[Tensor, Tensor]:
         """The parts' fitted weights side by side, and their Hessian. Takes the float model past the op."""
-        feeds_attention = any(isinstance(other, Attention) and other.qkv == op.out for other in later)
-        fit = LinearFit(on_device(replace(op, parts=parts), self._device), feeds_attention)
+        fit = LinearFit(on_device(replace(op, parts=parts), self._device), later)
         moved = on_device(op, self._device)
         for exact, rounded in zip(self._exact, self._rounded, strict=True):
             fit.add(self._step(moved, exact, needed), self._fetch(op, rounded))

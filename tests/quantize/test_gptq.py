@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from halfbyte.kernels.errors import HalfbyteError
-from halfbyte.kernels.ops import Buffer, Linear, Projection
+from halfbyte.kernels.ops import Buffer, Linear, Norm, Normalize, Projection
 from halfbyte.loaders.rtn import round_to_nearest
 from halfbyte.modules.quantize.fitting import LinearFit
 from halfbyte.modules.quantize.rounding import gptq, grids
@@ -159,3 +159,15 @@ def test_every_tensor_is_made_on_the_weights_device(static, monkeypatch):
     with torch.device("meta"):  # where a tensor that names no device goes, and then mixes with no other
         result = quantize_matrix(*arguments)
     assert torch.equal(result.codes, quantize_matrix(*arguments).codes)
+
+
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_a_few_huge_tokens_do_not_decide_a_fit_whose_outputs_are_normed(accumulate):
+    source, out = Buffer("x", 64), Buffer("out", 12)
+    weight, x = torch.randn(12, 64), torch.randn(40, 20, 64)
+    x[:, 0, 0] = 3000
+    rounded = {source: x * (1 + torch.randn_like(x) / 50), out: torch.zeros(40, 20, 12)}
+    norm = Normalize(out, out, Norm("rms", torch.ones(12), None, 1e-6))
+    fit = LinearFit(Linear(source, out, (Projection(weight),), accumulate=accumulate), [norm])
+    fit.add({source: x, out: x @ weight.T}, rounded)
+    assert (fit.solve()[0] - weight).norm() < weight.norm() / 50

@@ -21,7 +21,6 @@ from halfbyte.modules.quantize.rounding.grids import Grid
 from halfbyte.modules.quantize.rounding.hessian import add_outer_products, mirrored
 
 ROWS_AT_ONCE = 1024
-EXPERT_GRIDS = 16  # experts hold nearly all of a model's weights, and the search would take most of the time
 # Multiples of inputs / rows. The layer's whole Hessian counts as one row for each input of gate and up.
 FIRST_DAMPING = 1.0
 DOWN_DAMPING = 2.0
@@ -119,7 +118,7 @@ class _ExpertQuantizer:
         else:
             weight, hessian = as_floats(expert.down.weight), torch.eye(inner, device=self._device)
         damping = max(DAMPING, DOWN_DAMPING * inner / max(len(rows), 1))
-        (down,) = quantize_parts([weight], hessian, self._grids[2:], damping=damping, trials=EXPERT_GRIDS)
+        (down,) = quantize_parts([weight], hessian, self._grids[2:], damping=damping)
 
         last = _with_weight(expert.down, down)
         for (own, _), rounded in zip(batches, expanded, strict=True):
@@ -150,7 +149,6 @@ class _ExpertQuantizer:
             self._grids[:2],
             damping=damping,
             orders=self._orders,
-            trials=EXPERT_GRIDS,
         )
 
 

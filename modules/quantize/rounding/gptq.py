@@ -39,7 +39,6 @@ def quantize_parts(
     *,
     damping: float = DAMPING,
     orders: Mapping[Grid, Tensor] | None = None,
-    trials: int = TRIALS,
 ) -> list[Weight]:
     """Rounds float32 matrices, [outputs, inputs], so that they change least for inputs with this Hessian.
 
@@ -54,7 +53,7 @@ def quantize_parts(
                 found[place] = weights[place].half()
             continue
         squares = torch.stack([weights[place].square().sum(0) for place in places]).sum(0)
-        solver = Solver.of(hessian, grid, squares, damping, trials, orders[grid] if orders else None)
+        solver = Solver.of(hessian, grid, squares, damping, TRIALS, orders[grid] if orders else None)
         for place in places:
             found[place] = solver.quantize(
                 weights[place], output_hessians[place] if output_hessians else None

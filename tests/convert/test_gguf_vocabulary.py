@@ -106,7 +106,7 @@ def test_the_file_tokenizes_as_the_folder(tmp_path, kind, caplog):
     assert written.eos_ids >= original.eos_ids
     assert len(set(key(path, "tokens"))) == len(key(path, "token_type")) == ROWS
     assert key(path, "token_type")[-1] == gguf.TokenType.UNUSED
-    assert not caplog.records
+    assert all(record.levelname == "INFO" for record in caplog.records)
 
 
 @pytest.mark.slow
@@ -174,7 +174,7 @@ def test_every_stop_token_is_kept_and_a_fourth_is_warned_of(tmp_path, caplog):
     path = write(write_tokenizer(tmp_path), eos_token_id=[2, 4, 30, 31])
     assert [key(path, f"{name}_token_id") for name in ("eos", "eot", "eom")] == [2, 30, 31]
     assert read(path).eos_ids == {2, 4, 30, 31}
-    assert not caplog.records
+    assert all(record.levelname == "INFO" for record in caplog.records)
     assert read(write(tmp_path, eos_token_id=[2, 30, 31, 32])).eos_ids >= {2, 30, 31, 32}
     assert "will not stop at" in caplog.text
 

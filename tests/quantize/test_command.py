@@ -44,7 +44,7 @@ def test_every_family_beats_rounding_to_nearest(tmp_path, text, model_type, conf
     assert quantize(source, tmp_path / "out", "--calibration", text, "--window", 128, "--windows", 16) == 0
     result = load(tmp_path / "out")
     assert (result.info.format, result.info.bits, result.info.group_size) == ("gptq", 4, 128)
-    assert error_of(result, source, text) < 0.8 * error_of(load(source, bits=4), source, text)
+    assert error_of(result, source, text) < 0.8 * error_of(load(source, bits=4, group_size=128), source, text)
 
     # Calibration saw what transformers computes.
     checkpoint, tokens = open_native_checkpoint(source), torch.tensor(sample_tokens(source, text)).view(4, 32)

@@ -155,6 +155,7 @@ def test_a_large_body_is_a_413(server, stated):
     assert server.http.post("/v1/completions", content=body if stated else iter([body])).status_code == 413
 
 
+@pytest.mark.slow
 def test_a_full_queue_is_a_429_until_it_empties(server):
     body = {"prompt": "Hi", "n": 128, "max_tokens": 1000, "ignore_eos": True, "stream": True}
     with contextlib.ExitStack() as streams:

@@ -212,6 +212,7 @@ def test_an_overflow_has_its_counts(server, more):
     assert (error["type"], counts) == ("exceed_context_size_error", (CONTEXT + 1, CONTEXT))
 
 
+@pytest.mark.slow
 def test_keys(keyed_server):
     def error(key, **body):
         return keyed_server.http.post("/tokenize", json=body, headers=bearer(key)).json().get("error", {})

@@ -240,6 +240,7 @@ def test_a_model_is_described_from_its_files_alone(tmp_path):
     assert read_summary(LocalModel(name="embedder", path=tmp_path)).context_length == 256
 
 
+@pytest.mark.slow
 def test_keys(keyed_server):
     def sdk(key):
         return ollama.Client(keyed_server.url, headers=bearer(key), trust_env=False)

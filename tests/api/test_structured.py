@@ -82,6 +82,7 @@ def test_a_call_that_a_stop_string_cuts_is_not_reported_as_made(client):
     assert list(json.loads(choice.message.tool_calls[0].function.arguments + "}")) == ["place"]
 
 
+@pytest.mark.slow
 def test_a_required_call_is_to_any_of_the_tools(client):
     reply = client.chat.completions.create(**ASK, n=8, tools=TOOLS, tool_choice="required")
     calls = dict(call for choice in reply.choices for call in calls_of(choice.message.tool_calls))
@@ -95,6 +96,7 @@ def test_a_call_cannot_be_forced_to_no_tool(client, choice):
 
 
 @pytest.mark.parametrize(("text", "content", "calls"), [REPLIES[1], REPLIES[3], REPLIES[6]])
+@pytest.mark.slow
 def test_automatic_calls_are_parsed(client, text, content, calls):
     choice = both_ways(client, tools=TOOLS[1:], extra_body={"grammar": f"start: {json.dumps(text)}"})
     assert (choice.message.content or "", calls_of(choice.message.tool_calls)) == (content, calls)

@@ -214,6 +214,7 @@ def test_without_a_name_the_only_local_model_is_served(names, chosen, said, tmp_
 
 
 @pytest.mark.parametrize("command", ["", *COMMANDS])
+@pytest.mark.slow
 def test_help_imports_no_web_library(command):
     line = [sys.executable, "-X", "importtime", CHECKOUT / "server.py", *command.split(), "--help"]
     done = subprocess.run(line, capture_output=True, text=True, timeout=120, check=True)

@@ -40,6 +40,7 @@ def test_rows_of_several_adapters_have_the_results_that_they_have_alone(make_bac
         assert torch.equal(adapted_rows(single, op, x[row : row + 1], [adapters[row]])[0], together[row])
 
 
+@pytest.mark.slow
 def test_a_program_does_not_keep_an_adapter_alive(backend):
     op = sited_linear("floats")
     program, adapter = compiled(backend, op, 1), random_adapter(op, (2,))

@@ -125,6 +125,7 @@ def test_tied_embeddings_may_be_stored_under_the_heads_name(tmp_path):
         ({"intermediate_size": 64}, r"has shape \[256, 128\], but config.json calls for \[64, 128\]"),
     ],
 )
+@pytest.mark.slow
 def test_a_config_that_cannot_be_run_is_refused_by_name(tmp_path, change, message):
     folder = build_model(tmp_path)
     edit_json(folder / "config.json", **change)

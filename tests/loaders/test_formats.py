@@ -186,6 +186,7 @@ TENSORS = {  # the scales first
 
 
 @pytest.mark.parametrize("case", TENSORS)
+@pytest.mark.slow
 def test_damage_is_an_error_that_names_the_layer(tmp_path, case):
     folder = copy_of(case, tmp_path)
     path = folder / "model.safetensors"

@@ -129,6 +129,7 @@ def test_a_layer_with_another_mixer_is_quantized(hybrid):
 
 
 @pytest.mark.parametrize("model_type", DEFAULTS)
+@pytest.mark.slow
 def test_a_config_with_absurdly_many_layers_is_refused_at_once(tmp_path, model_type):
     edit_json(build_model(tmp_path, model_type) / "config.json", num_hidden_layers=10**10, n_layer=10**10)
     with pytest.raises(LoadError, match="at most 4096"):

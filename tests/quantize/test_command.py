@@ -84,6 +84,7 @@ def test_flags_reach_the_folder(llama, text, tmp_path, flags, stated, share_of_n
         assert error_of(load(tmp_path / "out", kernels), llama, text) < share_of_nearest * nearest
 
 
+@pytest.mark.slow
 def test_marlin_holds_the_same_weights_as_gptq(text, tmp_path):
     source = build_model(tmp_path / "float", hidden_size=256, num_key_value_heads=4, num_hidden_layers=1)
     assert quantize(source, tmp_path / "marlin", "--calibration", text, "--format", "marlin") == 0

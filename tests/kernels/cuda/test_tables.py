@@ -186,6 +186,7 @@ def tied_ops(kind):
 
 
 @pytest.mark.parametrize("kind", ["Q6_K", torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.slow
 def test_tied_embeddings_are_held_once_and_their_source_is_let_go(gpu, kind):
     ops, batch, limits = tied_ops(kind), Batch.of([Span([130, 0, 7], 0, [], 3)]), Limits(3, 0, 0)
     program, reference = CudaBackend(gpu).compile(ops, limits), ReferenceBackend().compile(ops, limits)

@@ -11,7 +11,7 @@ from halfbyte.loaders.progress import Report
 from halfbyte.modules.quantize.outer import read_matrix
 from halfbyte.modules.quantize.rounding.gptq import round_plainly
 from halfbyte.modules.quantize.rounding.grids import Grid
-from halfbyte.modules.quantize.targets import Option, Slot, Target
+from halfbyte.modules.quantize.targets import Slot, Target
 
 SAMPLED_WEIGHTS = 1 << 16
 SAMPLED_LINEARS = 4  # of a slot, which may have hundreds of experts
@@ -20,8 +20,8 @@ SIZE_STEPS = 1 << 16  # the spare room is shared out in so many steps
 
 def choose_options(
     checkpoint: NativeCheckpoint, target: Target, effects: Mapping[str, float], report: Report
-) -> list[Option]:
-    """An option for each slot. An effect is a linear's divergence for each unit of its relative error."""
+) -> list[int]:
+    """The index of each slot's option. An effect is a linear's divergence for each unit of relative error."""
     losses = []
     for done, slot in enumerate(target.slots):
         report("Choosing types", done, len(target.slots))
@@ -29,8 +29,7 @@ def choose_options(
         losses.append([effect * relative_error(sample, option.grid) for option in slot.options])
     report("Choosing types", len(target.slots), len(target.slots))
     sizes = [[option.nbytes for option in slot.options] for slot in target.slots]
-    choices = least_loss(sizes, losses, target.room)
-    return [slot.options[choice] for slot, choice in zip(target.slots, choices, strict=True)]
+    return least_loss(sizes, losses, target.room)
 
 
 def relative_error(rows: Tensor, grid: Grid | None) -> float:

@@ -100,8 +100,7 @@ class _Run:
         measured = work.measured()
         assert measured
         if (choices := work.choices()) is None:
-            chosen = self._choose(measured) if chooses else [slot.options[0] for slot in slots]
-            choices = [slot.options.index(option) for slot, option in zip(slots, chosen, strict=True)]
+            choices = self._choose(measured) if chooses else [0] * len(slots)
             work.save_choices(choices)
         chosen = [slot.options[choice] for slot, choice in zip(slots, choices, strict=True)]
         forms = {
@@ -117,14 +116,14 @@ class _Run:
             work.save_matrix(checkpoint.head.name, round_head(checkpoint, grid, *state[1:], self.device))
         return chosen
 
-    def _choose(self, measured: Measured) -> list[Option]:
-        chosen = choose_options(self.checkpoint, self.target, measured.effects, self.report)
+    def _choose(self, measured: Measured) -> list[int]:
+        choices = choose_options(self.checkpoint, self.target, measured.effects, self.report)
         sizes: Counter[str] = Counter()
-        for option in chosen:
-            sizes[option.name] += option.nbytes
+        for slot, choice in zip(self.target.slots, choices, strict=True):
+            sizes[slot.options[choice].name] += slot.options[choice].nbytes
         shares = (f"{name} {size / sizes.total():.0%}" for name, size in sizes.most_common())
         logger.info("Types by their share of the size: %s", ", ".join(shares))
-        return chosen
+        return choices
 
     def _round_tables(self, chosen: Sequence[Option], measured: Measured) -> bool:
         """Rounds all but the layers' large linears and an untied head. Gives whether there is such a head."""

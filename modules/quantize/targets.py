@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFWriter
 from torch import Tensor
 
 from halfbyte.kernels.errors import HalfbyteError
@@ -27,7 +28,6 @@ from halfbyte.modules.quantize.rounding.gptq import DAMPING
 from halfbyte.modules.quantize.rounding.grids import GptqGrid, Grid
 from halfbyte.modules.quantize.settings import Scheme
 
-ALIGNMENT = 32  # of a GGUF's tensors
 LAST_ROLES = ("output", "down", "expert_down")  # the linears that end a block
 
 
@@ -168,7 +168,8 @@ def _gguf_slot(matrix: FileMatrix, type_name: str | None) -> Slot:
     for name in [type_name] if type_name else fitting or ["F16"]:
         size = TYPES_BY_NAME[name].row_bytes(matrix.weights)
         # Each tensor is padded, so one that is cut in several may take a little more.
-        padded = -(-size // ALIGNMENT) * ALIGNMENT + ALIGNMENT * (len(matrix.tensors) - 1)
+        padded = GGUFWriter.ggml_pad(size, GGUF_DEFAULT_ALIGNMENT)
+        padded += GGUF_DEFAULT_ALIGNMENT * (len(matrix.tensors) - 1)
         options.append(Option(name, GGML_GRIDS.get(name), padded))
     return Slot(matrix.linears, tuple(options), matrix.columns)
 

@@ -31,6 +31,7 @@ class Limits:
     window_pages: int | None = None  # for attention with a window, if that is not `pages`
     slots: int = 1  # recurrent states
     promised_pages: int = 0  # of `pages`, which are never denied memory; a GPU holds them from the start
+    kv_bits: int = 16  # of a cached key or value; see `Attention`
     memories: tuple[PageMemory, ...] = field(default=(), compare=False)  # those that this process can watch
 
     def grows(self, window: int | None) -> bool:

@@ -168,6 +168,13 @@ class Attention:
     An op that `borrows` has no pages: it reads those of an earlier op of its program with the same KV heads
     and window, and its `qkv` holds queries alone.
 
+    If `Limits.kv_bits` is 8, a token's key and its value for each KV head are each head_dim codes, from -127
+    to 127, times one bfloat16 step: their largest size over 127, rounded up. A token attends to its own
+    rounded key and value too, while queries and softmax weights are never rounded to 8 bits. To spread
+    outliers, keys and queries are first mixed, after their norm and rotation, by an orthonormal
+    Walsh-Hadamard transform, which changes no score. It is in Sylvester's order, on consecutive blocks whose
+    size is the largest power of two that divides head_dim. Values are not mixed.
+
     It may overwrite `qkv`. Raises ValueError for a soft cap or sinks that make no sense.
     """
 

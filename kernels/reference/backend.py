@@ -34,7 +34,7 @@ from halfbyte.kernels.ops import (
     Scale,
 )
 from halfbyte.kernels.pasting import paste
-from halfbyte.kernels.reference import functions, recurrent
+from halfbyte.kernels.reference import functions, kv_codes, recurrent
 from halfbyte.kernels.step_profile import CPU_STEPS
 
 CPU = torch.device("cpu")
@@ -53,7 +53,7 @@ class ReferenceBackend:
 
 
 class ReferenceProgram:
-    """The ops' tensors must be on `device`."""
+    """The ops' tensors must be on `device`. `cache_type` holds the keys and values of 16 bits."""
 
     def __init__(
         self,
@@ -65,6 +65,7 @@ class ReferenceProgram:
         self._ops = list(ops)
         self.device = device
         self._limits = limits
+        self._has_codes = limits.kv_bits == 8
         self._buffers: dict[Buffer, Tensor] = {}
         self._caches: dict[Op, Tensor] = {}
         self._owners: dict[Op, Op] = {}  # of each attention's pages
@@ -75,8 +76,10 @@ class ReferenceProgram:
             elif isinstance(op, Attention):
                 pages = limits.pages_of(op.window)
                 pages = held_pages(limits.promised_pages, pages) if limits.grows(op.window) else pages
-                shape = 2, pages * PAGE_TOKENS, op.kv_heads, op.head_dim
-                self._caches[op] = torch.empty(shape, dtype=cache_type, device=device)
+                width = op.head_dim + kv_codes.STEP_BYTES * self._has_codes
+                shape = 2, pages * PAGE_TOKENS, op.kv_heads, width
+                dtype = torch.int8 if self._has_codes else cache_type
+                self._caches[op] = torch.empty(shape, dtype=dtype, device=device)
                 self._owners[op] = lenders[op.lends] = op
             elif isinstance(op, Convolve | DeltaRule):
                 self._caches[op] = torch.empty(limits.slots, *recurrent.state_shape(op), device=device)
@@ -145,8 +148,12 @@ class ReferenceProgram:
         length = held_pages(int(table.max()) + 1, self._limits.pages_of(op.window)) * PAGE_TOKENS
         empty = partial(torch.empty, device=self.device)
         cache = self._caches[owner] = lengthened(self._caches[owner], length, empty, dim=1)
-        largest = torch.finfo(cache.dtype).max
-        new = torch.stack([keys, values]).clamp(-largest, largest).to(cache.dtype)
+        if self._has_codes:
+            queries = kv_codes.hadamard(queries)
+            new = kv_codes.encode(torch.stack([kv_codes.hadamard(keys), values]))
+        else:
+            largest = torch.finfo(cache.dtype).max
+            new = torch.stack([keys, values]).clamp(-largest, largest).to(cache.dtype)
         results = []
         for pages, (start, end) in zip(self._tensor(table), pairwise(batch.starts), strict=True):
             first = max(0, int(batch.positions[start]) + 1 - op.window) if op.window else 0
@@ -154,7 +161,8 @@ class ReferenceProgram:
             places = pages[seen // PAGE_TOKENS] * PAGE_TOKENS + seen % PAGE_TOKENS
             if not op.borrows:
                 cache[:, places[positions[start:end] - first]] = new[:, start:end]
-            seen_keys, seen_values = cache[:, places].float()
+            stored = cache[:, places]
+            seen_keys, seen_values = kv_codes.decode(stored) if self._has_codes else stored.float()
             results.append(functions.attend(queries[start:end], seen_keys, seen_values, op, ahead[start:end]))
         return torch.cat(results)
 

@@ -31,7 +31,7 @@ class GpuReferenceBackend:
 
     def compile(self, ops: Iterable[Op], limits: Limits) -> "GpuReferenceProgram":
         with explained_shortage(self.device, "the weights and the KV cache"):
-            # Memory is planned for 16-bit pages.
+            # Memory is planned for pages of the limits' bits, so float32 would not fit.
             return GpuReferenceProgram(_on_device(ops, self.device), limits, self.device, torch.float16)
 
 

@@ -60,11 +60,14 @@ class SelfAttention(BaseBlock):
 
     @property
     def cache(self) -> CacheShape:
-        """A key and a value for each KV head, in 16 bits."""
+        """A key and a value for each KV head. In 8 bits, each of them has a step of two bytes."""
         if self.borrows:
             return CacheShape(window=self.sliding_window or 0)
         size, window = 4 * self.num_key_value_heads * self.head_dim, self.sliding_window
-        return CacheShape(window_bytes=size, window=window) if window else CacheShape(size)
+        saving = size - 2 * self.num_key_value_heads * (self.head_dim + 2)
+        if window:
+            return CacheShape(window_bytes=size, window=window, window_saving=saving)
+        return CacheShape(size, full_saving=saving)
 
     @property
     def widest_activation(self) -> int:

@@ -11,7 +11,13 @@ from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.loaders.sources.choice import WeightChoice
 from halfbyte.loaders.sources.early_check import refuse_bad_gguf
 from halfbyte.loaders.sources.locate import ModelDirs, locate_model
-from halfbyte.modules.cli.flags.loading import MODEL_HELP, add_source_arguments, model_dirs, weight_choice
+from halfbyte.modules.cli.flags.loading import (
+    MODEL_HELP,
+    add_kv_bits_argument,
+    add_source_arguments,
+    model_dirs,
+    weight_choice,
+)
 from halfbyte.modules.ui.formatting import size
 
 if TYPE_CHECKING:
@@ -26,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", nargs="+", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("--json", action="store_true", help="print one line of JSON for each model")
     add_source_arguments(parser)
+    add_kv_bits_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -34,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     for index, name in enumerate(args.models):
         entry = {"version": SCHEMA_VERSION, "model": name}
         try:
-            found = _inspect(name, folders, choice)
+            found = _inspect(name, folders, choice, args.kv_bits or 16)
         except (HalfbyteError, OSError) as error:
             logger.debug("Could not inspect %s", name, exc_info=True)
             print(f"halfbyte: error: {error}", file=sys.stderr, flush=True)
@@ -46,13 +53,13 @@ def run(args: argparse.Namespace) -> int:
     return status
 
 
-def _inspect(name: str, folders: ModelDirs, choice: WeightChoice) -> "Inspection":
+def _inspect(name: str, folders: ModelDirs, choice: WeightChoice, kv_bits: int) -> "Inspection":
     refuse_bad_gguf(name, folders, choice.bits)
 
     from halfbyte.modules.convert.inspection import inspect_model
 
     local = locate_model(name, folders, choice)
-    found = inspect_model(local.path, choice)
+    found = inspect_model(local.path, choice, kv_bits)
     return replace(found, name=local.name or found.name)
 
 

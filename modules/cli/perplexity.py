@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
     model, against = load_model(plan_load(options), max_rows=STEP_ROWS), None
     if args.against is not None:
         against = load_model(
-            plan_load(replace(options.for_model(args.against), bits=None, group_size=None)),
+            plan_load(replace(options.for_model(args.against), bits=None, group_size=None, kv_bits=None)),
             max_rows=STEP_ROWS,
         )
         if against.tokenizer.backend.get_vocab() != model.tokenizer.backend.get_vocab():

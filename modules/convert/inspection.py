@@ -15,6 +15,7 @@ from halfbyte.loaders.task import Task
 from halfbyte.modules.convert import marlin
 from halfbyte.modules.convert.survey import kind_of, survey
 from halfbyte.modules.convert.towers import unused_tensors
+from halfbyte.modules.model.context import choose_kv_bits
 from halfbyte.modules.model.memory import checkpoint_footprint, choose_context, context_bytes, weight_memory
 
 
@@ -76,7 +77,7 @@ class Inspection:
     state: RecurrentState | None = None
 
 
-def inspect_model(path: Path, choice: WeightChoice = ANY_WEIGHTS) -> Inspection:
+def inspect_model(path: Path, choice: WeightChoice = ANY_WEIGHTS, kv_bits: int = 16) -> Inspection:
     """Describes the model at `path`. The memory is what loading it with no other flags takes."""
     model = open_checkpoint(path, choice, rounds=False)
     found = model.quantization
@@ -89,7 +90,8 @@ def inspect_model(path: Path, choice: WeightChoice = ANY_WEIGHTS) -> Inspection:
         context_size = min(context_size, longest)
         footprint = checkpoint_footprint(model, None, round_head=False)
         weights_bytes = footprint.inputs + sum(footprint.layers)  # it runs without its head
-    kv_cache_bytes = context_bytes(model.spec.cache, context_size)
+    kv_bits = choose_kv_bits(model.name, model.spec, kv_bits, task)
+    kv_cache_bytes = context_bytes(model.spec.cache, context_size, kv_bits=kv_bits)
     has_tables = found.format in ("gguf", "mxfp4")
     symmetric, mixed, reasons = _of_types(model) if has_tables else _of_zero_points(model)
     inspection = Inspection(

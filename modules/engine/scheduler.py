@@ -11,7 +11,7 @@ from halfbyte.modules.engine.cache.sequence import Sequence
 from halfbyte.modules.engine.cache.state import StateCache
 from halfbyte.modules.engine.errors import Overloaded
 from halfbyte.modules.engine.pictures.encoder import PictureEncoder
-from halfbyte.modules.model.cache_size import SNAPSHOT_BYTES, USUAL_CONTEXT, page_bytes, snapshot_bytes
+from halfbyte.modules.model.cache_size import SNAPSHOT_BYTES, USUAL_CONTEXT, page_bytes
 
 if TYPE_CHECKING:
     from halfbyte.modules.model.runner import Runner
@@ -221,7 +221,7 @@ class Scheduler:
         """Whether one more sequence's windows and slots fit. If not, snapshots take no more either."""
         if not self.state.is_needed:
             return True
-        is_short = not self._headroom.spares_state(2 * snapshot_bytes(self._runner.spec.cache))
+        is_short = not self._headroom.spares_state(2 * self.state.snapshot_bytes)
         self.state.limit_snapshots(is_short)
         return not (is_short and self.running)
 

@@ -16,6 +16,7 @@ from halfbyte.modules.library.documents import (
     write_atomically,
 )
 from halfbyte.modules.library.text import decode
+from halfbyte.modules.model.options import checked_kv_bits
 
 FILE_NAME = "models.yaml"
 # LoadOptions' fields, and their other spellings in text-generation-webui's config-user.yaml.
@@ -25,7 +26,7 @@ SPELLINGS = {
     "context_size": ("ctx_size", "n_ctx", "max_seq_len"),
     "threads": (),
 }
-FIELDS = (*SPELLINGS, "family", "cpu_moe")
+FIELDS = (*SPELLINGS, "family", "cpu_moe", "kv_bits")
 
 
 def remembered(model: str, model_dirs: Sequence[Path], user_data: Path) -> dict[str, Any]:
@@ -74,6 +75,8 @@ def _choices(entry: object) -> dict[str, Any]:
         choices["family"] = family
     if boolean_field(entry, "cpu_moe", False):
         choices["cpu_moe"] = True
+    if "kv_bits" in entry:
+        choices["kv_bits"] = checked_kv_bits(int(number_field(entry, "kv_bits", 0)))
     return choices
 
 

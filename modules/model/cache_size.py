@@ -21,20 +21,23 @@ def window_pages_for(window: int, rows: int) -> int:
 
 def cache_bytes(cache: CacheShape, limits: "Limits") -> int:
     """What a layer, some layers or a whole model take under the model's limits."""
+    cache = cache.in_bits(limits.kv_bits)
     window_bytes = (limits.window_pages or 0) * PAGE_TOKENS * cache.window_bytes
     return limits.pages * page_bytes(cache, limits) + window_bytes + limits.slots * cache.state_bytes
 
 
 def page_bytes(cache: CacheShape, limits: "Limits") -> int:
     """What one more of the limits' `pages` takes. Windows count if they have no pages of their own."""
+    cache = cache.in_bits(limits.kv_bits)
     return PAGE_TOKENS * (cache.full_bytes + (0 if limits.window_pages else cache.window_bytes))
 
 
-def snapshot_bytes(cache: CacheShape) -> int:
+def snapshot_bytes(cache: CacheShape, limits: "Limits") -> int:
     """What it takes, beside full pages, to resume a sequence at a page's boundary."""
-    return pages_for(cache.window) * PAGE_TOKENS * cache.window_bytes + cache.state_bytes
+    window_bytes = cache.in_bits(limits.kv_bits).window_bytes
+    return pages_for(cache.window) * PAGE_TOKENS * window_bytes + cache.state_bytes
 
 
-def snapshot_budget(cache: CacheShape) -> int:
+def snapshot_budget(cache: CacheShape, limits: "Limits") -> int:
     """The most bytes that are held for snapshots alone."""
-    return max(SNAPSHOT_BYTES, TURN_SNAPSHOTS * snapshot_bytes(cache))
+    return max(SNAPSHOT_BYTES, TURN_SNAPSHOTS * snapshot_bytes(cache, limits))

@@ -1,5 +1,6 @@
 """Fits the context to the memory that the weights leave, and says why if it is less than the model's own."""
 
+import logging
 import mmap
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from halfbyte.kernels.step_profile import StepProfile
 from halfbyte.loaders.blocks import SelfAttention
 from halfbyte.loaders.cache_shape import CacheShape
 from halfbyte.loaders.spec import DecoderSpec, ModelShape
+from halfbyte.loaders.task import Task
 from halfbyte.modules.model.cache_size import cache_bytes, page_bytes, window_pages_for
 from halfbyte.modules.model.memory import (
     Capacity,
@@ -26,6 +28,8 @@ from halfbyte.modules.model.memory import (
     least_limits,
     most_limits,
 )
+
+logger = logging.getLogger(__name__)
 
 MOST_POSITIONS = 1 << 24  # past this, float32 angles no longer tell positions apart
 CONTEXT_STEP = 1024  # a context that is cut is a multiple of this
@@ -54,10 +58,20 @@ def plan_capacity(
     steady_positions: int | None,
     max_rows: int | None,
     sequences: int,
+    kv_bits: int = 16,
 ) -> Capacity:
     """Room for the context that was asked for, or for the usual one with leave to grow to the model's own."""
     own = own_context(spec, steady_positions) if requested is None else None
-    return Capacity(choose_context(spec, requested, steady_positions), max_rows, sequences, own)
+    return Capacity(choose_context(spec, requested, steady_positions), max_rows, sequences, own, kv_bits)
+
+
+def choose_kv_bits(name: str, spec: ModelShape, requested: int, task: Task = "generate") -> int:
+    """The bits of a model's KV cache. It warns if they cannot be those asked for, which any model may be."""
+    if requested == 16 or (task == "generate" and isinstance(spec, DecoderSpec)):
+        return requested
+    reason = "runs through transformers" if task == "generate" else f"is a model to {task} with"
+    logger.warning("--kv-bits %d has no effect: %s %s", requested, name, reason)
+    return 16
 
 
 def own_context(spec: ModelShape, steady_positions: int | None) -> int:
@@ -100,14 +114,19 @@ def explain_cut(spec: ModelShape, capacity: Capacity, limits: Limits, caps: Sequ
     cut = f"The context is {context_size:,} tokens, not the model's {longest:,}"
     if context_size == capacity.own_context:
         return f"{cut}: a longer one changes its replies to short prompts too. To have more, raise --ctx-size"
-    needed, held = context_bytes(spec.cache, longest) / GIB, context_bytes(spec.cache, context_size) / GIB
+
+    def gib(tokens: int, kv_bits: int = limits.kv_bits) -> str:
+        return f"{context_bytes(spec.cache, tokens, kv_bits=kv_bits) / GIB:.2f}"
+
     if caps:
         way_out = f"raise {' or '.join(caps)}, if that much is free"
     elif not any(memory.on_gpu for memory in limits.memories):
         way_out = "close other programs and load it again, or raise --ctx-size at the risk of running out"
     else:
         way_out = "raise --ctx-size, which leaves other models less room and may move layers off the GPU"
-    sizes = f"its KV cache would take {needed:.2f} GiB, and there is room for {held:.2f}"
+    sizes = f"its KV cache would take {gib(longest)} GiB, and there is room for {gib(context_size)}"
+    if gib(longest, 8) != gib(longest):
+        sizes += f". With --kv-bits 8 it would take {gib(longest, 8)}"
     return f"{cut}: {sizes}. To have more, {way_out}"
 
 

@@ -17,7 +17,7 @@ from halfbyte.loaders.task import wrong_task
 from halfbyte.loaders.tokenizer.infill import infill_tokens
 from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
 from halfbyte.modules.model.adapters import Adapters
-from halfbyte.modules.model.context import explain_cut, plan_capacity
+from halfbyte.modules.model.context import choose_kv_bits, explain_cut, plan_capacity
 from halfbyte.modules.model.info import ChatDefaults, ModelInfo
 from halfbyte.modules.model.lazy_model import CheckpointModel, LazyModel, RandomModel
 from halfbyte.modules.model.memory import Capacity, choose_context
@@ -67,7 +67,8 @@ def load_model(
     checkpoint, rounding, quantization = model.checkpoint, model.rounding, model.quantization
     spec, name = checkpoint.spec, checkpoint.name
     tokenizer = chosen_tokenizer(checkpoint, plan.tokenizer, plan.model_dirs)
-    capacity = plan_capacity(spec, plan.context_size, checkpoint.steady_positions, max_rows, sequences)
+    kv_bits, steady_positions = choose_kv_bits(name, spec, plan.kv_bits), checkpoint.steady_positions
+    capacity = plan_capacity(spec, plan.context_size, steady_positions, max_rows, sequences, kv_bits)
     if plan.chat_template:
         tokenizer.replace_template(plan.chat_template)
     tower = open_tower(checkpoint, tokenizer, plan.backend, plan.mmproj, found.manifest)
@@ -109,11 +110,12 @@ def load_model(
     )
     seconds = time.perf_counter() - started
     logger.info(
-        "Loaded %s in %.1f seconds: %s, context %d, kernels %s",
+        "Loaded %s in %.1f seconds: %s, context %d%s, kernels %s",
         name,
         seconds,
         info.summary,
         info.context_size,
+        " in an 8-bit KV cache" * (runner.limits.kv_bits == 8),
         info.kernels,
     )
     if info.context_note and sequences > 1:
@@ -130,7 +132,7 @@ def _memory_flags(plan: LoadPlan) -> list[str]:
 def load_shape(plan: LoadPlan, shape: str, backend: Backend, *, act_order: bool, sequences: int) -> Runner:
     """A model of a named shape with random weights, in place of the one that `plan` names."""
     model = RandomModel(replace(plan.model, name=shape, random=True, act_order=act_order))
-    capacity = Capacity(choose_context(model.spec, plan.context_size), None, sequences)
+    capacity = Capacity(choose_context(model.spec, plan.context_size), None, sequences, kv_bits=plan.kv_bits)
     return build_runner(model, plan, backend, capacity)
 
 

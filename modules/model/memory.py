@@ -57,6 +57,7 @@ class Capacity:
     max_rows: int | None  # tokens in a step, all with logits; None suits the engine and the backend
     sequences: int  # full contexts, if memory allows
     own_context: int | None = None  # what a context that nobody asked for becomes, as far as memory allows
+    kv_bits: int = 16
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -157,12 +158,15 @@ def least_limits(cache: CacheShape, capacity: Capacity, profile: StepProfile) ->
         None if capacity.max_rows else ENGINE_OUTPUTS,
         window_pages if cache.window_bytes and window_pages < pages else None,
         1 + TURN_SNAPSHOTS if cache.state_bytes else 1,
+        kv_bits=capacity.kv_bits,
     )
 
 
-def context_bytes(cache: CacheShape, context_size: int, profile: StepProfile = CPU_STEPS) -> int:
+def context_bytes(
+    cache: CacheShape, context_size: int, profile: StepProfile = CPU_STEPS, kv_bits: int = 16
+) -> int:
     """What a whole model's cache takes for one context."""
-    return cache_bytes(cache, least_limits(cache, Capacity(context_size, None, 1), profile))
+    return cache_bytes(cache, least_limits(cache, Capacity(context_size, None, 1, kv_bits=kv_bits), profile))
 
 
 def fit_limits(spec: ModelShape, capacity: Capacity, profile: StepProfile, spare_bytes: int) -> Limits:
@@ -211,7 +215,7 @@ def fit_limits_across(
 def most_limits(cache: CacheShape, least: Limits, sequences: int) -> Limits:
     """Room for so many contexts, and for their snapshots."""
     most = replace(least, pages=least.pages * sequences)
-    affordable = snapshot_budget(cache) // max(1, snapshot_bytes(cache))
+    affordable = snapshot_budget(cache, least) // max(1, snapshot_bytes(cache, least))
     snapshots = min(affordable, (TURN_SNAPSHOTS + 1) * sequences)
     if least.window_pages:
         more = (sequences - 1 + snapshots) * window_pages_for(cache.window, 1)

@@ -11,6 +11,7 @@ from halfbyte.loaders.sources.local.adapters import LocalAdapter
 from halfbyte.modules.model.rank_info import RankInfo
 
 DEFAULT_SPECULATION = 7
+KV_BITS = (8, 16)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,6 +26,7 @@ class LoadOptions:
     cpu_only: bool = False  # --cpu
     threads: int | None = None
     context_size: int | None = None  # --ctx-size
+    kv_bits: int | None = None  # --kv-bits; None is 16, unless it is remembered for the model
     exact_head: bool = False  # --exact-head: keep a quantized model's float output head in 16 bits
     tokenizer: str | None = None  # --tokenizer: named as `model` is
     mmproj: Path | None = None  # --mmproj: a GGUF with the tower for pictures
@@ -55,3 +57,9 @@ class LoadOptions:
         return bool(
             self.gpu_layers or self.gpu_memory or self.cpu_memory or self.auto_devices or self.cpu_moe
         )
+
+
+def checked_kv_bits(bits: int) -> int:
+    if bits not in KV_BITS:
+        raise ValueError(f"kv_bits is {bits}, but should be 8 or 16")
+    return bits

@@ -71,6 +71,7 @@ class LoadPlan:
     mmproj: Path | None = None  # the tower for pictures, in place of any that is found
     chat_template: str | None = None
     context_size: int | None = None
+    kv_bits: int = 16
     speculate: int = 0
     draft: "LoadPlan | None" = None
     lora: LocalAdapter | None = None
@@ -95,6 +96,7 @@ def plan_load(options: LoadOptions) -> LoadPlan:
         mmproj=options.mmproj,
         chat_template=options.chat_template,
         context_size=options.context_size,
+        kv_bits=options.kv_bits or 16,
         speculate=options.speculate,
         draft=_plan_draft(options),
         lora=options.lora,
@@ -102,7 +104,7 @@ def plan_load(options: LoadOptions) -> LoadPlan:
 
 
 def _plan_draft(options: LoadOptions) -> LoadPlan | None:
-    """A draft model shares the kernels alone, and is never split among ranks."""
+    """A draft model shares only the kernels and the KV cache's bits, and is never split among ranks."""
     if options.draft_model is None:
         return None
     return LoadPlan(
@@ -110,6 +112,7 @@ def _plan_draft(options: LoadOptions) -> LoadPlan | None:
         model_dirs=options.model_dirs,
         backend=BackendChoice(options.kernels, options.threads, options.cpu_only),
         placement=Offload(),
+        kv_bits=options.kv_bits or 16,
     )
 
 

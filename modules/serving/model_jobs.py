@@ -18,6 +18,7 @@ from halfbyte.loaders.sources.quantizations import TAG
 from halfbyte.modules.library.document_folder import unique_name
 from halfbyte.modules.library.documents import Document, number_field
 from halfbyte.modules.library.errors import ActionError, NotFound
+from halfbyte.modules.model.options import checked_kv_bits
 from halfbyte.modules.serving.catalog import CatalogEntry
 from halfbyte.modules.serving.jobs import Job, Jobs, run_command
 from halfbyte.modules.serving.memory_fit import FULL_BITS, MemoryFit
@@ -238,6 +239,8 @@ def _parse_choice(choices: Document, key: str) -> object:
         return choices[key] or None
     try:
         value = number_field(choices, key, 0)
+        if key == "kv_bits":
+            return checked_kv_bits(int(value))
     except ValueError as error:
         raise ActionError(f"The {str(error).replace(key, key.replace('_', ' '), 1)}") from None
     if value < 1 and (key, value) not in (("bits", 0), ("group_size", -1)):

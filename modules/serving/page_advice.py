@@ -18,6 +18,7 @@ PHRASES = (
     (r"give --gptq-model-type,", "set Family to"),
     (r"drop --gptq-model-type", "leave Family blank"),
     (r"(raise|lower|or) --ctx-size", r"\1 Context size in the Models tab"),
+    (r"With --kv-bits 8", "With KV cache set to 8-bit in the Models tab,"),
     (r"load one, or start with --model", "load one in the Models tab"),
     (r"add --tokenizer with [^,]*, folder or id, or copy its", "copy the original model's"),
     (r"add --tokenizer with [^,]*, folder or id", "use the original model"),

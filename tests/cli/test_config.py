@@ -20,7 +20,9 @@ def config(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("line", [*SERVE, "--host :: --port 1 --max-models 2 --subpath /llm --cpu-moe"])
+@pytest.mark.parametrize(
+    "line", [*SERVE, "--host :: --port 1 --max-models 2 --subpath /llm --cpu-moe --kv-bits 8"]
+)
 def test_every_flag_is_a_key(line, config, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for words in spellings(line):

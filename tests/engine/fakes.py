@@ -53,6 +53,7 @@ class PagedRunner:
             window_pages=None,
             slots=1,
             promised_pages=0,
+            kv_bits=16,
             memories=(),
         )
         self.spec = SimpleNamespace(vocab_size=vocab_size, cache=CacheShape(full_bytes=4))

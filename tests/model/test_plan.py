@@ -25,6 +25,7 @@ CHANGED = {
     "cpu_only": True,
     "threads": 3,
     "context_size": 64,
+    "kv_bits": 8,
     "exact_head": True,
     "tokenizer": "other",
     "mmproj": Path("mmproj.gguf"),
@@ -58,6 +59,7 @@ def test_a_draft_takes_the_kernels_and_nothing_that_describes_its_target():
     draft = plan_load(LoadOptions(**CHANGED)).draft
     assert (draft.model, draft.placement) == (ModelRequest("small"), Offload())
     assert (draft.backend, draft.tokenizer, draft.draft) == (BackendChoice("reference", 3, True), None, None)
+    assert draft.kv_bits == 8
 
 
 def test_a_request_crosses_between_ranks_as_json():

@@ -13,12 +13,13 @@ from halfbyte.modules.api.app import create_app
 from halfbyte.modules.api.guard import Guard
 from halfbyte.modules.api.metrics import Metrics
 from halfbyte.modules.api.service import Service
+from halfbyte.modules.api.textgen.load_arguments import LoadArguments
 from halfbyte.modules.cli import serve, web
 from halfbyte.modules.cli.flags.settings import server_settings
 from halfbyte.modules.cli.main import parse
 from halfbyte.modules.engine.errors import EngineUnavailable
 from halfbyte.modules.engine.process.client import EngineClient
-from halfbyte.modules.library.errors import BadFile
+from halfbyte.modules.library.errors import ActionError, BadFile
 from halfbyte.modules.library.remembered_options import remember
 from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.serving.model_jobs import ModelJobs
@@ -146,6 +147,27 @@ async def test_cpu_moe_comes_from_a_flag_a_load_or_what_is_remembered(started, f
     assert await server.page("float", {"cpu_moe": True}) == expected
     assert (await started("-m float")).first == await server.every_way("float") == expected
     assert await server.page("float", {"cpu_moe": False}) == plain == await server.every_way("float")
+
+
+async def test_kv_bits_come_from_a_flag_a_load_or_what_is_remembered(started, folder):
+    plain = LoadOptions(model="float", model_dir=folder)
+    expected, server = replace(plain, kv_bits=8), await started("-m first")
+    assert await (await started("-m first --kv-bits 8")).every_way("float") == expected
+    assert await server.post("/v1/internal/model/load", model_name="float", args={"kv-bits": "8"}) == expected
+    assert await server.page("float", {"kv_bits": 8}) == expected == await server.every_way("float")
+    assert (await started("-m float --kv-bits 16")).first == replace(plain, kv_bits=16)
+    assert await server.page("float", {"kv_bits": ""}) == plain == await server.every_way("float")
+
+
+async def test_other_kv_bits_are_refused_however_they_come(started, tmp_path):
+    server = await started("-m first")
+    with pytest.raises(ActionError, match="kv bits is 4, but should be 8 or 16"):
+        await server.page("float", {"kv_bits": 4})
+    with pytest.raises(ValueError, match="kv_bits is 4, but should be 8 or 16"):
+        LoadArguments(kv_bits=4)
+    (tmp_path / "models.yaml").write_text("halfbyte: 1\nmodels: {float: {kv_bits: 4}}")
+    with pytest.raises(BadFile, match=r"models\.yaml.*kv_bits is 4, but should be 8 or 16"):
+        await server.models.options("float")
 
 
 async def test_the_model_that_a_path_named_keeps_its_flags_under_its_own_name(started, folder):

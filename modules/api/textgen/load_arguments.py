@@ -1,10 +1,11 @@
 """The `args` of text-generation-webui's load routes."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
 from halfbyte.modules.api.fields import warn_ignored
+from halfbyte.modules.model.options import checked_kv_bits
 from halfbyte.modules.serving.models import Choices
 
 
@@ -17,6 +18,7 @@ class LoadArguments(BaseModel):
     group_size: int | None = Field(None, validation_alias="groupsize", ge=-1, le=2**20)
     family: str | None = Field(None, validation_alias=AliasChoices("model_type", "gptq_model_type"))
     context_size: int | None = Field(None, validation_alias=AliasChoices("ctx_size", "n_ctx", "max_seq_len"))
+    kv_bits: Annotated[int, AfterValidator(checked_kv_bits)] | None = None
     threads: int | None = Field(None, ge=0, le=1024)
     cpu_only: bool | None = Field(None, validation_alias="cpu")
     cpu_moe: bool | None = None

@@ -11,7 +11,7 @@ from halfbyte.loaders.sources.local.stores import is_store
 from halfbyte.modules.cli.flags.devices import add_device_arguments, with_devices
 from halfbyte.modules.cli.flags.parser import Replaced, UsageError, integer
 from halfbyte.modules.cli.folders import data_folder
-from halfbyte.modules.model.options import LoadOptions
+from halfbyte.modules.model.options import KV_BITS, LoadOptions
 
 MODEL_HELP = "a local model's name, a path to a folder or a GGUF, or a Hugging Face id"
 
@@ -72,6 +72,16 @@ def add_tokenizer_argument(group: argparse._ActionsContainer) -> None:
     )
 
 
+def add_kv_bits_argument(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--kv-bits",
+        type=int,
+        choices=KV_BITS,
+        metavar="B",
+        help="8 or 16: the bits of the KV cache; 8 takes about half the memory (default: 16)",
+    )
+
+
 def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds the loading flags. The command adds `model` itself, as a flag or by position."""
     group = parser.add_argument_group("loading")
@@ -95,6 +105,7 @@ def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
         help="the most tokens in a prompt and its reply together "
         "(default: the model's own, as far as memory allows)",
     )
+    add_kv_bits_argument(group)
     group.add_argument(
         "--kernels",
         choices=("auto", "cuda", "cpu", "reference"),
@@ -152,6 +163,7 @@ def load_options(args: argparse.Namespace) -> LoadOptions:
         cpu_only=args.cpu,
         threads=args.threads,
         context_size=args.ctx_size,
+        kv_bits=args.kv_bits,
         exact_head=args.exact_head,
         tokenizer=args.tokenizer,
         mmproj=args.mmproj and Path(os.path.expanduser(args.mmproj)),

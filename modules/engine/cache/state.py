@@ -52,16 +52,17 @@ class StateCache:
         self._recurs = cache.state_bytes > 0
         self.is_needed = bool(self._window) or self._recurs
         self.takes_snapshots = self.is_needed and reuse_prefixes and (limits.slots > 1 or not self._recurs)
-        self.window_pages = SharedPool(limits.window_pages or 0, PAGE_TOKENS * cache.window_bytes)
+        window_bytes, budget = cache.in_bits(limits.kv_bits).window_bytes, snapshot_budget(cache, limits)
+        self.window_pages = SharedPool(limits.window_pages or 0, PAGE_TOKENS * window_bytes)
         self.slots = SharedPool(limits.slots, cache.state_bytes)
-        self.snapshots = Snapshots(pool, self.window_pages, self.slots, self._window, snapshot_budget(cache))
-        self._cache = cache
+        self.snapshots = Snapshots(pool, self.window_pages, self.slots, self._window, budget)
+        self.snapshot_bytes = snapshot_bytes(cache, limits)
         self._step_pages = pages_for(limits.max_rows)
         self._held: dict[Sequence, _Held] = {}
 
     def limit_snapshots(self, memory_is_short: bool) -> None:
         """While memory is short they keep what they have, and room for one turn of a chat."""
-        held = max(self.snapshots.retained_bytes, TURN_SNAPSHOTS * snapshot_bytes(self._cache))
+        held = max(self.snapshots.retained_bytes, TURN_SNAPSHOTS * self.snapshot_bytes)
         self.snapshots.short_bytes = held if memory_is_short else None
 
     def resumable_pages(self, sequence: Sequence, matched_pages: int) -> int:

@@ -9,6 +9,7 @@ from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.local.model import LocalModel
 from halfbyte.loaders.sources.recipe import PoolingMode, Recipe
 from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
+from halfbyte.modules.model.context import choose_kv_bits
 from halfbyte.modules.model.embedding import frame as frames
 from halfbyte.modules.model.embedding.frame import Frame
 from halfbyte.modules.model.embedding.heads import decoder_head, dense_module, encoder_head
@@ -45,7 +46,8 @@ def load_retriever(plan: LoadPlan, found: LocalModel) -> Retriever:
     if context_size < longest and not plan.context_size:
         usual = f"{model.name} reads {context_size:,} tokens of a text, not its own {longest:,}"
         logger.warning("%s. To have more, raise --ctx-size", usual)
-    capacity = Capacity(context_size, backend.profile.max_rows, 1)
+    kv_bits = choose_kv_bits(model.name, model.spec, plan.kv_bits, found.task)
+    capacity = Capacity(context_size, backend.profile.max_rows, 1, kv_bits=kv_bits)
     runner = place_model(model, _placement(plan, model), plan.backend, backend, capacity)
     info = ModelInfo(
         name=model.name,

@@ -33,6 +33,7 @@ from halfbyte.modules.ui.tabs.model_tables import model_row, models_table, offer
 # A dropdown shows None as blank, so "leave it to the loader" is the empty text.
 BITS = [(f"{bits}-bit", bits) for bits in (8, 4, 3, 2)]
 PRECISIONS = [("As stored", ""), *BITS, ("Unquantized", 0)]
+KV_PRECISIONS = [("Automatic", ""), ("16-bit", 16), ("8-bit", 8)]
 GROUP_SIZES = [("Automatic", ""), *((str(size), size) for size in (32, 64, 128)), ("Per channel", -1)]
 CALIBRATIONS = [("Built in, no download", ""), ("WikiText-2", "wikitext2"), ("C4", "c4")]
 FORMATS = {
@@ -275,6 +276,7 @@ def _loading_fields() -> dict[str, Any]:
             "group_size": dropdown(
                 "Group size", GROUP_SIZES, min_width=120, allow_custom_value=True, filterable=True
             ),
+            "kv_bits": dropdown("KV cache", KV_PRECISIONS, min_width=120),
         }
     with gr.Row():
         labels = {"context_size": "Context size", "threads": "Threads", "family": "Family"}

@@ -31,15 +31,15 @@ def spec_of(case, **changes):
 
 
 @pytest.mark.parametrize("case", ["gemma3", "gemma4", "gemma4-moe", "gpt_oss", "lfm2", "qwen3_5"])
-def test_the_cache_is_what_the_ops_keep(case):
+def test_the_cache_is_what_the_ops_keep_in_8_bits(case):
     checkpoint, kept = open_native_checkpoint(FOLDER / case), CacheShape()
     for op in DecoderGraph(checkpoint.spec).ops(checkpoint):
         if isinstance(op, Attention) and not op.borrows:
-            size = 2 * 2 * op.kv_heads * op.head_dim
+            size = op.kv_heads * (2 * op.head_dim + 4)
             kept += CacheShape(window_bytes=size, window=op.window) if op.window else CacheShape(size)
         elif isinstance(op, Convolve | DeltaRule):
             kept += CacheShape(state_bytes=4 * math.prod(state_shape(op)))
-    assert checkpoint.spec.cache == kept
+    assert checkpoint.spec.cache.in_bits(8) == kept
 
 
 def test_layers_that_borrow_are_grouped_with_their_lenders_and_carry_their_inputs():
@@ -54,7 +54,7 @@ def test_gemma_3_4b_is_described_by_its_released_config_which_leaves_out_every_d
     text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
     text |= {"model_type": "gemma3_text", "rope_scaling": {"factor": 8.0, "rope_type": "linear"}}
     spec, layout, _ = describe_model(Config("config.json", {"model_type": "gemma3", "text_config": text}), "")
-    assert spec.cache == CacheShape(5 * 4096, 29 * 4096, 1024)
+    assert spec.cache == CacheShape(5 * 4096, 29 * 4096, 1024, 0, 5 * 2032, 29 * 2032)
     assert (spec.vocab_size, layout.tied) == (262208, True)
     assert [layer.mixer.rotary.frequencies[0] for layer in spec.layers[4:6]] == [1, 1 / 8]
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from halfbyte.kernels.batch import Batch
 from halfbyte.kernels.ops import Buffer, Op
 from halfbyte.kernels.step_profile import StepProfile
+from halfbyte.kernels.transfer import Kept, Transfer
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,10 @@ class Limits:
         """Whether an attention op with this window has `pages`, and not `window_pages`."""
         return window is None or self.window_pages is None
 
+    def kind_of(self, window: int | None) -> Kept:
+        """The kind of page that an attention op with this window has."""
+        return Kept.PAGE if self.grows(window) else Kept.WINDOW_PAGE
+
     def pages_of(self, window: int | None) -> int:
         """The pages that an attention op with this window has."""
         return self.pages if window is None or self.window_pages is None else self.window_pages
@@ -55,6 +60,9 @@ class Program(Protocol):
 
     def run(self, batch: Batch) -> None:
         """Runs every op in order."""
+
+    def transfer(self) -> Transfer:
+        """A way to copy its pages and slots out and in."""
 
 
 class Backend(Protocol):

@@ -12,6 +12,7 @@ from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import Batch
 from halfbyte.kernels.cpu.adapters import CpuAdapters
 from halfbyte.kernels.cpu.matrices import PackedMatrix, as_bytes, join_outputs, pack_matrix
+from halfbyte.kernels.cpu.transfer import NativeTransfer
 from halfbyte.kernels.fusing import ACTIVATIONS, Combine, Run, gated_runs, runs_of
 from halfbyte.kernels.ops import (
     Attention,
@@ -87,6 +88,9 @@ class CpuProgram:
                 return
             op.function(self.buffer(op.buffer)[:rows])
         self._native.run(self._handle, *arrays, len(self._callbacks), *adapters)
+
+    def transfer(self) -> NativeTransfer:
+        return NativeTransfer(self._native, self._handle, self._limits)
 
     def _record(self, op: Op) -> None:
         match op:

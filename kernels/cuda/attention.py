@@ -69,6 +69,9 @@ class CudaAttention:
         """Moves the cache, so no graph that was recorded before may be replayed."""
         self._own_cache = lengthened(self._own_cache, pages * PAGE_TOKENS, self._gpu.empty)
 
+    def page(self, index: int) -> Tensor:
+        return self._own_cache.narrow(0, index * PAGE_TOKENS, PAGE_TOKENS)
+
     @property
     def _cache(self) -> Tensor:
         return self._lender._cache if self._lender else self._own_cache

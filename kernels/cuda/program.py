@@ -50,6 +50,8 @@ from halfbyte.kernels.ops import (
     RowOp,
     Scale,
 )
+from halfbyte.kernels.tensor_transfer import TensorTransfer
+from halfbyte.kernels.transfer import Kept
 
 MOST_GRAPHS = 256  # in a stretch; each set of adapters has graphs of its own
 
@@ -134,6 +136,18 @@ class CudaProgram:
                 if callback is None or not rows:
                     return
                 callback.function(self.buffer(callback.buffer)[:rows])
+
+    def transfer(self) -> TensorTransfer:
+        return TensorTransfer(self._workspace.limits, self._item)
+
+    def _item(self, kind: Kept, index: int) -> list[Tensor]:
+        if kind == Kept.SLOT:
+            return [op.slot(index) for op in self._ops if isinstance(op, CudaConvolve | CudaDeltaRule)]
+        limits = self._workspace.limits
+        if kind == Kept.PAGE and index >= self._held_pages:
+            self._grow(held_pages(index + 1, limits.pages))
+        layers = (op for op in self._ops if isinstance(op, CudaAttention) and not op.op.borrows)
+        return [op.page(index) for op in layers if limits.kind_of(op.op.window) == kind]
 
     def _grow(self, pages: int) -> None:
         """One layer at a time, so that only one is held twice."""

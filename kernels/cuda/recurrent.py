@@ -32,6 +32,9 @@ class CudaRecurrence:
     def allocate(self) -> None:
         self._states = self._gpu.empty(*self._shape)
 
+    def slot(self, index: int) -> Tensor:
+        return self._states[index]
+
 
 class CudaConvolve(CudaRecurrence):
     def __init__(self, op: Convolve, workspace: Workspace) -> None:

@@ -36,6 +36,8 @@ from halfbyte.kernels.ops import (
 from halfbyte.kernels.pasting import paste
 from halfbyte.kernels.reference import functions, kv_codes, recurrent
 from halfbyte.kernels.step_profile import CPU_STEPS
+from halfbyte.kernels.tensor_transfer import TensorTransfer
+from halfbyte.kernels.transfer import Kept
 
 CPU = torch.device("cpu")
 
@@ -111,6 +113,25 @@ class ReferenceProgram:
                 case _:
                     self.buffer(op.out)[:rows] = self._result(op, batch, rows, adapted)
 
+    def transfer(self) -> TensorTransfer:
+        return TensorTransfer(self._limits, self._item)
+
+    def _item(self, kind: Kept, index: int) -> list[Tensor]:
+        views = []
+        for op in self._caches:
+            if isinstance(op, Attention) and self._limits.kind_of(op.window) == kind:
+                views.append(self._pages(op, index + 1).narrow(1, index * PAGE_TOKENS, PAGE_TOKENS))
+            elif not isinstance(op, Attention) and kind == Kept.SLOT:
+                views.append(self._caches[op][index])
+        return views
+
+    def _pages(self, op: Attention, used_pages: int) -> Tensor:
+        """The cache that the op reads, grown to hold so many pages."""
+        owner, empty = self._owners[op], partial(torch.empty, device=self.device)
+        length = held_pages(used_pages, self._limits.pages_of(op.window)) * PAGE_TOKENS
+        self._caches[owner] = lengthened(self._caches[owner], length, empty, dim=1)
+        return self._caches[owner]
+
     def _result(
         self,
         op: Lookup | RowOp | MixerOp | EncoderAttention,
@@ -144,10 +165,8 @@ class ReferenceProgram:
         ahead = (
             self._tensor(last_seen if op.both_ways and last_seen is not None else batch.positions) - positions
         )
-        owner, table = self._owners[op], batch.page_table if op.window is None else batch.window_table
-        length = held_pages(int(table.max()) + 1, self._limits.pages_of(op.window)) * PAGE_TOKENS
-        empty = partial(torch.empty, device=self.device)
-        cache = self._caches[owner] = lengthened(self._caches[owner], length, empty, dim=1)
+        table = batch.page_table if op.window is None else batch.window_table
+        cache = self._pages(op, int(table.max()) + 1)
         if self._has_codes:
             queries = kv_codes.hadamard(queries)
             new = kv_codes.encode(torch.stack([kv_codes.hadamard(keys), values]))

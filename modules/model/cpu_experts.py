@@ -10,6 +10,7 @@ from halfbyte.kernels.backend import Backend, Limits, Program
 from halfbyte.kernels.batch import Batch
 from halfbyte.kernels.ops import Buffer, Callback, Experts, Op
 from halfbyte.kernels.step_profile import combine_profiles
+from halfbyte.kernels.transfer import Transfer
 
 
 class CpuExpertsBackend:
@@ -49,6 +50,9 @@ class _SplitProgram:
 
     def run(self, batch: Batch) -> None:
         self._program.run(batch)
+
+    def transfer(self) -> Transfer:
+        return self._program.transfer()
 
     def _call(self, op: Experts) -> Callback:
         # The call must not hold `op`, which has the weights as they were before repacking.

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from halfbyte.kernels.backend import Backend, Limits
 from halfbyte.kernels.batch import Batch
+from halfbyte.kernels.transfer import Transfer
 from halfbyte.loaders.spec import WeightReader
 from halfbyte.modules.model.graph import DecoderGraph
 
@@ -23,3 +24,6 @@ class DeviceRunner:
     def forward(self, batch: Batch) -> Tensor:
         self._program.run(batch)
         return self._program.buffer(self._logits)[: len(batch.output_rows)]
+
+    def transfer(self) -> Transfer:
+        return self._program.transfer()

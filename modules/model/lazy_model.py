@@ -2,6 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from pathlib import Path
 
 from halfbyte.kernels.backend import Backend, Limits
@@ -14,6 +15,7 @@ from halfbyte.loaders.random_weights import RandomWeights, shape_spec
 from halfbyte.loaders.sources.locate import ModelDirs, find_model
 from halfbyte.loaders.spec import DecoderSpec, ModelShape, WeightReader
 from halfbyte.modules.model.device_runner import DeviceRunner
+from halfbyte.modules.model.fingerprint import file_stamps
 from halfbyte.modules.model.graph import DecoderGraph
 from halfbyte.modules.model.head import HEAD_BITS, RoundedHead
 from halfbyte.modules.model.memory import Footprint, checkpoint_footprint, matrix_bytes
@@ -44,6 +46,11 @@ class LazyModel(ABC):
     def identity(self) -> str:
         """A text that differs between models of different sizes or formats, and not between machines."""
         return self.name
+
+    def origin(self, context_size: int) -> str:
+        """A text that differs whenever the weights or the ops do, on this machine."""
+        spec = self.spec.for_context(context_size) if isinstance(self.spec, DecoderSpec) else self.spec
+        return repr((replace(self.request, name=""), spec))
 
     @property
     def divisible(self) -> bool:
@@ -85,6 +92,7 @@ class CheckpointModel(LazyModel):
         choice = request.weights
         self.checkpoint = checkpoint = open_checkpoint(path, choice, ranks=ranks)
         checkpoint.name = name or checkpoint.name
+        self._stamps = file_stamps(checkpoint.store.files)
         stored = checkpoint.quantization
         self.rounding = choose_rounding(checkpoint, choice, ranks)  # of the layers' float linears
         if self.rounding and stored.format == "mxfp4":
@@ -96,6 +104,13 @@ class CheckpointModel(LazyModel):
     def identity(self) -> str:
         spec, quantization = self.spec, self.rounding or self.quantization
         return f"{spec.family} {spec.vocab_size} {quantization} {self.checkpoint.store.file_bytes}"
+
+    def origin(self, context_size: int) -> str:
+        """A file may have been replaced while it was read, so its stamps from before that count too."""
+        source = self.checkpoint.source
+        settings = source.config.values, source.quantize_config.raw.values, self.rounding
+        stamps = self._stamps, file_stamps(self.checkpoint.store.files)
+        return repr((super().origin(context_size), settings, stamps))
 
     @property
     def input_multiple(self) -> int:

@@ -15,6 +15,7 @@ from halfbyte.kernels.errors import BackendError
 from halfbyte.kernels.host import GIB
 from halfbyte.kernels.ops import Op
 from halfbyte.kernels.step_profile import CPU_STEPS, StepProfile, combine_profiles
+from halfbyte.kernels.transfer import JoinedTransfer
 from halfbyte.loaders.cache_shape import CacheShape
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.spec import DecoderSpec
@@ -66,6 +67,9 @@ class OffloadRunner:
         last = self._programs[-1]
         last.run(batch)
         return last.buffer(self._logits)[: len(batch.output_rows)]
+
+    def transfer(self) -> JoinedTransfer:
+        return JoinedTransfer([program.transfer() for program in self._programs])
 
 
 def place_model(

@@ -7,6 +7,7 @@ from torch import Tensor
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import Batch
 from halfbyte.kernels.step_profile import StepProfile
+from halfbyte.kernels.transfer import Transfer
 from halfbyte.loaders.spec import ModelShape
 
 
@@ -32,3 +33,6 @@ class Runner(Protocol):
 
     def forward(self, batch: Batch) -> Tensor:
         """One step's logits, float32 [outputs, vocab_size]. The caller may change them until the next."""
+
+    def transfer(self) -> Transfer | None:
+        """A way to copy its pages and slots out and in, unless they are another library's objects."""

@@ -3,6 +3,7 @@
 #include "python/grid_search.h"
 #include "python/matrices.h"
 #include "python/ops.h"
+#include "python/pages.h"
 // Python.h comes before any standard header.
 #include "bit_moves.h"
 
@@ -160,6 +161,9 @@ PyMethodDef functions[] = {
     FUNCTION(new_adapter),
     FUNCTION(add_update),
     FUNCTION(run),
+    FUNCTION(item_bytes),
+    FUNCTION(read_item),
+    FUNCTION(write_item),
     FUNCTION(add_keep_output_rows),
     FUNCTION(add_pause),
     FUNCTION(move_bits),

@@ -160,7 +160,9 @@ void Program::allocate_pages(bool windowed) {
         }
     if (layers.empty()) return;
     page_halves += 65 * kCacheLine / sizeof(half);  // or a head's pages would all map to the same cache sets
-    pages_[windowed] = Mapping(page_halves * sizeof(half) * (windowed ? limits.window_pages : limits.pages));
+    const int pages = windowed ? limits.window_pages : limits.pages;
+    pages_[windowed] = Mapping(page_halves * sizeof(half) * pages);
+    items_[windowed] = {pages_[windowed].data(), page_halves * sizeof(half), pages};
     half* next = reinterpret_cast<half*>(pages_[windowed].data());
     for (Attention* layer : layers) {
         widest_window_[windowed] = std::max(widest_window_[windowed], layer->window);
@@ -182,14 +184,24 @@ void Program::allocate_slots() {
     for (Op& op : ops) place(std::get_if<Convolve>(&op)), place(std::get_if<DeltaRule>(&op));
     if (offsets.empty()) return;
     slots_ = Mapping(slot_floats * sizeof(float) * limits.slots);
+    items_[2] = {slots_.data(), slot_floats * sizeof(float), limits.slots};
     for (const auto& [states, offset] : offsets)
         *states = {reinterpret_cast<float*>(slots_.data()) + offset, slot_floats};
 }
 
-int Program::run(const Batch& batch, int stretch) {
-    std::lock_guard lock(team->turn);
+void Program::start() {
     if (!started_) allocate_pages(false), allocate_pages(true), allocate_slots();
     started_ = true;
+}
+
+Items Program::items(int kind) {
+    start();
+    return items_.at(kind);
+}
+
+int Program::run(const Batch& batch, int stretch) {
+    std::lock_guard lock(team->turn);
+    start();
     check(batch);
 
     std::vector<const Adapter*> kept_adapters;

@@ -143,6 +143,18 @@ void run_op(Team& team, const EncoderAttention& op, const Batch& batch);
 void run_op(Team& team, const Convolve& op, const Batch& batch);
 void run_op(Team& team, const DeltaRule& op, const Batch& batch);
 
+// A program's pages of one kind, or its slots: `count` runs of `bytes`, end to end.
+struct Items {
+    uint8_t* first = nullptr;
+    size_t bytes = 0;
+    int count = 0;
+
+    uint8_t* at(int index) const {
+        require(unsigned(index) < unsigned(count), "no such page or slot");
+        return first + index * bytes;
+    }
+};
+
 class Program {
   public:
     Program(std::shared_ptr<Team> shared, Limits chosen) : team(std::move(shared)), limits(chosen) {}
@@ -150,6 +162,9 @@ class Program {
     // Runs the ops that follow `stretch` pauses, up to the next, and gives the rows that are left by then.
     // Throws std::invalid_argument, before it writes anything, if the batch is outside the limits.
     int run(const Batch& batch, int stretch);
+
+    // The pages of full attention (0), those of windows (1) or the slots (2). No op may be added afterwards.
+    Items items(int kind);
 
     const std::shared_ptr<Team> team;
     const Limits limits;
@@ -159,12 +174,14 @@ class Program {
 
   private:
     void check(const Batch& batch) const;
+    void start();
     void allocate_pages(bool windowed);
     void allocate_slots();
 
     Mapping pages_[2];  // by `windowed`
     int widest_window_[2] = {};
     Mapping slots_;
+    std::array<Items, 3> items_;
     bool started_ = false;
 };
 

@@ -38,6 +38,9 @@ class EncoderRunner:
         self._program = backend.compile(ops, self.limits)
         self.weight_bytes = self._program.weight_bytes
 
+    def transfer(self) -> None:
+        """An encoder keeps nothing between steps."""
+
     def forward(self, batch: Batch) -> Tensor:
         self._program.run(batch)
         return self._program.buffer(self._hidden)[: len(batch.output_rows)]

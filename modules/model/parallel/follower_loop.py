@@ -17,6 +17,7 @@ from halfbyte.modules.model.parallel.heartbeat import Heartbeat
 from halfbyte.modules.model.parallel.peers import Peers, RankLost
 from halfbyte.modules.model.parallel.rank import STEP, Rank, rank_gpu, unpack_batch
 from halfbyte.modules.model.parallel.rendezvous import await_call
+from halfbyte.modules.model.parallel.transfer import ITEM, move_item
 from halfbyte.modules.model.plan import BackendChoice, ModelRequest
 from halfbyte.modules.model.rank_info import RankInfo
 
@@ -51,6 +52,10 @@ class _Follower:
             assert self._rank is not None
             self._rank.forward(unpack_batch(message))
             return
+        if message.startswith(ITEM):
+            assert self._rank is not None
+            move_item(message, self._rank.transfer, self._peers)
+            return
         try:
             reply = {"answer": self._answer(json.loads(message))}
         except Exception as error:
@@ -64,6 +69,8 @@ class _Follower:
             self._rank = self._open(**question["open"])
             return asdict(self._rank.report())
         assert self._rank is not None
+        if "transfer" in question:
+            return self._rank.describe_transfer()
         weight_bytes = self._rank.load(Limits(**question["limits"]), question["nccl"])
         if self._native:
             torch.set_num_threads(1)  # the kernels have their own threads

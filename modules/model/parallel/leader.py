@@ -17,6 +17,7 @@ from halfbyte.kernels.batch import Batch
 from halfbyte.kernels.choice import device_of
 from halfbyte.kernels.host import GIB
 from halfbyte.kernels.step_profile import CPU_STEPS, combine_profiles
+from halfbyte.kernels.transfer import JoinedTransfer
 from halfbyte.loaders.cache_shape import CacheShape
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.locate import ModelDirs
@@ -28,6 +29,7 @@ from halfbyte.modules.model.parallel.heartbeat import BEAT_SECONDS, Heartbeat
 from halfbyte.modules.model.parallel.peers import RankLost
 from halfbyte.modules.model.parallel.rank import Rank, RankReport, pack_batch
 from halfbyte.modules.model.parallel.rendezvous import LOOPBACK, call_followers, host_store
+from halfbyte.modules.model.parallel.transfer import FollowerTransfer
 from halfbyte.modules.model.plan import BackendChoice, TensorParallel
 from halfbyte.modules.model.rank_info import RankInfo
 
@@ -149,6 +151,15 @@ class ParallelRunner:
         with self._group.naming_losses():
             self._group.peers.send_bytes(pack_batch(batch), self._group.peers.others)
             return self._rank.forward(batch)
+
+    def transfer(self) -> JoinedTransfer:
+        group = self._group
+        _, *answers = group.ask({"transfer": True}, lambda: None)
+        followers = (
+            FollowerTransfer(group.peers, rank, group.naming_losses, **answer)
+            for rank, answer in enumerate(answers, 1)
+        )
+        return JoinedTransfer([self._rank.transfer, *followers])
 
 
 def uses_nccl(reports: Sequence[RankReport]) -> bool:

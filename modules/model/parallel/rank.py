@@ -3,6 +3,7 @@
 import io
 import socket
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, Self
 
@@ -13,8 +14,10 @@ from torch import Tensor
 from halfbyte.kernels.backend import Backend, Limits
 from halfbyte.kernels.batch import Batch, PictureRows
 from halfbyte.kernels.choice import device_of
+from halfbyte.kernels.transfer import Kept, Transfer
 from halfbyte.loaders.cache_shape import CacheShape
 from halfbyte.modules.model.device_runner import DeviceRunner
+from halfbyte.modules.model.fingerprint import fingerprint
 from halfbyte.modules.model.lazy_model import LazyModel
 from halfbyte.modules.model.parallel.collectives import Collectives, GlooCollectives, NcclCollectives
 from halfbyte.modules.model.parallel.peers import Peers
@@ -22,7 +25,7 @@ from halfbyte.modules.model.parallel.shard import ShardedGraph, ShardedWeights
 from halfbyte.modules.model.parallel.split import split
 from halfbyte.modules.model.rank_info import RankInfo
 
-STEP = b"step"  # starts a batch's message; any other is JSON
+STEP = b"step"  # starts a batch's message; any but that and ITEM is JSON
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -87,6 +90,16 @@ class Rank:
         return (
             self._collectives.gather(own, self._widths) if len(own) else torch.empty(0, self._spec.vocab_size)
         )
+
+    @cached_property
+    def transfer(self) -> Transfer:
+        return self._runner.transfer()
+
+    def describe_transfer(self) -> dict[str, Any]:
+        """For a FollowerTransfer. Another machine has files and kernels of its own."""
+        limits = self._runner.limits
+        own = fingerprint(self._model.origin(limits.max_positions), self._backend.description, limits)
+        return {"layout": f"{self.transfer.layout} {own}", "sizes": list(map(self.transfer.size, Kept))}
 
 
 def rank_gpu(rank_info: RankInfo) -> int:

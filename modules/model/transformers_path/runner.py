@@ -118,6 +118,9 @@ class TransformersRunner:
                     self._slots[saved] = cache if end == rows[1] else copy.deepcopy(cache)
         return torch.cat(logits)
 
+    def transfer(self) -> None:
+        return None
+
     def _starting_cache(self, batch: Batch, slot: int, start: int, end: int) -> PagedCache:
         """The cache for a span to run on. The model changes it in place."""
         if not self._is_recurrent:

@@ -1,12 +1,15 @@
-"""Times decode with and without speculation, in turn, and checks that the text is the same."""
+"""Times decode with and without speculation, alone and in company, and checks that the text is the same."""
 
 import argparse
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
+from time import perf_counter
 
 from benchmarks.programs import CHECKOUT, SMOL_360M
 from halfbyte.modules.engine.core import Engine
-from halfbyte.modules.engine.events import Delta, Finished
+from halfbyte.modules.engine.events import Delta
 from halfbyte.modules.engine.request import Chat, Message, Request, Sampling
 from halfbyte.modules.model.load import load_model
 from halfbyte.modules.model.options import DEFAULT_SPECULATION, LoadOptions
@@ -23,21 +26,35 @@ PASSAGE = (
     "bring some coins if you would like a cup of tea."
 )
 GREEDY, SAMPLED = Sampling(temperature=0), Sampling(temperature=0.7, top_p=0.9, seed=1)
+REWRITE = (f"Rewrite this text with the spelling corrected:\n\n{PASSAGE}", GREEDY)
+STORY = ("Write a long story about a cartographer who is afraid of maps.", SAMPLED)
 TASKS = {
-    "rewrite": (f"Rewrite this text with the spelling corrected:\n\n{PASSAGE}", GREEDY),
-    "free writing": ("Write a long story about a cartographer who is afraid of maps.", SAMPLED),
+    "rewrite": [REWRITE],
+    "free writing": [STORY],
+    "2 rewrites": [REWRITE] * 2,
+    "4 rewrites": [REWRITE] * 4,
+    "2 rewrites and 2 stories": [REWRITE, STORY] * 2,
+    "4 stories": [STORY] * 4,
 }
 
 
-def generate(engine: Engine, prompt: str, sampling: Sampling) -> tuple[str, float]:
-    engine.submit(0, Request(Chat((Message("user", prompt),)), 200, sampling))
-    events = []
+def generate(engine: Engine, tasks: list[tuple[str, Sampling]]) -> tuple[tuple[str, ...], float]:
+    """The texts of requests that run together, and their tokens a second once the prompts are read."""
+    for index, (prompt, sampling) in enumerate(tasks):
+        own = replace(sampling, seed=index + 1)
+        engine.submit(index, Request(Chat((Message("user", prompt),)), 200, own))
+    texts: dict[int, str] = defaultdict(str)
+    began = None
     while engine.busy:
-        events += [event for _, event in engine.step()]
-    if not isinstance(events[-1], Finished):
-        raise SystemExit(str(events[-1]))
-    text = "".join(event.text for event in events if isinstance(event, Delta))
-    return text, events[-1].timings.predicted_per_second
+        for index, event in engine.step():
+            if isinstance(event, Exception):
+                raise SystemExit(str(event))
+            texts[index] += event.text if isinstance(event, Delta) else ""
+        if began is None and len(texts) == len(tasks):
+            engine.take_activity()
+            began = perf_counter()
+    rate = engine.take_activity().generated_tokens / (perf_counter() - (began or 0))
+    return tuple(text for _, text in sorted(texts.items())), rate
 
 
 def main() -> None:
@@ -62,7 +79,7 @@ def main() -> None:
     ]
     print("| Task | Plain, tokens/s | Speculating | Ratio |\n|---|--:|--:|--:|")
     for name, task in TASKS.items():
-        rounds = [[generate(engine, *task) for engine in engines] for _ in range(args.rounds)]
+        rounds = [[generate(engine, task) for engine in engines] for _ in range(args.rounds)]
         if len({text for pair in rounds for text, _ in pair}) > 1:
             raise SystemExit(f"{name}: speculation changed the text")
         plain, guessing = (median(rate for _, rate in side) for side in zip(*rounds, strict=True))

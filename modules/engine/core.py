@@ -17,9 +17,7 @@ from halfbyte.kernels.batch import PAGE_TOKENS, Span
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.local.adapters import LocalAdapter
-from halfbyte.modules.engine.cache.sequence import Sequence
 from halfbyte.modules.engine.choices import Choices
-from halfbyte.modules.engine.draft import Drafter, DraftModel
 from halfbyte.modules.engine.echo import Echo
 from halfbyte.modules.engine.errors import GenerationError, PromptTooLong, RequestError
 from halfbyte.modules.engine.events import Activity, Delta, Finished, Progress, Started, Timings
@@ -34,8 +32,9 @@ from halfbyte.modules.engine.request import Chat, Request, require_token_ids
 from halfbyte.modules.engine.rules import Rules
 from halfbyte.modules.engine.sampling.grammars import Grammars
 from halfbyte.modules.engine.scheduler import Scheduler
-from halfbyte.modules.engine.speculation import Guesser, PromptLookup, guess_cost
-from halfbyte.modules.engine.steps import Step, Work, finish_step, start_step
+from halfbyte.modules.engine.speculation.draft_model import DraftModel
+from halfbyte.modules.engine.speculation.speculator import Speculator
+from halfbyte.modules.engine.steps import Step, finish_step, start_step, work_ahead
 from halfbyte.modules.model.cache_size import cache_bytes
 from halfbyte.modules.model.info import ChatDefaults
 
@@ -58,8 +57,7 @@ class Engine:
 
     Without a tokenizer it takes token ids, makes no text, and stops only at `max_tokens`.
 
-    A request that runs alone has up to `speculate` tokens guessed for each step, by `draft` or else by
-    prompt lookup. Beside others it has none, since rows are no longer cheap.
+    Where it pays, a request has up to `speculate` tokens guessed for a step, by prompt lookup or `draft`.
 
     `prepare`, `render`, `tokenize` and `detokenize` change nothing, and may run in other threads.
     """
@@ -99,9 +97,8 @@ class Engine:
         self._adapters, self._default_adapter = adapters, default_adapter
         self._generations: dict[int, Generation] = {}
         self._choices: list[Choices] = []  # of the requests that still hold some back
-        self._speculate = speculate
-        self._draft = None if draft is None else DraftModel(draft, runner)
-        self._guessers: dict[int, Guesser] = {}
+        drafter = None if draft is None else DraftModel(draft, runner)
+        self._speculator = Speculator(runner, self._scheduler, speculate, drafter)
         self._queued: Step | None = None  # started before the last one's tokens were known
 
     @property
@@ -213,9 +210,7 @@ class Engine:
         would_guess = False
         if step is not None and any(map(step.is_valid, range(len(step.work)))):
             # A guess needs the token before it, so a text that has begun to repeat lets the queue run dry.
-            would_guess = step.is_valid(0) and bool(
-                self._guess([(own.sequence, span) for own, span in step.work])
-            )
+            would_guess = self._speculator.would_guess(step.work)
         else:
             plan = self._scheduler.plan()
             if not plan and self._scheduler.running and self._encoder:
@@ -223,20 +218,19 @@ class Engine:
                 return []
             if not plan:
                 return self._refuse_oldest() if self._scheduler.waiting else []
-            if guesses := self._guess(plan):
-                return self._check_guesses(plan[0][0], guesses)
-            step = start_step(self._runner, [(self._generations[own.request_id], span) for own, span in plan])
+            work = [(self._generations[own.request_id], span) for own, span in plan]
+            step = start_step(self._runner, self._speculator.with_guesses(work))
         valid = [step.is_valid(index) for index in range(len(step.work))]
-        ahead = self._work_ahead(step.work) if all(valid) and not would_guess else None
+        ahead = (
+            work_ahead(self._runner, self._scheduler, step.work) if all(valid) and not would_guess else None
+        )
         rows, self._queued = finish_step(self._runner, step, ahead)
         events: list[Outcome] = []
         first = 0
         for (generation, span), is_valid in zip(step.work, valid, strict=True):
             if is_valid:
                 generation.begin_step(step.began)
-                events += self._take(
-                    generation.sequence, len(span.tokens), rows[first : first + span.outputs]
-                )
+                events += self._take_span(generation, span, rows[first : first + span.outputs])
             first += span.outputs
         if queued := self._queued:
             for index, (generation, _) in enumerate(queued.work):
@@ -295,35 +289,20 @@ class Engine:
                 self._scheduler.add(generation.sequence)
         self._choices = [choices for choices in self._choices if choices.held]
 
-    def _work_ahead(self, work: Work) -> Work | None:
-        """The next step, if it will be one more token of the same sequences. It takes the room for that."""
-        scheduler = self._scheduler
-        if (
-            not self._runner.profile.takes_device_tokens
-            or scheduler.waiting
-            or len(work) < len(scheduler.running)
-        ):
-            return None
-        if self._draft and len(work) == 1:  # asking it whether it would guess costs as much as the guess
-            return None
-        if not all(
-            generation.reply_tokens
-            and generation.sequence.pending_tokens == 1
-            and generation.tokens_left > 1
-            and generation.is_predictable
-            for generation, _ in work
-        ):
-            return None
-        ahead = []
-        for generation, _ in work:
-            if not (span := scheduler.plan_ahead(generation.sequence, 0)):
-                return None
-            ahead.append((generation, span))
-        return ahead
+    def _take_span(self, generation: Generation, span: Span, rows: list[Row]) -> list[Outcome]:
+        """The keys and values of a wrong guess stay in the page, uncounted, until they are overwritten."""
+        guesses = span.tokens[generation.sequence.pending_tokens :]
+        known = len(rows) - len(guesses)
+        events = self._take(generation, len(span.tokens) - len(guesses), rows[:known])
+        for guess, row in zip(guesses, rows[known:], strict=True):
+            if generation.ended or guess != generation.sequence.tokens[-1]:
+                break
+            events += self._take(generation, 1, [row])
+        return events
 
-    def _take(self, sequence: Sequence, computed_tokens: int, rows: list[Row]) -> list[Outcome]:
+    def _take(self, generation: Generation, computed_tokens: int, rows: list[Row]) -> list[Outcome]:
         """Advances a sequence. `rows` are the logits of the last of its newly computed tokens."""
-        generation = self._generations[sequence.request_id]
+        sequence = generation.sequence
         self._scheduler.advance(sequence, computed_tokens)
         events: list[Outcome] = []
         made = generation.reply_tokens
@@ -337,32 +316,6 @@ class Engine:
             events.append((sequence.request_id, error))
             self._end(generation, generation.timings(), "error")
         self._count(generation, made)
-        return events
-
-    def _guess(self, plan: list[tuple[Sequence, Span]]) -> list[int]:
-        sequence = plan[0][0]
-        generation = self._generations[sequence.request_id]
-        if not self._speculate or len(plan) > 1 or sequence.pending_tokens > 1 or not generation.reply_tokens:
-            return []
-        if sequence.request_id not in self._guessers:
-            self._guessers[sequence.request_id] = (
-                Drafter(self._draft, sequence, generation.pick)
-                if self._draft
-                else PromptLookup(sequence, guess_cost(self._runner))
-            )
-        guesses = self._guessers[sequence.request_id].guess(min(self._speculate, generation.tokens_left - 1))
-        return guesses[: self._scheduler.make_room(sequence, len(guesses))]
-
-    def _check_guesses(self, sequence: Sequence, guesses: list[int]) -> list[Outcome]:
-        """The keys and values of a wrong guess stay in the page, uncounted, until they are overwritten."""
-        span = self._scheduler.plan_guesses(sequence, guesses)
-        work = [(self._generations[sequence.request_id], span)]
-        logits, _ = finish_step(self._runner, start_step(self._runner, work))
-        events: list[Outcome] = []
-        for row, token in enumerate(span.tokens):
-            if sequence.request_id not in self._generations or token != sequence.tokens[-1]:
-                break
-            events += self._take(sequence, 1, logits[row : row + 1])
         return events
 
     def _context_for(self, request: Request) -> int:
@@ -381,7 +334,7 @@ class Engine:
         self._activity.endings.append(reason)
         generation.ended = True
         del self._generations[generation.sequence.request_id]
-        self._guessers.pop(generation.sequence.request_id, None)
+        self._speculator.forget(generation)
         if generation.scheduled:
             self._scheduler.remove(generation.sequence)
         logger.info(

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.modules.engine.cache.sequence import Sequence
 from halfbyte.modules.engine.detokenizer import Detokenizer
 from halfbyte.modules.engine.echo import Echo
@@ -113,9 +114,16 @@ class Generation:
     def _is_adjusted(self) -> bool:
         return self._constraints.is_active(self.reply_tokens) or has_penalties(self._request.sampling)
 
-    def pick(self, logits: Floats, tokens: "array[int]") -> int:
-        """What this request's sampler makes of another model's logits. It changes no state."""
-        return sample(logits, self._request.sampling, tokens, self.seed, self._context)
+    def pick(self, logits: Floats, guesses: list[int]) -> int | None:
+        """What this request's sampler makes of a drafter's logits after `guesses`, unless they are broken.
+
+        It has the same random numbers, so it often makes the same choice. It changes no state.
+        """
+        tokens = self.sequence.tokens + array("i", guesses)
+        try:
+            return sample(logits, self._request.sampling, tokens, self.seed, self._context)
+        except HalfbyteError:
+            return None
 
     def begin_step(self, now: float) -> None:
         if self._first_step is None:

@@ -75,6 +75,7 @@ class Scheduler:
         """
         self._headroom.begin_step(self.pool.touched_pages)
         self.state.forget_saves(self.running)
+        self._release_unneeded_pages()
         self._grow()
         work = [(sequence, 1) for sequence in self.running if sequence.pending_tokens == 1]
         if len(work) < len(self.running) or self.waiting:
@@ -82,11 +83,9 @@ class Scheduler:
         self.state.plan_saves(work)
         return [(sequence, self._span(sequence, rows)) for sequence, rows in work]
 
-    def make_room(self, sequence: Sequence, guesses: int) -> int:
-        """How many of `guesses` more rows fit in a running sequence's step. It takes free pages for them."""
-        known = len(sequence.tokens)
-        tokens = self._take_pages(sequence, known + min(guesses, self._max_rows - 1))
-        return max(0, self.state.cover(sequence, tokens) - known)
+    def reserve_guesses(self, sequence: Sequence, guesses: int) -> int:
+        """How many guesses can follow a sequence's one planned row. `plan_guesses` must come next for it."""
+        return self.state.plan_guesses(sequence, self._make_room(sequence, guesses))
 
     def plan_guesses(self, sequence: Sequence, guesses: list[int]) -> Span:
         """In place of a sequence's one planned row: that, and as many guesses with room as have slots."""
@@ -96,7 +95,7 @@ class Scheduler:
     def plan_ahead(self, sequence: Sequence, token: int, earlier_guesses: int = 0) -> Span | None:
         """A step for a guess at what follows a sequence's tokens and earlier guesses, if there is room."""
         position = len(sequence.tokens) + earlier_guesses
-        if self.make_room(sequence, earlier_guesses + 1) <= earlier_guesses:
+        if self._make_room(sequence, earlier_guesses + 1) <= earlier_guesses:
             return None
         has_slot = self.state.plan_ahead(sequence, position + 1)
         return self._filled(sequence, self.state.span(sequence, [token], position, 1)) if has_slot else None
@@ -109,6 +108,20 @@ class Scheduler:
         self._headroom.note_written(sequence.pages[full_pages : pages_for(sequence.cached_tokens)])
         self._publish(sequence, full_pages)
         self.state.advance(sequence, rows)
+
+    def _make_room(self, sequence: Sequence, guesses: int) -> int:
+        """How many of `guesses` more rows fit in a running sequence's step. It takes free pages for them."""
+        known = len(sequence.tokens)
+        tokens = self._take_pages(sequence, known + min(guesses, self._max_rows - 1))
+        return max(0, self.state.cover(sequence, tokens) - known)
+
+    def _release_unneeded_pages(self) -> None:
+        """Those that were taken for wrong guesses, for which another sequence might be preempted."""
+        for sequence in self.running:
+            if len(sequence.pages) > (needed := pages_for(len(sequence.tokens))):
+                self.pool.release(sequence.pages[needed:])
+                del sequence.pages[needed:]
+                self.state.uncover(sequence, len(sequence.tokens))
 
     def _span(self, sequence: Sequence, rows: int) -> Span:
         start, end = sequence.cached_tokens, sequence.cached_tokens + rows

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from halfbyte.kernels.batch import Batch, Span
 from halfbyte.modules.engine.generation import Generation, Row
+from halfbyte.modules.engine.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,6 +34,26 @@ class Step:
         generation, _ = self.work[index]
         is_right = self.predicted is None or self.predicted[index] == generation.sequence.tokens[-1]
         return is_right and not generation.ended
+
+
+def work_ahead(runner: "Runner", scheduler: Scheduler, work: Work) -> Work | None:
+    """The next step, if it will be one more token of the same sequences. It takes the room for that."""
+    if not runner.profile.takes_device_tokens or scheduler.waiting or len(work) < len(scheduler.running):
+        return None
+    if not all(
+        generation.reply_tokens
+        and generation.sequence.pending_tokens == len(span.tokens) == 1
+        and generation.tokens_left > 1
+        and generation.is_predictable
+        for generation, span in work
+    ):
+        return None
+    ahead = []
+    for generation, _ in work:
+        if not (following := scheduler.plan_ahead(generation.sequence, 0)):
+            return None
+        ahead.append((generation, following))
+    return ahead
 
 
 def start_step(runner: "Runner", work: Work, device_tokens: "Tensor | None" = None) -> Step:

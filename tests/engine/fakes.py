@@ -12,6 +12,9 @@ from halfbyte.kernels.batch import PAGE_TOKENS
 from halfbyte.kernels.step_profile import CPU_STEPS
 from halfbyte.loaders.cache_shape import CacheShape
 from halfbyte.modules.engine.events import Delta
+from halfbyte.modules.engine.speculation.lookup import PromptLookup
+from halfbyte.modules.engine.speculation.record import DraftRecord
+from halfbyte.modules.engine.speculation.shares import Offer
 
 EOS, END_OF_TURN, MARKER = 256, 257, 258
 SPECIAL_PIECES = [b"<eos>", b"<end>", b"<marker>"]
@@ -88,6 +91,16 @@ class ScriptedRunner(PagedRunner):
         logits = np.zeros(self.spec.vocab_size, np.float32)
         logits[next(self._script, EOS)] = 100
         return logits
+
+
+def without_lookup(patch):
+    patch.setattr(PromptLookup, "offer", lambda self, most: Offer([], []))
+
+
+def always_draft(patch):
+    """Makes engines take every guess of their drafters, however poor or costly."""
+    without_lookup(patch)
+    patch.setattr(DraftRecord, "hit_rates", lambda self, count: [1e3] * count)
 
 
 def drain(engine):

@@ -103,7 +103,7 @@ def add_server_arguments(parser: argparse.ArgumentParser) -> None:
         help="the most tokens guessed and checked in one step; 0 turns that off (default: %(default)s)",
     )
     group.add_argument(
-        "--draft-model", metavar="MODEL", help="guess with this smaller model, and not by prompt lookup"
+        "--draft-model", metavar="MODEL", help="guess with this smaller model, beside prompt lookup"
     )
     add_lora_argument(group)
     group.add_argument(

@@ -13,7 +13,7 @@ from halfbyte.modules.model.load import load_model
 from halfbyte.modules.model.offload import OffloadRunner
 from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.model.plan import plan_load
-from tests.engine.fakes import drain, run, scores_of
+from tests.engine.fakes import always_draft, drain, run, scores_of
 from tests.loaders.test_transformers_state import build
 from tests.scale.steps import lazy_model, plan_of
 from tests.shared import shared_path
@@ -62,7 +62,7 @@ def test_a_recurrent_model_resumes_through_transformers(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5", "lfm2", "gemma4"])
 def test_reuse_guesses_and_preemption_change_no_score(family, monkeypatch):
-    monkeypatch.setattr("halfbyte.modules.engine.draft.worthwhile_guesses", lambda rates, cost: len(rates))
+    always_draft(monkeypatch)
     runner, rng = load(family, 2), random.Random(0)
     assert runner.limits.window_pages or runner.limits.slots > 1
 

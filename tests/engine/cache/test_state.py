@@ -20,7 +20,7 @@ from halfbyte.modules.model.cache_size import cache_bytes, window_pages_for
 from halfbyte.modules.model.memory import Capacity, fit_limits_across, least_limits
 from halfbyte.modules.quantize.perplexity import measure_perplexity
 from tests.engine.cache.strict_runner import KINDS, MIB, StrictRunner
-from tests.engine.fakes import drain, run, scores_of
+from tests.engine.fakes import always_draft, drain, run, scores_of, without_lookup
 from tests.engine.test_gpu_steps import GPU_STEPS
 
 CONTEXT = 7 * PAGE_TOKENS
@@ -158,7 +158,9 @@ def test_a_preempted_sequence_resumes_from_its_snapshot_unless_it_has_lost_pages
 
 @pytest.mark.parametrize("kind", ["windows", "both"])
 @pytest.mark.parametrize("draft_kind", [None, "windows alone", "recurrent"])
-def test_right_guesses_save_steps(kind, draft_kind):
+def test_right_guesses_save_steps(kind, draft_kind, monkeypatch):
+    if draft_kind:
+        without_lookup(monkeypatch)
     runner = StrictRunner.fitted(KINDS[kind], sureness=50)
     draft = draft_kind and StrictRunner.fitted(KINDS[draft_kind], sequences=1, sureness=50, weight_bytes=1)
     request = Request(LETTERS[:20], 200, Sampling(seed=1), logprobs=0)
@@ -168,7 +170,7 @@ def test_right_guesses_save_steps(kind, draft_kind):
 
 
 def test_a_recurrent_draft_takes_back_wrong_guesses_and_computes_nothing_twice(monkeypatch):
-    monkeypatch.setattr("halfbyte.modules.engine.draft.worthwhile_guesses", lambda rates, cost: len(rates))
+    always_draft(monkeypatch)
     runner = StrictRunner.fitted(KINDS["recurrent"], sureness=3)
     draft = StrictRunner.fitted(KINDS["both"], sequences=1, sureness=3, weight_bytes=1)
     request = Request(LETTERS[:100], 100, Sampling(temperature=0), logprobs=0)
@@ -181,6 +183,23 @@ def test_a_recurrent_draft_takes_back_wrong_guesses_and_computes_nothing_twice(m
         text = [*tokens[: batch.positions[0]], *batch.tokens.tolist()]
         assert text[-1] == draft.logits_alone(text[:-1], []).argmax()
     assert 30 < len(checks) < 99 and draft.rows <= 100 + 4 * len(checks)
+
+
+@pytest.mark.parametrize("kind", ["windows", "both"])
+@pytest.mark.parametrize("draft_kind", [None, "recurrent"])
+def test_right_guesses_save_steps_in_company(kind, draft_kind, monkeypatch):
+    if draft_kind:
+        without_lookup(monkeypatch)
+    runner = StrictRunner.fitted(KINDS[kind], sureness=50)
+    draft = draft_kind and StrictRunner.fitted(KINDS[draft_kind], sequences=4, sureness=50, weight_bytes=1)
+    engine = Engine(runner, speculate=7, draft=draft)
+    three = [Request(LETTERS[index:25], 80, Sampling(seed=1), logprobs=0) for index in range(3)]
+    for request_id, request in enumerate(three):
+        engine.submit(request_id, request)
+    events = drain(engine)
+    assert [scored(events[index]) for index in range(3)] == [alone(runner, request) for request in three]
+    assert len(runner.batches) < 30
+    assert not draft or (draft.rows < 3 * 110 and len(draft.batches) < 90)
 
 
 def test_a_gpu_runs_ahead_and_survives_wrong_predictions():

@@ -1,60 +1,18 @@
-"""Guesses a sequence's next tokens, so that one step can check several.
+"""Prompt lookup: guesses that a text goes on as it did before."""
 
-A guess is kept only if the sampler picks that very token, so the text is what it would be anyway.
-"""
-
-from array import array
-from collections.abc import Callable, Iterable
 from itertools import cycle, islice
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple
 
 from halfbyte.modules.engine.cache.sequence import Sequence
-from halfbyte.modules.engine.sampling.penalties import Floats
+from halfbyte.modules.engine.speculation.record import LEARNING_RATE, outcomes
+from halfbyte.modules.engine.speculation.shares import Offer
 
-if TYPE_CHECKING:
-    from halfbyte.modules.model.runner import Runner
-
-LEARNING_RATE = 0.12
 # Lengths of match, with how often the token after such a match repeats, until the text shows otherwise.
 FIRST_HIT_RATES = {1: 0.1, 2: 0.2, 3: 0.35, 5: 0.55, 8: 0.8}
 LONGEST_MATCH = max(FIRST_HIT_RATES)
 COPY_TOKENS = 3  # a match this long is taken for a copy in progress
 EDIT_TOKENS = 8  # an edit within a copy removes and adds fewer than this
 RESUMING_BONUS = 2  # a match just past an edit counts as this many tokens longer
-
-Pick = Callable[[Floats, "array[int]"], int]  # the request's own sampler, from logits and the tokens before
-
-
-class Guesser(Protocol):
-    """Guesses the next tokens of one sequence."""
-
-    def guess(self, most: int) -> list[int]:
-        """Up to `most` tokens to follow the sequence's last; none if they are unlikely to pay."""
-
-
-def guess_cost(runner: "Runner") -> float:
-    """What checking one more guess adds to a step, as a share of it: a row, and a copy of any state."""
-    state_bytes = runner.spec.cache.state_bytes
-    return runner.profile.row_cost + (state_bytes and state_bytes / (runner.weight_bytes + state_bytes))
-
-
-def worthwhile_guesses(hit_rates: Iterable[float], cost: float) -> int:
-    """How many guesses give the most tokens for the time. Each counts only if all before it are right."""
-    best, best_speed, chance, tokens = 0, 1.0, 1.0, 1.0
-    for count, rate in enumerate(hit_rates, 1):
-        chance *= rate
-        tokens += chance
-        if (speed := tokens / (1 + cost * count)) > best_speed:
-            best, best_speed = count, speed
-    return best
-
-
-def outcomes(sequence: Sequence, position: int, guesses: list[int]) -> Iterable[bool]:
-    """Whether each guess from `position` on came true, up to the first that did not."""
-    for guess, token in zip(guesses, sequence.tokens[position:], strict=False):
-        yield guess == token
-        if guess != token:
-            return
 
 
 class Match(NamedTuple):
@@ -68,25 +26,25 @@ class Match(NamedTuple):
 class PromptLookup:
     """Guesses that the text goes on as it did when its last few tokens last occurred.
 
-    It also scores the guesses that it holds back, so it learns at no cost when to start again.
+    It also scores the guesses that are not taken, so it learns at no cost when to start again.
     """
 
-    def __init__(self, sequence: Sequence, row_cost: float) -> None:
+    def __init__(self, sequence: Sequence) -> None:
         self._sequence = sequence
-        self._row_cost = row_cost
         self._hit_rates = dict(FIRST_HIT_RATES)
         self._previous: tuple[Match, list[int]] = (Match(0, 0, 0), [])  # and the guesses made from it
         self._copy: Match | None = None  # the latest, as far as it held
 
-    def guess(self, most: int) -> list[int]:
+    def offer(self, most: int) -> Offer:
+        """Up to `most` tokens to follow the sequence's last."""
         self._learn(*self._previous)
         match = self._longest_match()
         if (resumed := self._resumed_copy()) and resumed.length >= match.length:
             match = resumed
         guesses = list(islice(cycle(self._sequence.tokens[match.source : match.source + most]), most))
         self._previous = (match, guesses)
-        rates = (self._hit_rates[_tracked_length(match.length + index)] for index in range(len(guesses)))
-        return guesses[: worthwhile_guesses(rates, self._row_cost)]
+        rates = [self._hit_rates[_tracked_length(match.length + index)] for index in range(len(guesses))]
+        return Offer(rates, guesses)
 
     def _learn(self, match: Match, guesses: list[int]) -> None:
         hits = 0

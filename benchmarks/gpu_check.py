@@ -15,7 +15,10 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 CARD_TESTS = [
     f"tests/kernels/cuda/test_{name}.py"
-    for name in ("linear", "tables", "attention", "experts", "recurrent", "handoff", "layout", "models")
+    for name in (
+        *("linear", "tables", "attention", "kv_codes", "experts", "recurrent"),
+        *("handoff", "layout", "models"),
+    )
 ]
 EMULATOR_ONLY = "tests/kernels/cuda/test_handoff.py::test_every_size_of_block_in_either_order"
 # Those that use shared memory.
@@ -53,7 +56,7 @@ def main() -> int:
 
 
 def _parts(device: str) -> list[tuple[str, int, list[str]]]:
-    """Names, limits in seconds (570 in all) and commands."""
+    """Names, limits in seconds (590 in all) and commands."""
     work = [sys.executable, "-m", "benchmarks.gpu_work", "--device", device]
     tests = [
         sys.executable,
@@ -80,6 +83,7 @@ def _parts(device: str) -> list[tuple[str, int, list[str]]]:
         ("products", 60, [*work, "products"]),
         ("decode", 120, [*work, "decode"]),
         ("tables", 55, [*work, "tables"]),
+        ("attention", 20, [*work, "attention"]),
         ("memcheck", 75, [*sanitizer, "memcheck", *work, "small"]),
         ("racecheck", 75, [*sanitizer, "racecheck", *only_ours, *work, "small"]),
     ]

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.gpu_attention import time_attention
 from benchmarks.gpu_products import target, time_products
 from benchmarks.gpu_tables import MixedWeights, time_tables, weight_on
 from halfbyte.kernels.backend import Limits
@@ -133,7 +134,14 @@ def _decode_rates(runner: Runner, tokens: int) -> dict[str, float]:
 
 
 def main() -> int:
-    parts = {"check": check, "small": small, "products": time_products, "decode": decode, "tables": tables}
+    parts = {
+        "check": check,
+        "small": small,
+        "products": time_products,
+        "decode": decode,
+        "tables": tables,
+        "attention": time_attention,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--device", default="cuda", help="a CUDA device, or `emulator`")

@@ -12,6 +12,8 @@ from halfbyte.kernels.weight import QuantizedWeight, Weight
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
 NormKind = Literal["rms", "layer"]
 
+KV_STEP_BYTES = 2  # beside the 8-bit codes of a key or a value; see `Attention`
+
 
 @dataclass(frozen=True, slots=True)
 class Buffer:

@@ -36,7 +36,8 @@ def self_check(
 
 def _compare(case: Case, backend: Backend, oracle: Backend, tolerance: float) -> CheckResult:
     batches = [Batch.of(spans) for spans in case.steps]
-    limits = Limits(max(len(batch.tokens) for batch in batches), ENTRIES, PAGES, slots=SLOTS)
+    rows = max(len(batch.tokens) for batch in batches)
+    limits = Limits(rows, ENTRIES, PAGES, slots=SLOTS, kv_bits=case.kv_bits)
     errors = []
     try:
         programs = backend.compile(case.ops, limits), oracle.compile(case.ops, limits)

@@ -63,6 +63,7 @@ def dense_cases(row_counts: Sequence[int]) -> Iterator[Case]:
     yield from _table_cases(random, row_counts)
     yield _mixed_layer_case(random, decoding[:2] + reply)
     yield _adapted_layer_case(random)
+    yield from _narrow_cache_cases(random)
 
 
 def replayed_layer() -> Case:
@@ -70,6 +71,19 @@ def replayed_layer() -> Case:
     random = Random()
     steps = random.conversation([(62, 0, 0), (1, 0, 0), (1, 1, 1), (1, 2, 1), (1, 0, 0), (0, 0, 1)])
     return _layer_case("replayed graph", random, "rms", steps)
+
+
+def _narrow_cache_cases(random: Random) -> Iterator[Case]:
+    """Each compiled width, mixed in blocks of 8 to 512. Values have no norm, so backends round them alike."""
+    shapes = {
+        "attention": attention_op(2, 2, 64),
+        "grouped attention": replace(attention_op(4, 2, 128), key_norm=random.norm("rms", 128)),
+        "capped attention": replace(attention_op(2, 1, 200), softcap=2.0),
+        "windowed attention": replace(attention_op(1, 1, 512), window=20),
+    }
+    for name, op in shapes.items():
+        ops: list[Op] = [Lookup(op.qkv, random.normal(ENTRIES, op.qkv.width)), op]
+        yield Case(f"8-bit {name}", ops, op.out, random.conversation([(17, 2), (17, 0), (1, 1)]), kv_bits=8)
 
 
 def _row_cases(random: Random, row_counts: Sequence[int]) -> Iterator[Case]:

@@ -51,6 +51,7 @@ class Case:
     ops: Sequence[Op]
     out: Buffer
     steps: Sequence[Sequence[Span]]
+    kv_bits: int = 16
 
 
 class Random:

@@ -11,11 +11,11 @@ from halfbyte.kernels.batch import PAGE_TOKENS
 from halfbyte.kernels.cuda.gpu import Argument, Launch
 from halfbyte.kernels.cuda.rows import CudaNorm, norm_arguments
 from halfbyte.kernels.cuda.step import Step
-from halfbyte.kernels.cuda.variants import APPEND, HEAD_WIDTHS, THREADS, decode_kernel, prompt_kernel
+from halfbyte.kernels.cuda.variants import HEAD_WIDTHS, THREADS, append_variant, decode_kernel, prompt_kernel
 from halfbyte.kernels.cuda.workspace import MOST_SPLIT_BLOCKS, Destination, Moments, Workspace, next_arguments
 from halfbyte.kernels.errors import BackendError
 from halfbyte.kernels.kv_growth import held_pages, lengthened
-from halfbyte.kernels.ops import Attention
+from halfbyte.kernels.ops import KV_STEP_BYTES, Attention
 
 MOST_SPLITS = 32
 
@@ -23,7 +23,7 @@ MOST_SPLITS = 32
 class CudaAttention:
     """`lent` has the program's earlier ops that lend their pages, by name."""
 
-    _own_cache: Tensor  # float16 [slots, keys then values, kv_heads, width]
+    _own_cache: Tensor  # with PAGE_TOKENS rows for each page, which is laid out as in csrc/pages.cuh
 
     def __init__(self, op: Attention, workspace: Workspace, lent: Mapping[str, "CudaAttention"]) -> None:
         gpu, limits = workspace.gpu, workspace.limits
@@ -32,8 +32,9 @@ class CudaAttention:
         self._width = stored_width(op.head_dim)
         self.windowed, self._lender = op.window is not None, _lender_of(op, lent)
         self._sizes = (op.heads, op.kv_heads, op.head_dim, self._width)
-        self._decode = decode_kernel(self._width, op.heads > op.kv_heads)
-        self._prompt = prompt_kernel(self._width, gpu.card.capability)
+        self._decode = decode_kernel(self._width, op.heads > op.kv_heads, limits.kv_bits)
+        self._prompt = prompt_kernel(self._width, gpu.card.capability, limits.kv_bits)
+        self._append = append_variant(limits.kv_bits)
         self._head_blocks = op.kv_heads * -(-(op.heads // op.kv_heads) // self._decode.heads)
         self._most_blocks = MOST_SPLIT_BLOCKS * gpu.card.processors
         self._softmax = (  # SOFTMAX_PARAMETERS in csrc/softmax.cuh
@@ -57,13 +58,15 @@ class CudaAttention:
         self.grows = limits.grows(op.window) and not self._lender
         pages = limits.pages_of(op.window)
         pages = held_pages(limits.promised_pages, pages) if self.grows else pages
-        self._cache_shape = 0 if self._lender else pages * PAGE_TOKENS, 2, op.kv_heads, self._width
-        self.cache_bytes = 2 * math.prod(self._cache_shape)
+        self._cache_type = torch.uint8 if limits.kv_bits == 8 else torch.float16
+        cells = self._width + KV_STEP_BYTES * (limits.kv_bits == 8)
+        self._cache_shape = 0 if self._lender else pages * PAGE_TOKENS, 2 * op.kv_heads * cells
+        self.cache_bytes = self._cache_type.itemsize * math.prod(self._cache_shape)
         workspace.halves.reserve(limits.max_rows * op.heads * self._width)
         workspace.sums.reserve(self._most_blocks * self._decode.heads * (self._width + 4))
 
     def allocate(self) -> None:
-        self._own_cache = self._gpu.empty(*self._cache_shape, dtype=torch.float16)
+        self._own_cache = self._gpu.empty(*self._cache_shape, dtype=self._cache_type)
 
     def grow(self, pages: int) -> None:
         """Moves the cache, so no graph that was recorded before may be replayed."""
@@ -107,7 +110,7 @@ class CudaAttention:
         op, kernel, queries = self.op, self._prompt, self._workspace.halves.tensor
         arguments = (step.positions, step.places(self.windowed), queries, *self._head_arguments(step))
         grid = (-(-(op.qkv.width // op.head_dim) // 4), rows)
-        self._gpu.launch(Launch(APPEND, "append", grid, THREADS, 0, arguments))
+        self._gpu.launch(Launch(self._append, "append", grid, THREADS, 0, arguments))
 
         prompts = step.jobs(self.windowed)[4 * step.job_count :]
         last_seen = step.last_seen if op.both_ways and step.pictures.last_seen is not None else None
@@ -121,7 +124,7 @@ class CudaAttention:
 
 
 def stored_width(head_dim: int) -> int:
-    """A head's float16 values, with their padding."""
+    """A head's dimensions, with their padding."""
     if head_dim > HEAD_WIDTHS[-1]:
         raise BackendError(
             f"the CUDA kernels take heads of up to {HEAD_WIDTHS[-1]} dimensions, not {head_dim}; "

@@ -6,7 +6,7 @@ from halfbyte.kernels.cuda.attention import stored_width
 from halfbyte.kernels.cuda.gpu import Launch
 from halfbyte.kernels.cuda.rows import norm_arguments
 from halfbyte.kernels.cuda.step import Step
-from halfbyte.kernels.cuda.variants import APPEND, THREADS, prompt_kernel
+from halfbyte.kernels.cuda.variants import THREADS, append_variant, prompt_kernel
 from halfbyte.kernels.cuda.workspace import Workspace
 from halfbyte.kernels.ops import EncoderAttention
 
@@ -31,7 +31,7 @@ class CudaEncoderAttention:
         queries = self._workspace.halves.tensor
         cache = queries[self._query_halves :]
         converting = (in_order, in_order, queries, self._qkv, cache, *self._sizes, *AS_THEY_ARE)
-        gpu.launch(Launch(APPEND, "append", (-(-3 * heads // 4), rows), THREADS, 0, converting))
+        gpu.launch(Launch(append_variant(), "append", (-(-3 * heads // 4), rows), THREADS, 0, converting))
 
         softmax = (BOTH_WAYS, float(self._op.scale), 0.0, None)
         attending = (step.sequences, in_order, None, queries, cache, self._out, *self._sizes, *softmax)

@@ -9,6 +9,7 @@ THREADS = 128  # in a block of a product or of attention
 TILE = 128  # outputs in a tile, and inputs in a stage (csrc/weights.cuh)
 SPAN_BYTES = 3 * TILE  # a tile's scales and zero-points
 BITS = (4, 8)
+KV_BITS = (8, 16)
 MMA_ROWS = (8, 16, 32, 64)
 GEMV_ROWS = (1, 4)
 EXPERT_ROWS = (8, 64)
@@ -35,7 +36,6 @@ class Variant:
 
 
 ROWS = Variant("rows.cu")
-APPEND = Variant("append.cu")
 TABLE_ROWS = Variant("table_rows.cu")
 RECURRENT = Variant("recurrent.cu")
 LOW_RANK = Variant("low_rank.cu")
@@ -130,6 +130,10 @@ def dequantize_variant(bits: int) -> Variant:
     return Variant("dequantize.cu", (("BITS", bits),))
 
 
+def append_variant(kv_bits: int = 16) -> Variant:
+    return Variant("append.cu", (("KV_BITS", kv_bits),))
+
+
 @dataclass(frozen=True, slots=True)
 class DecodeKernel:
     """Attention for single rows."""
@@ -140,10 +144,10 @@ class DecodeKernel:
     shared_bytes: int
 
 
-def decode_kernel(width: int, grouped: bool) -> DecodeKernel:
+def decode_kernel(width: int, grouped: bool, kv_bits: int = 16) -> DecodeKernel:
     heads, dimensions = (4, 16) if width > 256 else (4 if grouped else 1, 8)
     lanes = max(4, 1 << ((width - 1) // dimensions).bit_length())
-    variant = Variant("attend.cu", (("HEADS", heads), ("DIMS", dimensions)))
+    variant = Variant("attend.cu", (("HEADS", heads), ("DIMS", dimensions), ("KV_BITS", kv_bits)))
     return DecodeKernel(variant, heads, lanes, heads * (2 * width + THREADS // lanes * 4 * (width + 4)))
 
 
@@ -156,7 +160,7 @@ class PromptKernel:
     shared_bytes: int
 
 
-def prompt_kernel(width: int, capability: int) -> PromptKernel:
+def prompt_kernel(width: int, capability: int, kv_bits: int = 16) -> PromptKernel:
     """The tiles are as large as registers allow, and on sm_75 as its 64 KB of shared memory does."""
     width, plain = min(size for size in HEAD_WIDTHS if size >= width), capability < MMA_CAPABILITY
     if plain:
@@ -164,21 +168,23 @@ def prompt_kernel(width: int, capability: int) -> PromptKernel:
     else:
         tokens, slices = {64: (64, 1), 128: (64, 1), 256: (32, 1), 512: (32, 2)}[width]
     macros = (("WIDTH", width), ("TOKENS", tokens), ("SLICES", slices), ("PLAIN", int(plain)))
-    return PromptKernel(Variant("prompt.cu", macros), 64 // slices, 2 * width * (64 // slices + 2 * tokens))
+    variant = Variant("prompt.cu", (*macros, ("KV_BITS", kv_bits)))
+    return PromptKernel(variant, 64 // slices, 2 * width * (64 // slices + 2 * tokens))
 
 
 def variants_for(capability: int) -> list[Variant]:
     """All that a card of this compute capability (86 for sm_86) may launch."""
     fused = [fused_kernel(bits, rows).variant for bits in BITS for rows in fused_rows(capability)]
     tables = [table_kernel(TILE * TILE, rows).variant for rows in fused_rows(capability)]
-    decode = [decode_kernel(*shape).variant for shape in ((128, False), (128, True), (512, True))]
-    prompts = [prompt_kernel(width, capability).variant for width in HEAD_WIDTHS]
+    shapes = (128, False), (128, True), (512, True)
+    decode = [decode_kernel(*shape, bits).variant for shape in shapes for bits in KV_BITS]
+    prompts = [prompt_kernel(width, capability, bits).variant for width in HEAD_WIDTHS for bits in KV_BITS]
     experts = [
         expert_kernel(bits, TILE * TILE, rows, capability).variant
         for bits in EXPERT_BITS
         for rows in EXPERT_ROWS
     ]
-    others = [TABLE_ROWS, ROWS, APPEND, RECURRENT, LOW_RANK, CHOICES]
+    others = [TABLE_ROWS, ROWS, *map(append_variant, KV_BITS), RECURRENT, LOW_RANK, CHOICES]
     return [*map(dequantize_variant, BITS), *tables, *fused, *decode, *prompts, *experts, *others]
 
 

@@ -15,6 +15,7 @@ from halfbyte.kernels.batch import PAGE_TOKENS, Batch
 from halfbyte.kernels.host import available_memory
 from halfbyte.kernels.kv_growth import held_pages, lengthened
 from halfbyte.kernels.ops import (
+    KV_STEP_BYTES,
     Attention,
     Buffer,
     Callback,
@@ -78,7 +79,7 @@ class ReferenceProgram:
             elif isinstance(op, Attention):
                 pages = limits.pages_of(op.window)
                 pages = held_pages(limits.promised_pages, pages) if limits.grows(op.window) else pages
-                width = op.head_dim + kv_codes.STEP_BYTES * self._has_codes
+                width = op.head_dim + KV_STEP_BYTES * self._has_codes
                 shape = 2, pages * PAGE_TOKENS, op.kv_heads, width
                 dtype = torch.int8 if self._has_codes else cache_type
                 self._caches[op] = torch.empty(shape, dtype=dtype, device=device)

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from halfbyte.kernels.ops import KV_STEP_BYTES
+
 LARGEST_CODE = 127
-STEP_BYTES = 2
 
 
 def hadamard(x: Tensor) -> Tensor:
@@ -18,7 +19,7 @@ def hadamard(x: Tensor) -> Tensor:
 
 
 def encode(x: Tensor) -> Tensor:
-    """float32 [..., head_dim] as int8 [..., head_dim + STEP_BYTES]: the codes, and then their step."""
+    """float32 [..., head_dim] as int8 [..., head_dim + KV_STEP_BYTES]: the codes, and then their step."""
     exact = x.abs().amax(-1, keepdim=True) / LARGEST_CODE
     nearest = exact.bfloat16()
     step = (nearest.view(torch.int16) + (nearest < exact)).view(torch.bfloat16)
@@ -27,5 +28,5 @@ def encode(x: Tensor) -> Tensor:
 
 
 def decode(stored: Tensor) -> Tensor:
-    step = stored[..., -STEP_BYTES:].clone(memory_format=torch.contiguous_format).view(torch.bfloat16)
-    return stored[..., :-STEP_BYTES] * step.float()
+    step = stored[..., -KV_STEP_BYTES:].clone(memory_format=torch.contiguous_format).view(torch.bfloat16)
+    return stored[..., :-KV_STEP_BYTES] * step.float()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from halfbyte.kernels.ops import (
+    KV_STEP_BYTES,
     Attention,
     Buffer,
     Linear,
@@ -60,11 +61,11 @@ class SelfAttention(BaseBlock):
 
     @property
     def cache(self) -> CacheShape:
-        """A key and a value for each KV head. In 8 bits, each of them has a step of two bytes."""
+        """A key and a value for each KV head."""
         if self.borrows:
             return CacheShape(window=self.sliding_window or 0)
         size, window = 4 * self.num_key_value_heads * self.head_dim, self.sliding_window
-        saving = size - 2 * self.num_key_value_heads * (self.head_dim + 2)
+        saving = size - 2 * self.num_key_value_heads * (self.head_dim + KV_STEP_BYTES)
         if window:
             return CacheShape(window_bytes=size, window=window, window_saving=saving)
         return CacheShape(size, full_saving=saving)

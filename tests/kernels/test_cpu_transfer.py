@@ -13,7 +13,7 @@ from halfbyte.kernels.transfer import Kept
 from tests.kernels.test_cpu_attention import attention_op, rotary
 
 LIMITS = Limits(max_rows=64, max_positions=128, pages=300, window_pages=5, slots=3)
-VARIANTS = [LIMITS, replace(LIMITS, window_pages=None)]
+VARIANTS = [LIMITS, replace(LIMITS, window_pages=None), replace(LIMITS, kv_bits=8)]
 
 
 def mixers():

@@ -46,9 +46,9 @@ def place(monkeypatch, gpu, caplog):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(free))
         monkeypatch.setattr(offload, "gpu_backend", lambda device, _: card(free[int(device[-1])]))
         first = card(free[0]) if free else CpuBackend(1)
-        return build_runner(
-            lazy_model(folder, **options), plan_of(folder, threads=1, **options), first, Capacity(128, 64, 4)
-        )
+        plan = plan_of(folder, threads=1, **options)
+        capacity = Capacity(128, 64, 4, kv_bits=plan.kv_bits)
+        return build_runner(lazy_model(folder, **options), plan, first, capacity)
 
     return on_cards
 
@@ -91,6 +91,18 @@ def test_a_placed_model_gives_the_references_logits(place, llama, caplog, free, 
     assert line in caplog.text
     expected = logits_of_steps(lazy_model(llama, **QUANTIZED).runner(ReferenceBackend(), LIMITS))
     assert logit_error(logits_of_steps(runner), expected) < (4e-2 if "cpu" in devices else 4e-3)
+
+
+@pytest.mark.slow
+def test_an_8_bit_cache_leaves_a_card_room_for_another_layer(place, llama, caplog):
+    free = [HEAD + 3 * (LAYER - 128 * (256 - 136))]
+    place(llama, free, **QUANTIZED)
+    assert "GPU 0: layers 2-3" in caplog.text
+    runner = place(llama, free, **QUANTIZED, kv_bits=8)
+    assert "GPU 0: layers 1-3" in caplog.text
+    whole = lazy_model(llama, **QUANTIZED).runner(ReferenceBackend(), runner.limits)
+    assert runner.limits.kv_bits == 8
+    assert logit_error(logits_of_steps(runner), logits_of_steps(whole)) < 4e-2
 
 
 def test_the_fullest_device_limits_the_pages(place, llama):

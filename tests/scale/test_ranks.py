@@ -120,6 +120,15 @@ def test_a_row_does_not_depend_on_its_batch(group, models):
     assert torch.equal(runner.forward(Batch.of([own])), runner.forward(Batch.of([*crowd, own])))
 
 
+def test_every_rank_keeps_8_bit_keys_and_values(group, models):
+    """Sums in another order may tip a code, which costs far less than the rounding of all of them."""
+    folder, capacity = models["window"], Capacity(128, LIMITS.max_rows, 4, kv_bits=8)
+    model, backend = lazy_model(folder, group.peers.size), ReferenceBackend()
+    actual = logits_of_steps(ParallelRunner(group, model, BackendChoice("reference"), backend, capacity))
+    expected = logits_of_steps(lazy_model(folder).runner(backend, replace(LIMITS, kv_bits=8)))
+    assert (actual - expected).norm() < (alone(folder) - expected).norm() / 4
+
+
 def test_each_rank_holds_its_share(group):
     model = RandomModel(ModelRequest("opt-tiny", WeightChoice(group_size=32), random=True))
     backend = choose_backend("cpu", 1)

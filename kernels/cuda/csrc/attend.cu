@@ -1,6 +1,6 @@
 // Paged attention for single rows, split along the sequence. It converts its own queries, and appends the new keys
-// and values. Needs HEADS, the query heads that share one reading of their keys and values, and DIMS, the dimensions
-// that a lane takes: 8, or 16 for a width above 256.
+// and values. Needs KV_BITS; HEADS, the query heads that share one reading of their keys and values; and DIMS, the
+// dimensions that a lane takes: 8, or 16 for a width above 256.
 //
 // The grid is (splits, kv_heads * blocks of HEADS, jobs). It does not depend on any length, so a CUDA graph can hold
 // it: blocks that a short sequence does not need leave at once. In a block, each team of `lanes` lanes takes every
@@ -10,9 +10,10 @@
 #include "softmax.cuh"
 
 constexpr int kThreads = 128;
-constexpr int kLeastTokens = 64;      // fewer are not worth a block
-constexpr int kChunks = DIMS / 8;     // of 16 bytes
-constexpr int kAtOnce = 4 / kChunks;  // tokens that a team has in flight
+constexpr int kLeastTokens = 64;   // fewer are not worth a block
+constexpr int kChunks = DIMS / 8;  // of 8 dimensions
+// The tokens that a team has in flight. Codes are half as large, but each token's scores take registers too.
+constexpr int kAtOnce = (KV_BITS == 16 ? 4 : HEADS == 1 ? 8 : 6) / kChunks;
 
 DEVICE void to_floats(float (&values)[DIMS], const uint4 (&chunks)[kChunks]) {
 #pragma unroll
@@ -25,6 +26,43 @@ DEVICE void to_floats(float (&values)[DIMS], const uint4 (&chunks)[kChunks]) {
         }
     }
 }
+
+// A lane's dimensions of one token's key and value, from `d` on. Past the width it reads the last chunk again.
+#if KV_BITS == 16
+struct Token {
+    uint4 chunks[2][kChunks];
+
+    DEVICE void fetch(const Cache* cache, long long slot, int kv_head, int kv_heads, int width, int d) {
+#pragma unroll
+        for (int c = 0; c < kChunks; ++c) {
+            const Cache* key = cache + (slot * 2 * kv_heads + kv_head) * width + min(d + 8 * c, width - 8);
+            chunks[0][c] = load<uint4>(key), chunks[1][c] = load<uint4>(key + kv_heads * width);
+        }
+    }
+
+    DEVICE void read(float (&floats)[DIMS], bool is_value) const { to_floats(floats, chunks[is_value]); }
+};
+#else
+struct Token {
+    uint2 chunks[2][kChunks];
+    unsigned steps;
+
+    DEVICE void fetch(const Cache* cache, long long slot, int kv_head, int kv_heads, int width, int d) {
+        const CodePlaces places = code_places(slot, kv_head, kv_heads, width);
+#pragma unroll
+        for (int c = 0; c < kChunks; ++c) {
+            const Cache* key = cache + places.codes + min(d + 8 * c, width - 8);
+            chunks[0][c] = load<uint2>(key), chunks[1][c] = load<uint2>(key + width);
+        }
+        steps = load<unsigned>(cache + places.step);
+    }
+
+    DEVICE void read(float (&floats)[DIMS], bool is_value) const {
+#pragma unroll
+        for (int c = 0; c < kChunks; ++c) decode_codes(floats + 8 * c, chunks[is_value][c], steps >> 16 * is_value);
+    }
+};
+#endif
 
 // Four dimensions of a softmax over some tokens. In memory, a head's is `width` sums, the peak, the total and two
 // floats of padding.
@@ -66,13 +104,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, HEADS == 1 ? 4 : DIMS == 
 #pragma unroll 1
     for (int item = threadIdx.x / 32; item < live_heads + 2 * max(0, end - first_new); item += kThreads / 32) {
         int position = job.y, head = first_head + item;
-        unsigned short* to = queries + item * width;
+        long long slot = 0;
         if (item >= live_heads) {
             const int in_slot = (item - live_heads) % 2 * kv_heads + kv_head;
             position = first_new + (item - live_heads) / 2, head = heads + in_slot;
-            to = cache + (slot_of(pages, position) * 2 * kv_heads + in_slot) * width;
+            slot = slot_of(pages, position);
         }
-        convert_head(to, job.x - (job.y - position), position, head, HEAD_ARGUMENTS);
+        convert_head<32 * DIMS>(queries + item * width, slot, job.x - (job.y - position), position, head, HEAD_ARGUMENTS);
     }
     __syncthreads();  // the queries, keys and values are in place
 
@@ -89,21 +127,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, HEADS == 1 ? 4 : DIMS == 
 
 #pragma unroll 1
     for (int first = begin; first < end; first += kAtOnce * teams) {
-        uint4 keys[kAtOnce][kChunks], values[kAtOnce][kChunks];
+        Token tokens[kAtOnce];
 #pragma unroll
         for (int u = 0; u < kAtOnce; ++u) {
             // Past the end a team reads the last token again, with no weight: a stale slot might hold a NaN.
             const long long slot = slot_of(pages, min(first + u * teams + team, end - 1));
-#pragma unroll
-            for (int c = 0; c < kChunks; ++c) {
-                const unsigned short* key = cache + (slot * 2 * kv_heads + kv_head) * width + min(d + 8 * c, width - 8);
-                keys[u][c] = load<uint4>(key), values[u][c] = load<uint4>(key + kv_heads * width);
-            }
+            tokens[u].fetch(cache, slot, kv_head, kv_heads, width, d);
         }
         float scores[kAtOnce][HEADS] = {}, floats[DIMS];
 #pragma unroll
         for (int u = 0; u < kAtOnce; ++u) {
-            to_floats(floats, keys[u]);
+            tokens[u].read(floats, false);
 #pragma unroll
             for (int h = 0; h < HEADS; ++h)
 #pragma unroll
@@ -131,7 +165,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, HEADS == 1 ? 4 : DIMS == 
         }
 #pragma unroll
         for (int u = 0; u < kAtOnce; ++u) {
-            to_floats(floats, values[u]);
+            tokens[u].read(floats, true);
 #pragma unroll
             for (int h = 0; h < HEADS; ++h) {
                 const float weight = exp2f(scores[u][h] - peaks[h]);
@@ -155,7 +189,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, HEADS == 1 ? 4 : DIMS == 
     }
     __syncthreads();
 
-    // A result lies among the values, which are float16, so it is handed on in a unit of 1.
+    // A result lies among the values, which are within float16, so it is handed on in a unit of 1.
     float squares = 0;
     const auto write_result = [&](const Partial& partial, int head, int at) {
         const float factor = normalizer(partial.peak, partial.total, sinks, head);

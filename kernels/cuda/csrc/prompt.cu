@@ -1,5 +1,5 @@
 // Paged attention for prompts on tensor cores, with an online softmax as in FlashAttention-2. The layouts are those
-// of append.cu. Needs:
+// of append.cu. Needs KV_BITS, and:
 //   WIDTH   64, 128, 256 or 512: `width`, rounded up
 //   TOKENS  the keys and values in a tile, a multiple of 16
 //   SLICES  the warps that divide the dimensions of 16 queries' results, where one warp's registers would not do
@@ -7,6 +7,7 @@
 //
 // A prompt's queries for one KV head are numbered token * group + head, so that a group shares each tile that is read.
 // The grid is (blocks of kQueries times kv_heads, prompts); a block past the end of a shorter prompt leaves at once.
+#include "pages.cuh"
 #include "plain.cuh"
 #include "softmax.cuh"
 
@@ -24,22 +25,60 @@ DEVICE int moved(int offset, int down, int across) {
     return (offset ^ across % 4 * 32) + across / 4 * 128 + down * 16 * kRowBytes;
 }
 
-// The keys or the values of TOKENS tokens. Eight threads copy a row. A tile is filled up with the last token and the
-// last chunk, which get no weight: what lies beyond them might be a NaN.
-DEVICE void copy_tile(char* tile, const unsigned short* head, int slot_stride, const int* pages, int first, int last,
-                      int width) {
-    const int row = threadIdx.x / 8, chunk = threadIdx.x % 8;
-    const unsigned short* rows[TOKENS / 16];
+// Brings the keys or the values of TOKENS tokens into a tile as float16. They are on their way between `start` and
+// `finish`. Eight threads copy a row. A tile is filled up with the last token and the last chunk, which get no weight:
+// what lies beyond them might be a NaN.
+struct TileCopy {
+    const Cache* cache;
+    const int* pages;
+    int kv_head, kv_heads, width, last;
+    int row = threadIdx.x / 8, chunk = threadIdx.x % 8;
+
+    DEVICE long long slot(int first, int i) const { return slot_of(pages, min(first + 16 * i + row, last)); }
+    DEVICE int column(int d) const { return min(d + 8 * chunk, width - 8); }
+    DEVICE int offset(int i, int d) const { return chunk_offset(row, chunk) + 16 * i * kRowBytes + 2 * d; }
+
+#if KV_BITS == 16
+    DEVICE void start(char* tile, bool is_value, int first) {
+        const Cache *head = cache + (is_value * kv_heads + kv_head) * width, *rows[TOKENS / 16];
 #pragma unroll
-    for (int i = 0; i < TOKENS / 16; ++i)
-        rows[i] = head + slot_of(pages, min(first + 16 * i + row, last)) * slot_stride;
+        for (int i = 0; i < TOKENS / 16; ++i) rows[i] = head + slot(first, i) * (2 * kv_heads * width);
 #pragma unroll
-    for (int i = 0; i < TOKENS / 16; ++i)
+        for (int i = 0; i < TOKENS / 16; ++i)
 #pragma unroll
-        for (int d = 0; d < WIDTH; d += 64)
-            copy_chunk(tile + chunk_offset(row, chunk) + 16 * i * kRowBytes + 2 * d,
-                       rows[i] + min(d + 8 * chunk, width - 8));
-}
+            for (int d = 0; d < WIDTH; d += 64) copy_chunk(tile + offset(i, d), rows[i] + column(d));
+    }
+
+    DEVICE void finish(char*) { await_chunks(); }
+#else
+    uint2 codes[TOKENS / 16][WIDTH / 64] = {};
+    unsigned short steps[TOKENS / 16] = {};
+
+    DEVICE void start(char*, bool is_value, int first) {
+#pragma unroll
+        for (int i = 0; i < TOKENS / 16; ++i) {
+            const CodePlaces key = code_places(slot(first, i), kv_head, kv_heads, width);
+            steps[i] = load<unsigned short>(cache + key.step + 2 * is_value);
+#pragma unroll
+            for (int d = 0; d < WIDTH; d += 64)
+                codes[i][d / 64] = load<uint2>(cache + key.codes + (is_value * width + column(d)));
+        }
+    }
+
+    DEVICE void finish(char* tile) {
+#pragma unroll
+        for (int i = 0; i < TOKENS / 16; ++i)
+#pragma unroll
+            for (int d = 0; d < WIDTH; d += 64) {
+                float x[8];
+                decode_codes(x, codes[i][d / 64], steps[i]);
+                store<uint4>(tile + offset(i, d), {floats_to_pair(x[0], x[1]), floats_to_pair(x[2], x[3]),
+                                                   floats_to_pair(x[4], x[5]), floats_to_pair(x[6], x[7])});
+            }
+        await_chunks();  // the queries
+    }
+#endif
+};
 
 // A lane's share of the softmax of two queries, which are rows g and g + 8 of its warp's fragments.
 struct Softmax {
@@ -109,7 +148,7 @@ DEVICE void score_tile(float (&scores)[TOKENS / 8][4], const char* queries, cons
 // `last_seen` is null, or for each row the last position that it sees.
 extern "C" __global__ void __launch_bounds__(kThreads, WIDTH == 64 ? 3 : 2)
     attend_prompts(const int* prompts, const int* page_table, const int* last_seen, const unsigned short* queries,
-                   const unsigned short* cache, float* out, int heads, int kv_heads, int head_dim, int width,
+                   const Cache* cache, float* out, int heads, int kv_heads, int head_dim, int width,
                    SOFTMAX_PARAMETERS) {
     const int4 prompt = load<int4>(prompts + 4 * blockIdx.y);
     const int group = heads / kv_heads, kv_head = blockIdx.x % kv_heads, last_query = prompt.w * group - 1;
@@ -142,23 +181,22 @@ extern "C" __global__ void __launch_bounds__(kThreads, WIDTH == 64 ? 3 : 2)
     const int own_query = first_query + warp / SLICES * 16 + threadIdx.x % 32 / 4;  // and 8 further on
     const int positions[2] = {position_of(own_query), position_of(own_query + 8)};
     const int earliest = position_of(first_query), latest = last_seen_by(first_query + kQueries - 1);
-    const int begin = max(0, earliest + 1 - window), slot_stride = 2 * kv_heads * width;
-    const int* const pages = page_table + prompt.z;
-    const unsigned short *keys = cache + kv_head * width, *values = keys + kv_heads * width;
+    const int begin = max(0, earliest + 1 - window);
+    TileCopy copy{cache, page_table + prompt.z, kv_head, kv_heads, width, latest};
 
     // The values arrive while the keys are multiplied, and the next keys while the values are.
     Softmax softmax;
-    copy_tile(key_tile, keys, slot_stride, pages, begin, latest, width);
+    copy.start(key_tile, false, begin);
 #pragma unroll 1
     for (int first = begin; first <= latest; first += TOKENS) {
-        await_chunks();
+        copy.finish(key_tile);
         __syncthreads();  // the keys have landed, and every warp has left the values
-        copy_tile(value_tile, values, slot_stride, pages, first, latest, width);
+        copy.start(value_tile, true, first);
         float scores[TOKENS / 8][4] = {};
         score_tile(scores, query_tile + warp / SLICES * 16 * kRowBytes, key_tile);
-        await_chunks();
+        copy.finish(value_tile);
         __syncthreads();  // the values have landed, and every warp has left the keys
-        if (first + TOKENS <= latest) copy_tile(key_tile, keys, slot_stride, pages, first + TOKENS, latest, width);
+        if (first + TOKENS <= latest) copy.start(key_tile, false, first + TOKENS);
 
         to_logits(scores, scale, softcap);
         if (first + TOKENS - 1 > earliest || latest - first >= window) {

@@ -1,16 +1,11 @@
 // What the two attention kernels share. Their logits are in powers of two.
 #include "ptx.cuh"
 
-constexpr int kPageTokens = 32;
 constexpr float kLog2E = 1.44269504f;
 constexpr float kLowest = -1e30f, kHidden = -3e38f;  // finite, so that their differences are too
 
 // A softcap of 0 is none, and so is a null `sinks`.
 #define SOFTMAX_PARAMETERS int window, float scale, float softcap, const float *sinks
-
-DEVICE long long slot_of(const int* pages, unsigned token) {
-    return (long long)load<int>(pages + token / kPageTokens) * kPageTokens + token % kPageTokens;
-}
 
 // From products of queries and keys to logits.
 template <int ROWS, int COLUMNS>

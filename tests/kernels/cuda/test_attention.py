@@ -21,8 +21,8 @@ PAGES = [range(0, 70), range(89, 79, -1), range(70, 80)]
 STEPS = [(140, 1, 0), (1, 40, 0), (17, 16, 1), (1, 1, 2), (1, 1, 1), (0, 3, 1), (1, 0, 0), (0, 0, 1)]
 
 
-def attend(backend, op, steps, size=1.0):
-    program, cached, outputs = backend.compile([op], LIMITS), [0] * len(PAGES), []
+def attend(backend, op, steps, size=1.0, limits=LIMITS):
+    program, cached, outputs = backend.compile([op], limits), [0] * len(PAGES), []
     generator = torch.Generator().manual_seed(1)
     for counts in steps:
         rows = sum(counts)
@@ -34,8 +34,9 @@ def attend(backend, op, steps, size=1.0):
     return outputs
 
 
-def largest_error(gpu, op, steps):
-    pairs = zip(attend(CudaBackend(gpu), op, steps), attend(ReferenceBackend(), op, steps), strict=True)
+def largest_error(gpu, op, steps, limits=LIMITS):
+    backends = CudaBackend(gpu), ReferenceBackend()
+    pairs = zip(*(attend(backend, op, steps, limits=limits) for backend in backends), strict=True)
     return torch.tensor([relative_error(actual, expected) for actual, expected in pairs]).max()
 
 
@@ -74,12 +75,13 @@ def borrower_of(lender, **options):
 
 
 @pytest.mark.slow
-def test_windows_reuse_their_own_few_pages_beside_full_attention_and_lend_them(any_gpu):
+@pytest.mark.parametrize("kv_bits", [16, 8])
+def test_windows_reuse_their_own_few_pages_beside_full_attention_and_lend_them(any_gpu, kv_bits):
     """The entries behind the window name page 3, which nothing writes: emulated, it holds NaNs."""
     full = attention_op(heads=2, kv_heads=2, head_dim=12, rotary=rotary(4), lends="full")
     window = replace(attention_op(heads=2, kv_heads=1, head_dim=16), window=20, lends="window")
     ops = [full, window, borrower_of(full), borrower_of(window)]
-    limits = Limits(40, 200, 7, window_pages=4)
+    limits = Limits(40, 200, 7, window_pages=4, kv_bits=kv_bits)
     programs = [backend.compile(ops, limits) for backend in (CudaBackend(any_gpu), ReferenceBackend())]
     cached = 0
     for count in (40, 33, 1, 1, 16, 39, 1, 17, 1):

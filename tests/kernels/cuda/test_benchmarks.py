@@ -26,7 +26,8 @@ esac
 
 
 @pytest.mark.parametrize(
-    ("part", "targets"), [("time_products", 3), ("decode", 3), ("tables", 0), ("small", 0)]
+    ("part", "targets"),
+    [("time_products", 3), ("decode", 3), ("tables", 0), ("time_attention", 0), ("small", 0)],
 )
 def test_each_part_runs_in_the_emulator_and_claims_no_target(compiler, part, targets):
     result = json.loads(json.dumps(getattr(gpu_work, part)(EmulatedGpu(compiler))))
@@ -62,7 +63,7 @@ def test_failures_timeouts_and_results_all_reach_the_report(tmp_path, monkeypatc
     assert gpu_check.main() == 1
     report = json.loads(out.read_text())
     statuses = [part["status"] for part in report["parts"].values()]
-    assert statuses == ["passed", "passed", "passed", "timed out", "passed", "passed", "failed"]
+    assert statuses == ["passed", "passed", "passed", "timed out", "passed", "passed", "passed", "failed"]
     assert report["parts"]["tests"]["output"] == ["on cuda:1"]
     assert "MISSED    speed: 3.00, target 3.2" in capsys.readouterr().out
 

@@ -125,6 +125,8 @@ def test_a_fault_in_a_kernel(compiler, finding, case, card, old, new, where):
         ("attention with sinks", "attend_prompts", "sinks", None),
         ("attention with sinks", "attend", "sinks", None),
         ("grouped attention", "append", "key_weight", None),
+        ("8-bit grouped attention", "append", "key_weight", None),
+        ("8-bit windowed attention", "attend", "window", 21),
         ("4-bit linear", "finish", "bias", None),
         ("8-bit linear", "dequantize", "spans", 0),
         ("wide linear", "product", "tiles", 12),

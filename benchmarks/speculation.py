@@ -11,9 +11,11 @@ from benchmarks.programs import CHECKOUT, SMOL_360M
 from halfbyte.modules.engine.core import Engine
 from halfbyte.modules.engine.events import Delta
 from halfbyte.modules.engine.request import Chat, Message, Request, Sampling
+from halfbyte.modules.model.info import HeadShares
 from halfbyte.modules.model.load import load_model
 from halfbyte.modules.model.options import DEFAULT_SPECULATION, LoadOptions
 from halfbyte.modules.model.plan import plan_load
+from halfbyte.modules.model.runner import Runner
 
 PASSAGE = (
     "The ferry leaves the north pier at seven every morning, and it takes about fourty minutes to reach the "
@@ -36,6 +38,7 @@ TASKS = {
     "2 rewrites and 2 stories": [REWRITE, STORY] * 2,
     "4 stories": [STORY] * 4,
 }
+SEQUENCES = max(map(len, TASKS.values()))
 
 
 def generate(engine: Engine, tasks: list[tuple[str, Sampling]]) -> tuple[tuple[str, ...], float]:
@@ -61,21 +64,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL_360M)
     parser.add_argument("--gptq-bits", type=int, default=4)
-    parser.add_argument("--draft-model", help="run in 4 bits; without it, guesses come from prompt lookup")
+    parser.add_argument("--draft-model", help="run in 4 bits, in place of any draft head that the model has")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--model-dir", type=Path, default=CHECKOUT / "models")
     args = parser.parse_args()
     common = {"model_dir": args.model_dir, "threads": args.threads}
-    model = load_model(plan_load(LoadOptions(model=args.model, bits=args.gptq_bits, **common)))
-    draft = (
-        load_model(plan_load(LoadOptions(model=args.draft_model, bits=4, **common))).runner
-        if args.draft_model
-        else None
-    )
+    plan = plan_load(LoadOptions(model=args.model, bits=args.gptq_bits, **common))
+    model = load_model(plan, sequences=SEQUENCES, draft_head=not args.draft_model)
+    draft: Runner | HeadShares | None = model.draft_head
+    bare = load_model(plan, sequences=SEQUENCES) if draft else model  # a head costs even when it is idle
+    if args.draft_model:
+        draft = load_model(plan_load(LoadOptions(model=args.draft_model, bits=4, **common))).runner
     engines = [
-        Engine(model.runner, model.tokenizer, reuse_prefixes=False, speculate=guesses, draft=draft)
-        for guesses in (0, DEFAULT_SPECULATION)
+        Engine(bare.runner, model.tokenizer, reuse_prefixes=False),
+        Engine(
+            model.runner, model.tokenizer, reuse_prefixes=False, speculate=DEFAULT_SPECULATION, draft=draft
+        ),
     ]
     print("| Task | Plain, tokens/s | Speculating | Ratio |\n|---|--:|--:|--:|")
     for name, task in TASKS.items():

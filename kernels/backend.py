@@ -59,7 +59,7 @@ class Program(Protocol):
         """A view, [rows, width], to fill before a run or to read until the next one."""
 
     def run(self, batch: Batch) -> None:
-        """Runs every op in order."""
+        """Runs the ops of the batch's pass, in order."""
 
     def transfer(self) -> Transfer:
         """A way to copy its pages and slots out and in."""

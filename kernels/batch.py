@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -18,6 +19,14 @@ PAGE_TOKENS = 32
 def pages_for(tokens: int) -> int:
     """The KV pages that hold this many tokens."""
     return -(-tokens // PAGE_TOKENS)
+
+
+class Pass(Enum):
+    """Which of a program's `Section`s a step runs, and so whose logits it gives."""
+
+    MODEL = auto()
+    FIRST_GUESS = auto()  # the model's draft head, on each sequence's next token
+    LATER_GUESS = auto()  # the same, on what the first rows of the pass before have guessed
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +73,7 @@ class Batch:
     device_tokens: "Tensor | None" = None
     adapters: "tuple[Adapter | None, ...]" = ()  # each sequence's, or empty if none has one
     pictures: PictureRows = PictureRows()
+    kind: Pass = Pass.MODEL
 
     @classmethod
     def of(cls, spans: Sequence[Span]) -> Self:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from halfbyte.kernels.batch import Pass
 from halfbyte.kernels.weight import QuantizedWeight, Weight
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
@@ -356,6 +357,13 @@ class Callback:
     function: Callable[[Tensor], None]
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Section:
+    """The ops from here to the next Section run only in these passes. KeepOutputRows must run in all."""
+
+    passes: tuple[Pass, ...]
+
+
 RowOp = Linear | Normalize | Scale | Multiply | Experts  # these work on each row alone
 MixerOp = Attention | Convolve | DeltaRule  # these keep state, and come before KeepOutputRows
-Op = Lookup | Paste | RowOp | MixerOp | EncoderAttention | KeepOutputRows | Callback
+Op = Lookup | Paste | RowOp | MixerOp | EncoderAttention | KeepOutputRows | Callback | Section

@@ -10,7 +10,7 @@ from torch import Tensor
 from halfbyte.kernels.ops import Norm, NormKind, Projection, Rotary
 from halfbyte.kernels.weight import Weight
 from halfbyte.loaders.blocks import Block, LayerInput, SelfAttention
-from halfbyte.loaders.blocks.block import BlockWeights
+from halfbyte.loaders.blocks.block import STATE_BYTES, BlockWeights
 from halfbyte.loaders.cache_shape import CacheShape
 
 
@@ -72,6 +72,7 @@ class DecoderSpec:
     headless: bool = False  # it gives its final hidden states in place of logits
     deepstack: bool = False  # more of a picture's features are added to its rows after the first layers
     picture_token: int = 0  # what a picture's rows look up in the tables of tokens
+    draft_layer: LayerSpec | None = None  # that of its own draft head, once that is to be run with it
 
     def for_context(self, context_size: int) -> Self:
         """The spec to run with. Cached keys stay rotated, so the context's size chooses LongRoPE's table."""
@@ -122,11 +123,18 @@ class DecoderSpec:
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return sum(block.kv_bytes_per_token for block in self.blocks)
+        return sum(block.kv_bytes_per_token for block in self.blocks) + self.draft_cache.full_bytes
 
     @property
     def cache(self) -> CacheShape:
-        return sum((block.cache for block in self.blocks), CacheShape())
+        return sum((block.cache for block in self.blocks), self.draft_cache)
+
+    @property
+    def draft_cache(self) -> CacheShape:
+        """The draft head's keys and values, and the hidden state that it reads next."""
+        if self.draft_layer is None:
+            return CacheShape()
+        return self.draft_layer.mixer.cache + CacheShape(state_bytes=STATE_BYTES * self.hidden_size)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

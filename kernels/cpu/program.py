@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from halfbyte.kernels.backend import Limits
-from halfbyte.kernels.batch import Batch
+from halfbyte.kernels.batch import Batch, Pass
 from halfbyte.kernels.cpu.adapters import CpuAdapters
 from halfbyte.kernels.cpu.matrices import PackedMatrix, as_bytes, join_outputs, pack_matrix
 from halfbyte.kernels.cpu.transfer import NativeTransfer
@@ -33,6 +33,7 @@ from halfbyte.kernels.ops import (
     QueryGrowth,
     Rotary,
     Scale,
+    Section,
 )
 from halfbyte.kernels.rotary_tables import RotaryTables
 from halfbyte.kernels.weight import QuantizedWeight, Weight
@@ -54,7 +55,7 @@ class CpuProgram:
         )
         self._buffers: dict[Buffer, Tensor] = {}
         self._rotary_tables = RotaryTables(limits.max_positions, torch.empty)
-        self._callbacks: list[Callback] = []  # each ends a stretch of native ops
+        self._endings: list[Callback | Section] = []  # of every stretch of native ops but the last
         self._tied: dict[Weight, PackedMatrix] = {}  # by identity, while recording
         self._lenders: dict[str, int] = {}  # the native op that has each name's pages
         self._adapters = CpuAdapters(native, self._handle)
@@ -83,11 +84,15 @@ class CpuProgram:
             (pictures.pasted, pictures.values, pictures.rotary_positions, pictures.last_seen),
         )
         adapters = self._adapters.arguments(batch)
-        for stretch, op in enumerate(self._callbacks):
-            if not (rows := self._native.run(self._handle, *arrays, stretch, *adapters)):
-                return
-            op.function(self.buffer(op.buffer)[:rows])
-        self._native.run(self._handle, *arrays, len(self._callbacks), *adapters)
+        passes = tuple(Pass)
+        for stretch, ending in enumerate([*self._endings, None]):
+            if batch.kind in passes:
+                if not (rows := self._native.run(self._handle, *arrays, stretch, *adapters)):
+                    return
+                if isinstance(ending, Callback):
+                    ending.function(self.buffer(ending.buffer)[:rows])
+            if isinstance(ending, Section):
+                passes = ending.passes
 
     def transfer(self) -> NativeTransfer:
         return NativeTransfer(self._native, self._handle, self._limits)
@@ -121,9 +126,9 @@ class CpuProgram:
                 self._native.add_encoder_attention(self._handle, qkv, out, op.heads, op.scale)
             case KeepOutputRows():
                 self._native.add_keep_output_rows(self._handle, [self._pair(buffer) for buffer in op.buffers])
-            case Callback():
+            case Callback() | Section():
                 self._native.add_pause(self._handle)
-                self._callbacks.append(op)
+                self._endings.append(op)
             case _:
                 assert_never(op)
 

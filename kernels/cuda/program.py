@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from halfbyte.kernels.backend import Limits
-from halfbyte.kernels.batch import Batch
+from halfbyte.kernels.batch import Batch, Pass
 from halfbyte.kernels.cuda.adapters import CudaAdapters
 from halfbyte.kernels.cuda.attention import CudaAttention
 from halfbyte.kernels.cuda.encoder_attention import CudaEncoderAttention
@@ -49,6 +49,7 @@ from halfbyte.kernels.ops import (
     Paste,
     RowOp,
     Scale,
+    Section,
 )
 from halfbyte.kernels.tensor_transfer import TensorTransfer
 from halfbyte.kernels.transfer import Kept
@@ -127,15 +128,20 @@ class CudaProgram:
                         "no such position" if lookup.by_position else "a token is outside the vocabulary"
                     )
             rows, padded = len(batch.tokens), step.rows
-            for index, (ops, callback) in enumerate(self._stretches):
-                if ops:
-                    with self._scratch.turn:
-                        self._run_stretch(index, padded)
-                if index in self._keeping:
-                    rows, padded = len(batch.output_rows), step.outputs
-                if callback is None or not rows:
-                    return
-                callback.function(self.buffer(callback.buffer)[:rows])
+            passes = tuple(Pass)
+            for index, (ops, ending) in enumerate(self._stretches):
+                if batch.kind in passes:
+                    if ops:
+                        with self._scratch.turn:
+                            self._run_stretch(index, padded)
+                    if index in self._keeping:
+                        rows, padded = len(batch.output_rows), step.outputs
+                    if not rows:
+                        return
+                    if isinstance(ending, Callback):
+                        ending.function(self.buffer(ending.buffer)[:rows])
+                if isinstance(ending, Section):
+                    passes = ending.passes
 
     def transfer(self) -> TensorTransfer:
         return TensorTransfer(self._workspace.limits, self._item)
@@ -183,12 +189,12 @@ class CudaProgram:
                 if not rows:
                     return
 
-    def _split(self, ops: Iterable[Op]) -> Iterator[tuple[list[CudaOp], Callback | None]]:
-        """The stretches between callbacks, each with the one that ends it. A graph cannot hold a callback."""
+    def _split(self, ops: Iterable[Op]) -> Iterator[tuple[list[CudaOp], Callback | Section | None]]:
+        """The stretches between the ops that a graph cannot hold, each with the one that ends it."""
         stretch: list[CudaOp] = []
         repacker, lent = Repacker(self._gpu), dict[str, CudaAttention]()
         for op in ops:
-            if isinstance(op, Callback):
+            if isinstance(op, Callback | Section):
                 yield stretch, op
                 stretch = []
             else:

@@ -33,6 +33,7 @@ from halfbyte.kernels.ops import (
     Paste,
     RowOp,
     Scale,
+    Section,
 )
 from halfbyte.kernels.pasting import paste
 from halfbyte.kernels.reference import functions, kv_codes, recurrent
@@ -98,10 +99,15 @@ class ReferenceProgram:
         rows = len(batch.tokens)
         adapters, chosen = batch.row_adapters()
         adapted = [(adapter, self._tensor(chosen) == index) for index, adapter in enumerate(adapters)]
+        skips = False
         for op in self._ops:
             if not rows:
                 return
             match op:
+                case Section():
+                    skips = batch.kind not in op.passes
+                case _ if skips:
+                    pass
                 case KeepOutputRows():
                     rows = len(batch.output_rows)
                     adapted = [(adapter, own[self._tensor(batch.output_rows)]) for adapter, own in adapted]

@@ -19,6 +19,7 @@ from halfbyte.loaders.families.family import Layout
 from halfbyte.loaders.formats.format import FLOAT_TYPES, LinearName, QuantizeConfig
 from halfbyte.loaders.sources.source import Source
 from halfbyte.loaders.spec import DecoderSpec, InputWeights, LayerInputWeights, LayerWeights, OutputWeights
+from halfbyte.loaders.tensors import TensorStore
 
 logger = logging.getLogger(__name__)
 
@@ -54,18 +55,28 @@ class NativeCheckpoint(Checkpoint):
 
     spec: DecoderSpec
 
-    def __init__(self, architecture: Architecture, source: Source, quantize_config: QuantizeConfig) -> None:
+    def __init__(
+        self,
+        architecture: Architecture,
+        source: Source,
+        quantize_config: QuantizeConfig,
+        store: TensorStore | None = None,
+    ) -> None:
+        """`store` stands in for the source's tensors."""
         super().__init__(source, quantize_config)
         spec, layout, self.model_type = architecture
         self.family_layout = layout  # with every name that the family's files may use
-        store, layout, self.base = fit_names(self.store, spec, layout)
+        store, layout, self.base = fit_names(store or self.store, spec, layout)
         self.store, self.spec, self.layout = store, spec, layout
         self.steady_positions = spec.long_rotary.after if spec.long_rotary else None
         self.embedding_size = spec.word_embed_proj_dim or spec.hidden_size
+        self._find_tensors()
 
+    def _find_tensors(self) -> None:
+        store, spec, layout = self.store, self.spec, self.layout
         # Writers keep either name of a tied pair.
         self.token_table, head = self.base + layout.tokens, layout.head
-        retrieves = source.task != "generate"  # such a model needs no head, or has a classifier instead
+        retrieves = self.source.task != "generate"  # such a model needs no head, or has a classifier instead
         if retrieves and not any(name.startswith(f"{head}.") for name in store):
             self.layout = layout = replace(layout, tied=True)
         if layout.tied and not any(name.startswith(f"{head}.") and name != f"{head}.bias" for name in store):
@@ -75,18 +86,28 @@ class NativeCheckpoint(Checkpoint):
         self.head = LinearName(head, spec.vocab_size, self.embedding_size)
         self.tied = layout.tied
 
+        layer_table, layer_projection = self._layer_input_matrices()
+        outer = filter(None, (*self._embedding_projections(), layer_projection))
+        modules = self._find_layers([*outer, self.head])
+        self.tables = {
+            table: self._find_table(table) for table in (*self._embeddings(), layer_table) if table
+        }
+        modules |= {layout.head, *(table.name for table in self.tables)}
+        layers = f"{self.base}{layout.layers}."
+        modules |= {"score"} if retrieves else set()
+        self._report_unused(modules, layers, (*TOWER_PREFIXES, *(layers + name for name in layout.spare)))
+        if self.quantization.format == "marlin":
+            self._report_dropped_biases()
+
+    def _find_layers(self, outer: list[LinearName]) -> set[str]:
+        """Checks the layers' tensors, the norms and the `outer` linears. Gives the norms' modules."""
+        store, spec, modules = self.store, self.spec, set()
         self._by_layer = [
             [matrix.linear for block in layer for matrix in self.matrices(index, block)]
             for index, layer in enumerate(spec.layers)
         ]
         small = [linear for layer in self.small_linears_by_layer() for linear in layer]
-        layer_table, layer_projection = self._layer_input_matrices()
-        outer = filter(None, (*self._embedding_projections(), layer_projection))
-        self._find_linears([*self.block_linears(), *small, *outer, self.head])
-        self.tables = {
-            table: self._find_table(table) for table in (*self._embeddings(), layer_table) if table
-        }
-        modules = {layout.head, *(table.name for table in self.tables)}
+        self._find_linears([*self.block_linears(), *small, *outer])
         for name, shape in self._norm_tensors():
             store.expect(name, *shape, dtypes=FLOAT_TYPES)
             modules.add(name.rpartition(".")[0])
@@ -95,11 +116,7 @@ class NativeCheckpoint(Checkpoint):
             fits = [size for size in store[name].shape if size != 1] == [size for size in shape if size != 1]
             store.expect(name, *(store[name].shape if fits else shape), dtypes=FLOAT_TYPES)
             self._plain_tensors.add(name)
-        layers = f"{self.base}{layout.layers}."
-        modules |= {"score"} if retrieves else set()
-        self._report_unused(modules, layers, (*TOWER_PREFIXES, *(layers + name for name in layout.spare)))
-        if self.quantization.format == "marlin":
-            self._report_dropped_biases()
+        return modules
 
     def full_name(self, name: str) -> str:
         is_whole = self.base or name.partition(".")[0] == self.layout.head

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from halfbyte.kernels.ops import Activation
 from halfbyte.loaders.blocks import Block
 from halfbyte.loaders.config import Config
-from halfbyte.loaders.spec import DecoderSpec
+from halfbyte.loaders.spec import DecoderSpec, LayerSpec
 
 MAX_LAYERS = 4096  # the deepest merged models have a few hundred
 
@@ -85,6 +85,7 @@ class Layout:
     layer_scale: str | None = None  # a tensor of one value in each layer, which multiplies its output
     layer_inputs: LayerInputNames | None = None
     spare: tuple[str, ...] = ()  # how the names of unused tensors begin after `layers`, such as "46."
+    draft_layer: LayerSpec | None = None  # what the `mtp.` tensors are, in a file that has them
 
 
 @dataclass(frozen=True, slots=True)

@@ -72,9 +72,9 @@ def describe(config: Config, model_type: str) -> tuple[DecoderSpec, Layout]:
         DeltaNet: replace(DELTA_NAMES, interleave=dict.fromkeys((QKVZ, BA), delta.key_heads)),
         MixtureOfExperts: EXPERT_NAMES,
     }
-    return decoder_spec(config, "qwen3_5", layers, positions), decoder_layout(
-        config, names, norms_less_one=True
-    )
+    layout = decoder_layout(config, names, norms_less_one=True)
+    layout = replace(layout, draft_layer=LayerSpec(attention, feed_forwards[-1]))
+    return decoder_spec(config, "qwen3_5", layers, positions), layout
 
 
 def _delta_net(config: Config) -> DeltaNet:

@@ -112,12 +112,15 @@ class GgufSource(Source):
         self.path = self.tokenizer_folder = first.path
         self.name = model_stem(first.path.name) or first.path.name
         self.file_type, self.tensor_types = first.file_type, _type_totals(model.headers)
-        self._store = GgufStore(model)
+        self._model, self._store = model, GgufStore(model)
         self._header = first
 
     @property
     def tensors(self) -> TensorStore:
         return self._store
+
+    def draft_tensors(self) -> TensorStore:
+        return GgufStore(replace(self._model, modules=self._model.draft_modules()))
 
     @property
     def quantize_config(self) -> QuantizeConfig:

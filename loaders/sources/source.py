@@ -42,6 +42,10 @@ class Source(ABC):
     def tensors(self) -> TensorStore:
         """The named tensors, listed when first asked for, so that a spare copy is never opened."""
 
+    def draft_tensors(self) -> TensorStore:
+        """A store that has the tensors of the model's draft head, if any. It may raise LoadError."""
+        return self.tensors
+
     @property
     def quantize_config(self) -> QuantizeConfig:
         return QuantizeConfig.read(self.folder, self.config)

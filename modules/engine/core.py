@@ -32,11 +32,10 @@ from halfbyte.modules.engine.request import Chat, Request, require_token_ids
 from halfbyte.modules.engine.rules import Rules
 from halfbyte.modules.engine.sampling.grammars import Grammars
 from halfbyte.modules.engine.scheduler import Scheduler
-from halfbyte.modules.engine.speculation.draft_model import DraftModel
 from halfbyte.modules.engine.speculation.speculator import Speculator
 from halfbyte.modules.engine.steps import Step, finish_step, start_step, work_ahead
 from halfbyte.modules.model.cache_size import cache_bytes
-from halfbyte.modules.model.info import ChatDefaults
+from halfbyte.modules.model.info import ChatDefaults, HeadShares
 
 if TYPE_CHECKING:
     from halfbyte.kernels.adapter import Adapter
@@ -57,7 +56,8 @@ class Engine:
 
     Without a tokenizer it takes token ids, makes no text, and stops only at `max_tokens`.
 
-    Where it pays, a request has up to `speculate` tokens guessed for a step, by prompt lookup or `draft`.
+    Where it pays, a request has up to `speculate` tokens guessed for a step, by prompt lookup or `draft`:
+    a smaller model, or the head that the runner was loaded with.
 
     `prepare`, `render`, `tokenize` and `detokenize` change nothing, and may run in other threads.
     """
@@ -70,7 +70,7 @@ class Engine:
         name: str = "",
         reuse_prefixes: bool = True,
         speculate: int = 0,
-        draft: "Runner | None" = None,
+        draft: "Runner | HeadShares | None" = None,
         sampling_defaults: Mapping[str, float] | None = None,
         chat_defaults: ChatDefaults | None = None,
         context_advice: str = "",
@@ -97,8 +97,7 @@ class Engine:
         self._adapters, self._default_adapter = adapters, default_adapter
         self._generations: dict[int, Generation] = {}
         self._choices: list[Choices] = []  # of the requests that still hold some back
-        drafter = None if draft is None else DraftModel(draft, runner)
-        self._speculator = Speculator(runner, self._scheduler, speculate, drafter)
+        self._speculator = Speculator(runner, self._scheduler, speculate, draft)
         self._queued: Step | None = None  # started before the last one's tokens were known
 
     @property

@@ -103,10 +103,10 @@ class Generation:
         allowed = FREE_MISPREDICTIONS + self.reply_tokens // TOKENS_A_MISPREDICTION
         return not self._guide.is_active and self.mispredictions <= allowed
 
-    def needs(self) -> RowNeeds:
-        """What it needs of its next row of logits."""
+    def needs(self, guesses: int = 0) -> RowNeeds:
+        """What it needs of its next row of logits, or of the one after so many guesses."""
         sampling = self._request.sampling
-        uniform = uniform_at(self.seed, len(self.sequence.tokens))
+        uniform = uniform_at(self.seed, len(self.sequence.tokens) + guesses)
         is_whole = self._needs_whole_rows or self._guide.is_active
         return RowNeeds(shortlist_size(sampling, self._is_adjusted), is_whole, sampling, uniform)
 

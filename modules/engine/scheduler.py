@@ -1,6 +1,7 @@
 """Decides which tokens each step computes: continuous batching, chunked prefill, and preemption."""
 
 from collections import deque
+from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -91,6 +92,11 @@ class Scheduler:
         """In place of a sequence's one planned row: that, and as many guesses with room as have slots."""
         tokens = [sequence.tokens[-1], *guesses[: self.state.plan_guesses(sequence, len(guesses))]]
         return self._filled(sequence, self.state.span(sequence, tokens, sequence.cached_tokens, len(tokens)))
+
+    def plan_draft(self, sequence: Sequence, guesses: list[int]) -> Span:
+        """A draft head's row for a sequence's last token or guess, in reserved room. It saves no state."""
+        token, position = (guesses or sequence.tokens)[-1], sequence.cached_tokens + len(guesses)
+        return replace(self._filled(sequence, self.state.span(sequence, [token], position, 1)), saves={})
 
     def plan_ahead(self, sequence: Sequence, token: int, earlier_guesses: int = 0) -> Span | None:
         """A step for a guess at what follows a sequence's tokens and earlier guesses, if there is room."""

@@ -4,9 +4,11 @@ import logging
 from dataclasses import replace
 
 from halfbyte.loaders.sources.choice import WeightChoice
+from halfbyte.modules.model.info import HeadShares
 from halfbyte.modules.model.lazy_model import open_model
 from halfbyte.modules.model.load import Model, load_model
 from halfbyte.modules.model.plan import LoadPlan
+from halfbyte.modules.model.runner import Runner
 
 logger = logging.getLogger(__name__)
 
@@ -16,6 +18,16 @@ def load_draft(plan: LoadPlan) -> Model:
     is_float = not open_model(plan.model, plan.model_dirs).quantized
     weights = WeightChoice(bits=4 if is_float else None)
     return load_model(replace(plan, model=replace(plan.model, weights=weights)))
+
+
+def choose_draft(draft: Model | None, target: Model) -> Runner | HeadShares | None:
+    """What guesses for `target` beside prompt lookup. The log names it."""
+    if draft and suits(draft, target):
+        logger.info("Guesses come from %s and from prompt lookup", draft.info.name)
+        return draft.runner
+    head = "the model's own draft head and from " if target.draft_head else ""
+    logger.info("Guesses come from %sprompt lookup", head)
+    return target.draft_head
 
 
 def suits(draft: Model, target: Model) -> bool:

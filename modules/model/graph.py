@@ -37,7 +37,8 @@ class DecoderGraph:
         self.embedded = Buffer("embedded", spec.word_embed_proj_dim or spec.hidden_size)
         self.logits = Buffer("logits", spec.hidden_size if spec.headless else spec.vocab_size)
         # The buffers that cross from layer to layer. Of these, layers change `hidden` alone.
-        self.carried = (self.hidden, spec.layer_input.inputs) if spec.layer_input else (self.hidden,)
+        own_inputs = [spec.layer_input.inputs] if spec.layer_input else []
+        self.carried: tuple[Buffer, ...] = (self.hidden, *own_inputs)
 
     def ops(self, weights: WeightReader) -> Iterator[Op]:
         yield from self.input_ops(weights.inputs())

@@ -15,6 +15,14 @@ class ChatDefaults:
     stop: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True, slots=True)
+class HeadShares:
+    """What a guess by the model's own draft head reads, as shares of the weights that a step reads."""
+
+    guess: float  # to make it
+    other_experts: float  # to check it: those that its row chooses, and the row before it does not
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelInfo:
     name: str  # the one that it is listed under, or else its folder's or file's

@@ -15,6 +15,7 @@ from halfbyte.loaders.random_weights import RandomWeights, shape_spec
 from halfbyte.loaders.sources.locate import ModelDirs, find_model
 from halfbyte.loaders.spec import DecoderSpec, ModelShape, WeightReader
 from halfbyte.modules.model.device_runner import DeviceRunner
+from halfbyte.modules.model.draft_head import DraftHead, DraftingGraph
 from halfbyte.modules.model.fingerprint import file_stamps
 from halfbyte.modules.model.graph import DecoderGraph
 from halfbyte.modules.model.head import HEAD_BITS, RoundedHead
@@ -76,13 +77,14 @@ class LazyModel(ABC):
     def with_head_for(self, backend: Backend, weights: WeightReader) -> WeightReader:
         return RoundedHead(weights) if self.rounds_head(backend) else weights
 
+    def graph(self, context_size: int) -> DecoderGraph:
+        assert isinstance(self.spec, DecoderSpec)
+        return DecoderGraph(self.spec.for_context(context_size))
+
     def runner(self, backend: Backend, limits: Limits) -> Runner:
         """The whole model on one device."""
-        assert isinstance(self.spec, DecoderSpec)
         weights = self.with_head_for(backend, self.weights())
-        return DeviceRunner(
-            DecoderGraph(self.spec.for_context(limits.max_positions)), weights, backend, limits
-        )
+        return DeviceRunner(self.graph(limits.max_positions), weights, backend, limits)
 
 
 class CheckpointModel(LazyModel):
@@ -92,6 +94,8 @@ class CheckpointModel(LazyModel):
         choice = request.weights
         self.checkpoint = checkpoint = open_checkpoint(path, choice, ranks=ranks)
         checkpoint.name = name or checkpoint.name
+        self._draft_head: DraftHead | None = None  # until a graph has it
+        self._draft_bytes = 0
         self._stamps = file_stamps(checkpoint.store.files)
         stored = checkpoint.quantization
         self.rounding = choose_rounding(checkpoint, choice, ranks)  # of the layers' float linears
@@ -122,7 +126,19 @@ class CheckpointModel(LazyModel):
         return super().rounds_head(backend) and not as_stored
 
     def footprint(self, backend: Backend) -> Footprint:
-        return checkpoint_footprint(self.checkpoint, self.rounding, self.rounds_head(backend))
+        footprint = checkpoint_footprint(self.checkpoint, self.rounding, self.rounds_head(backend))
+        return replace(footprint, head=footprint.head + self._draft_bytes)
+
+    def add_draft_head(self, head: DraftHead) -> None:
+        """It is placed with the output head, and loaded with the one runner that is then made."""
+        assert isinstance(self.spec, DecoderSpec)
+        self.spec = replace(self.spec, draft_layer=head.layer)
+        self._draft_head, self._draft_bytes = head, head.nbytes
+
+    def graph(self, context_size: int) -> DecoderGraph:
+        graph, head, self._draft_head = super().graph(context_size), self._draft_head, None
+        assert bool(head) == bool(graph.spec.draft_layer)
+        return DraftingGraph(graph.spec, head) if head else graph
 
     def weights(self, rank: int = 0, ranks: int = 1) -> WeightReader:
         checkpoint, rounding = self.checkpoint, self.rounding

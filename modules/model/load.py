@@ -10,6 +10,8 @@ from halfbyte.kernels.backend import Backend
 from halfbyte.kernels.choice import choose_backend
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
+from halfbyte.loaders.checkpoints.draft_head import find_draft_head
+from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.local.modelfile import Modelfile, read_modelfile
 from halfbyte.loaders.sources.locate import ModelDirs, as_listed, find_tokenizer, locate_model
@@ -18,10 +20,12 @@ from halfbyte.loaders.tokenizer.infill import infill_tokens
 from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
 from halfbyte.modules.model.adapters import Adapters
 from halfbyte.modules.model.context import choose_kv_bits, explain_cut, plan_capacity
-from halfbyte.modules.model.info import ChatDefaults, ModelInfo
+from halfbyte.modules.model.draft_head import chosen_share, read_draft_head
+from halfbyte.modules.model.info import ChatDefaults, HeadShares, ModelInfo
 from halfbyte.modules.model.lazy_model import CheckpointModel, LazyModel, RandomModel
 from halfbyte.modules.model.memory import Capacity, choose_context
 from halfbyte.modules.model.offload import place_model
+from halfbyte.modules.model.offload_sizes import routed_bytes
 from halfbyte.modules.model.parallel.leader import ParallelRunner, RankGroup
 from halfbyte.modules.model.parallel.split import split
 from halfbyte.modules.model.plan import BackendChoice, LoadPlan, Offload, TensorParallel
@@ -42,6 +46,7 @@ class Model:
     info: ModelInfo
     adapters: Adapters
     tower: Tower | None = None  # if it takes pictures
+    draft_head: HeadShares | None = None  # if the runner has the model's own
 
 
 def exit_on_loss(error: HalfbyteError) -> None:
@@ -50,12 +55,18 @@ def exit_on_loss(error: HalfbyteError) -> None:
 
 
 def load_model(
-    plan: LoadPlan, *, max_rows: int | None = None, sequences: int = 1, on_loss: OnLoss = exit_on_loss
+    plan: LoadPlan,
+    *,
+    max_rows: int | None = None,
+    sequences: int = 1,
+    draft_head: bool = False,
+    on_loss: OnLoss = exit_on_loss,
 ) -> Model:
     """Loads the model that `plan` names.
 
     It has KV pages for `sequences` contexts if memory allows. `max_rows` overrides the backend's step size.
     A model for one sequence is a draft or is being measured, so a context that is cut gets no warning.
+    With `draft_head`, the model's own is loaded too, if it has one that can be used.
     """
     backend, request = first_backend(plan.backend), plan.model
     found = as_listed(locate_model(request.name, plan.model_dirs, request.weights), plan.model_dirs)
@@ -84,6 +95,7 @@ def load_model(
     adapters = Adapters(checkpoint, ranks)
     if plan.lora:
         adapters.get(plan.lora)  # one that does not fit is refused before any weight is read
+    head_bytes = _add_draft_head(model, backend, ranks) if draft_head else None
     runner = build_runner(model, plan, backend, capacity, on_loss)
     modelfile = read_modelfile(found.manifest) if found.manifest else Modelfile()
     info = ModelInfo(
@@ -98,7 +110,7 @@ def load_model(
         kernels=runner.kernels,
         context_size=runner.limits.max_positions,
         max_context_size=spec.max_position_embeddings,
-        context_note=explain_cut(spec, capacity, runner.limits, _memory_flags(plan)),
+        context_note=explain_cut(model.spec, capacity, runner.limits, _memory_flags(plan)),
         vocab_size=spec.vocab_size,
         weight_bytes=runner.weight_bytes,
         sampling_defaults=checkpoint.source.sampling_defaults() | modelfile.sampling,
@@ -120,7 +132,26 @@ def load_model(
     )
     if info.context_note and sequences > 1:
         logger.warning("%s", info.context_note)
-    return Model(runner, tokenizer, info, adapters, tower)
+    shares = head_bytes and HeadShares(*(size / runner.weight_bytes for size in head_bytes))
+    return Model(runner, tokenizer, info, adapters, tower, shares)
+
+
+def _add_draft_head(model: CheckpointModel, backend: Backend, ranks: int) -> tuple[float, float] | None:
+    """Gives its HeadShares in bytes. A head is read before the model, which then loads without a bad one."""
+    if not isinstance(checkpoint := model.checkpoint, NativeCheckpoint):
+        return None
+    try:
+        if not (found := find_draft_head(checkpoint)):
+            return None
+        if ranks > 1:
+            raise LoadError("it cannot be split for --tensor-parallel")
+        head = read_draft_head(found, model.quantized)
+    except LoadError as error:
+        logger.warning("The draft head of %s is not used: %s", model.name, error)
+        return None
+    footprint, chosen = model.footprint(backend), chosen_share(head.layer.feed_forward)
+    model.add_draft_head(head)
+    return head.bytes_read + footprint.head, sum(routed_bytes(model, footprint)) * chosen * (1 - chosen)
 
 
 def _memory_flags(plan: LoadPlan) -> list[str]:

@@ -22,7 +22,6 @@ from halfbyte.loaders.spec import DecoderSpec
 from halfbyte.modules.model.cache_size import cache_bytes
 from halfbyte.modules.model.context import Memory, fit_context
 from halfbyte.modules.model.cpu_experts import CpuExpertsBackend
-from halfbyte.modules.model.graph import DecoderGraph
 from halfbyte.modules.model.lazy_model import LazyModel
 from halfbyte.modules.model.memory import Capacity, least_limits
 from halfbyte.modules.model.offload_sizes import footprint_of, layer_caches, routed_bytes
@@ -40,11 +39,12 @@ class OffloadRunner:
     """
 
     def __init__(self, model: LazyModel, stages: Sequence[tuple[Backend, range]], limits: Limits) -> None:
-        self.spec = model.decoder_spec("--gpu-layers").for_context(limits.max_positions)
+        model.decoder_spec("--gpu-layers")
+        graph = model.graph(limits.max_positions)
+        self.spec = graph.spec
         self.limits = limits
         self.profile = _profile(stages)
         self.kernels = " + ".join(backend.description for backend, _ in stages)
-        graph = DecoderGraph(self.spec)
         weights = model.with_head_for(stages[-1][0], model.weights())
 
         def ops(index: int, layers: range) -> Iterator[Op]:

@@ -26,7 +26,8 @@ def layer_caches(model: LazyModel) -> list[CacheShape]:
     """For each of the footprint's layers. A model that cannot be divided counts as one."""
     if not isinstance(model.spec, DecoderSpec):
         return [model.spec.cache]
-    return [sum((block.cache for block in layer), CacheShape()) for layer in model.spec.layers]
+    *earlier, last = (sum((block.cache for block in layer), CacheShape()) for layer in model.spec.layers)
+    return [*earlier, last + model.spec.draft_cache]
 
 
 def routed_bytes(model: LazyModel, footprint: Footprint) -> list[int]:

@@ -26,6 +26,7 @@ from halfbyte.kernels.ops import (
     Paste,
     RowOp,
     Scale,
+    Section,
 )
 from halfbyte.kernels.reference import functions
 from halfbyte.modules.quantize.recurrent import convolve, delta_rule
@@ -82,7 +83,7 @@ def window_ops(ops: Iterable[Op]) -> Iterator[WindowOp]:
                 yield op
             case KeepOutputRows() | Paste():  # calibration needs every row, and has no pictures
                 pass
-            case Lookup() | EncoderAttention() | Callback():
+            case Lookup() | EncoderAttention() | Callback() | Section():
                 raise AssertionError(f"a decoder's layer on one device has no {type(op).__name__}")
             case _:
                 assert_never(op)

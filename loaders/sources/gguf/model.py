@@ -1,7 +1,8 @@
 """The model in a GGUF, checked whole without torch, so that a bad file is refused before a worker starts."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,6 +46,7 @@ class GgufModel:
     config: Mapping[str, Any]  # in Hugging Face's words
     modules: Mapping[str, StoredModule]  # by Hugging Face's names
     ignored: Sequence[str]  # keys that change nothing here
+    draft_modules: Callable[[], Mapping[str, StoredModule]]  # checked apart: the model runs without them
 
 
 def read_model(path: Path) -> GgufModel:
@@ -66,7 +68,7 @@ def read_model(path: Path) -> GgufModel:
     config["pad_token_id"] = None  # a family's default may lie past the embedding's rows
     modules = {name: found for name, found in _modules(description, sizes, stored) if found.module.name}
     stored.refuse_rest(sizes.layers)
-    return GgufModel(headers, config, modules, ignored)
+    return GgufModel(headers, config, modules, ignored, partial(_draft_modules, headers, description, sizes))
 
 
 def _architecture(header: Header) -> Architecture:
@@ -96,16 +98,34 @@ def _modules(
     for own_name, module in description.outer.items():
         yield module.name, _take(stored, own_name, module, has_bias=f"{own_name}.bias" in stored)
     for index in range(sizes.layers):
-        modules, prefix = description.layer(index), f"blk.{index}."
-        fusions = layer_fusions(modules, description.fusions)
-        for fused, fusion in fusions.items():
-            stored.split(prefix, fused, fusion, modules[fusion.runs[0][0]])
-        for role, module in modules.items():
-            # A bias that any layer has, every layer must have.
-            holders = [role, *(fused for fused, fusion in fusions.items() if role in dict(fusion.runs))]
-            has_bias = stored.in_any_layer(*(f"{holder}.bias" for holder in holders))
-            found = _take(stored, prefix + role, module, has_bias=has_bias)
-            yield f"{description.layers}.{index}.{module.name}", found
+        for found in _layer_modules(description.layer(index), index, description, stored):
+            yield f"{description.layers}.{index}.{found.module.name}", found
+
+
+def _draft_modules(
+    headers: Sequence[Header], description: Description, sizes: Sizes
+) -> dict[str, StoredModule]:
+    """The first draft layer's, if the file has that."""
+    names = [name for header in headers for name in header.tensors]
+    if any(name.startswith(f"blk.{sizes.layers}.") for name in names):
+        modules = _layer_modules(description.draft, sizes.layers, description, StoredTensors(headers))
+        return {found.module.name: found for found in modules}
+    if any(name.startswith("mtp.") for name in names):
+        raise LoadError(f"{headers[0].path} has it under Ollama's names, which halfbyte does not read")
+    return {}
+
+
+def _layer_modules(
+    modules: Modules, index: int, description: Description, stored: StoredTensors
+) -> Iterator[StoredModule]:
+    prefix, fusions = f"blk.{index}.", layer_fusions(modules, description.fusions)
+    for fused, fusion in fusions.items():
+        stored.split(prefix, fused, fusion, modules[fusion.runs[0][0]])
+    for role, module in modules.items():
+        # A bias that any layer has, every layer must have.
+        holders = [role, *(fused for fused, fusion in fusions.items() if role in dict(fusion.runs))]
+        has_bias = stored.in_any_layer(*(f"{holder}.bias" for holder in holders))
+        yield _take(stored, prefix + role, module, has_bias=has_bias)
 
 
 def layer_fusions(modules: Modules, own: Mapping[str, Fusion]) -> dict[str, Fusion]:

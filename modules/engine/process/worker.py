@@ -154,18 +154,19 @@ def _load(options: LoadOptions, channel: Channel) -> Engine | EmbeddingEngine:
 
 
 def _load_generator(plan: LoadPlan, channel: Channel) -> tuple[Engine, ModelInfo]:
-    from halfbyte.modules.model.draft import load_draft, suits
+    from halfbyte.modules.model.draft import choose_draft, load_draft
     from halfbyte.modules.model.load import load_model
 
-    draft = plan.draft and load_draft(plan.draft)  # first, since the model's KV pages take what is left
-    model = load_model(plan, sequences=SEQUENCES, on_loss=channel.give_up)
-    guessing = draft.runner if draft and suits(draft, model) else None
+    # A draft comes first, since the model's KV pages take what is left.
+    draft = load_draft(plan.draft) if plan.draft else None
+    wants_head = bool(plan.speculate) and not draft
+    model = load_model(plan, sequences=SEQUENCES, draft_head=wants_head, on_loss=channel.give_up)
     engine = Engine(
         model.runner,
         model.tokenizer,
         name=model.info.name,
         speculate=plan.speculate,
-        draft=guessing,
+        draft=choose_draft(draft, model) if plan.speculate else None,
         sampling_defaults=model.info.sampling_defaults,
         chat_defaults=model.info.chat_defaults,
         context_advice=model.info.context_advice,

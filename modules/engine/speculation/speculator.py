@@ -6,10 +6,13 @@ from typing import TYPE_CHECKING, Protocol
 from halfbyte.modules.engine.cache.sequence import Sequence
 from halfbyte.modules.engine.generation import Generation
 from halfbyte.modules.engine.scheduler import MAX_RUNNING, Scheduler
+from halfbyte.modules.engine.speculation.draft_head import HeadDrafter
+from halfbyte.modules.engine.speculation.draft_model import DraftModel
 from halfbyte.modules.engine.speculation.lookup import PromptLookup
 from halfbyte.modules.engine.speculation.record import DraftRecord
 from halfbyte.modules.engine.speculation.shares import Costs, Offer, share_rows, surplus
 from halfbyte.modules.engine.steps import Work
+from halfbyte.modules.model.info import HeadShares
 
 if TYPE_CHECKING:
     from halfbyte.modules.model.runner import Runner
@@ -29,7 +32,7 @@ class Drafter(Protocol):
     def next_guesses(self, runs: Mapping[Generation, list[int]]) -> dict[Generation, int]:
         """One more guess for each run that it can go on with.
 
-        The runs are all empty, or are some of those of the last call, each with the guess that it gave.
+        The runs are all empty, or are the first of those of the last call, each with the guess that it gave.
         """
 
     def forget(self, sequence: Sequence) -> None:
@@ -37,9 +40,16 @@ class Drafter(Protocol):
 
 
 class Speculator:
-    """A sequence gets up to `most` guesses, by prompt lookup or from `drafter`, whichever promises more."""
+    """A sequence gets up to `most` guesses, by prompt lookup or from `draft`, whichever promises more."""
 
-    def __init__(self, runner: "Runner", scheduler: Scheduler, most: int, drafter: Drafter | None) -> None:
+    def __init__(
+        self, runner: "Runner", scheduler: Scheduler, most: int, draft: "Runner | HeadShares | None"
+    ) -> None:
+        drafter: Drafter | None = None
+        if isinstance(draft, HeadShares):
+            drafter = HeadDrafter(runner, scheduler, draft)
+        elif draft:
+            drafter = DraftModel(draft, runner)
         profile, state_bytes = runner.profile, runner.spec.cache.state_bytes
         self._scheduler, self._most, self._drafter = scheduler, most, drafter
         self._most_rows = min(MAX_RUNNING, runner.limits.max_rows)
@@ -107,7 +117,7 @@ class Speculator:
     def _drafted(self, counts: Mapping[Generation, int]) -> dict[Generation, list[int]]:
         """Up to so many guesses for each, in as many steps of the drafter as the longest run has."""
         runs: dict[Generation, list[int]] = {generation: [] for generation in counts}
-        going = list(runs)
+        going = sorted(runs, key=lambda own: -counts[own])
         while going := [own for own in going if len(runs[own]) < counts[own]]:
             assert self._drafter
             guesses = self._drafter.next_guesses({own: runs[own] for own in going})

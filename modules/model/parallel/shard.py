@@ -25,6 +25,7 @@ from halfbyte.kernels.ops import (
     Paste,
     Projection,
     Scale,
+    Section,
 )
 from halfbyte.kernels.packing import pack_bits
 from halfbyte.kernels.weight import TABLE_INPUTS, QuantizedWeight, Weight
@@ -144,6 +145,8 @@ def _touched(op: Op) -> tuple[Buffer, ...]:
             return op.buffers
         case Callback():
             return (op.buffer,)
+        case Section():
+            return ()
         case _:
             assert_never(op)
 

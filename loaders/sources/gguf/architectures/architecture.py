@@ -20,6 +20,7 @@ class Description:
     _: KW_ONLY
     layers: str = "model.layers"  # what Hugging Face has for `blk`
     fusions: Mapping[str, Fusion] = field(default_factory=dict)  # tensors in which modules' rows take turns
+    draft: Modules = field(default_factory=dict)  # of the first draft layer, under Hugging Face's whole names
 
 
 @dataclass(frozen=True, slots=True)

@@ -142,7 +142,20 @@ def _hybrid(
         with_ones_added(common.outer(sizes)),
         lambda index: each | (recurrent if recurs[index] else attention),
         fusions=delta.fusions(),
+        draft=_draft_head(sizes, each | attention),
     )
+
+
+def _draft_head(sizes: Sizes, layer: Modules) -> dict[str, Module]:
+    norms = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "shared_head_norm": "norm"}
+    return {
+        "nextn.eh_proj": linear("mtp.fc", sizes.hidden, 2 * sizes.hidden),
+        **{
+            f"nextn.{role}": replace(rms_norm(f"mtp.{name}", sizes.hidden), change="plus_one")
+            for role, name in norms.items()
+        },
+        **{role: replace(module, name=f"mtp.layers.0.{module.name}") for role, module in layer.items()},
+    }
 
 
 def _recurrent_layers(settings: Settings, sizes: Sizes) -> list[bool]:

@@ -17,7 +17,9 @@ from halfbyte.loaders.sources.local.removal import orphaned_mmprojs, remove_mode
 from halfbyte.loaders.sources.local.sizes import freed_bytes
 from halfbyte.modules.cli.flags.loading import add_model_dir_argument, model_dirs
 from halfbyte.modules.cli.flags.parser import UsageError, add_config_argument
+from halfbyte.modules.cli.flags.ui import add_user_data_argument
 from halfbyte.modules.cli.terminal.text import printable
+from halfbyte.modules.engine.cache.disk.folder import FOLDER_NAME, forget_deleted_models
 from halfbyte.modules.ui.formatting import size
 
 
@@ -25,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a model that `halfbyte list` shows, by name or path")
     parser.add_argument("-y", "--yes", action="store_true", help="do not ask first")
     add_model_dir_argument(parser)
+    add_user_data_argument(parser)
     add_config_argument(parser)
 
 
@@ -41,6 +44,7 @@ def run(args: argparse.Namespace) -> int:
         return 1
     remove_model(model, folders[0], local_models(folders))
     print(printable(f"Removed {model.name}, which freed {freed}"))
+    forget_deleted_models(args.user_data_dir.expanduser() / FOLDER_NAME)
     return 0
 
 

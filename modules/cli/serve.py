@@ -23,10 +23,12 @@ from halfbyte.modules.cli.flags.settings import (
 )
 from halfbyte.modules.cli.listener import ListenError, local_url, open_listener
 from halfbyte.modules.cli.ranks import run_as_rank
+from halfbyte.modules.engine.cache.disk.folder import FOLDER_NAME, held_bytes, make_private
 from halfbyte.modules.engine.errors import EngineUnavailable, LoadFailed, LoadInterrupted
 from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.model.options import LoadOptions
 from halfbyte.modules.serving.models import ModelManager, refuse_bad_ggufs
+from halfbyte.modules.ui.formatting import size
 
 if TYPE_CHECKING:
     from halfbyte.modules.model.parallel.torchrun import TorchrunJob
@@ -48,6 +50,7 @@ def run(args: argparse.Namespace) -> None:
         with contextlib.ExitStack() as stack:
             listeners = _listen(settings, stack)
             warn_if_exposed(settings)
+            check_prompt_cache(settings)
             asyncio.run(_serve_until_signal(dataclasses.replace(settings, loading=loading), listeners, job))
 
     run_as_rank(settings.loading, lead)
@@ -111,6 +114,17 @@ def warn_if_exposed(settings: Settings) -> None:
         )
     if is_open and "*" in access.origins | access.hosts:
         logger.warning("With * allowed and no key, any web page can use the model; add --api-key")
+
+
+def check_prompt_cache(settings: Settings) -> None:
+    """A start without the flag deletes nothing, since another server may be using the folder."""
+    folder = settings.ui.user_data / FOLDER_NAME
+    if settings.loading.prompt_cache:
+        make_private(folder)
+        if settings.ui.multi_user:
+            logger.warning("--multi-user saves no chats, but --prompt-cache keeps their text in %s", folder)
+    elif held := held_bytes(folder):
+        logger.info("The prompt cache is off, but %s still holds %s; you may delete it", folder, size(held))
 
 
 async def _serve_until_signal(

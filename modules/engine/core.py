@@ -40,6 +40,7 @@ from halfbyte.modules.model.info import ChatDefaults, HeadShares
 if TYPE_CHECKING:
     from halfbyte.kernels.adapter import Adapter
     from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
+    from halfbyte.modules.engine.cache.disk.store import DiskStore
     from halfbyte.modules.model.adapters import Adapters
     from halfbyte.modules.model.runner import Runner
     from halfbyte.modules.model.vision.tower import Tower
@@ -77,13 +78,15 @@ class Engine:
         tower: "Tower | None" = None,
         adapters: "Adapters | None" = None,
         default_adapter: LocalAdapter | None = None,
+        disk: "DiskStore | None" = None,
     ) -> None:
         limits = runner.limits
         self.context_size = min(limits.max_positions, limits.pages * PAGE_TOKENS)
         self.cache_bytes = cache_bytes(runner.spec.cache, limits)
         self._sight = Sight(tower, tokenizer, runner) if tower and tokenizer else None
         self._encoder = PictureEncoder(self._sight.encode) if self._sight else None
-        self._scheduler = Scheduler(runner, reuse_prefixes, self._encoder)
+        self._scheduler = Scheduler(runner, reuse_prefixes, self._encoder, disk)
+        self.saver = self._scheduler.saver  # whoever steps the engine gives it turns
         self.pool, self.state = self._scheduler.pool, self._scheduler.state
         self._vocab_size = runner.spec.vocab_size
         self._grammars = Grammars(tokenizer, self._vocab_size)

@@ -6,22 +6,23 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from halfbyte.kernels.batch import PAGE_TOKENS, Span, pages_for
+from halfbyte.modules.engine.cache.disk.restorer import Restorer
+from halfbyte.modules.engine.cache.disk.saver import Saver
 from halfbyte.modules.engine.cache.headroom import Headroom
+from halfbyte.modules.engine.cache.idle import idle_pages_kept
 from halfbyte.modules.engine.cache.pages import PagePool
 from halfbyte.modules.engine.cache.sequence import Sequence
 from halfbyte.modules.engine.cache.state import StateCache
 from halfbyte.modules.engine.errors import Overloaded
 from halfbyte.modules.engine.pictures.encoder import PictureEncoder
-from halfbyte.modules.model.cache_size import SNAPSHOT_BYTES, USUAL_CONTEXT, page_bytes
 
 if TYPE_CHECKING:
+    from halfbyte.modules.engine.cache.disk.store import DiskStore
     from halfbyte.modules.model.runner import Runner
 
 MAX_RUNNING = 64
 LOOK_AHEAD = 16  # waiting sequences, among which a short prompt is sought to run beside a long one
 SCORED_ROWS = 64  # each takes a whole row of logits, so a step scores only so many prompt tokens
-IDLE_KV_BYTES = 256 * 2**20  # of finished requests' pages are kept, however short they were
-KEY_BYTES = 4096  # is charged for a page that holds nothing, which bounds the keys that are remembered
 
 
 class Scheduler:
@@ -30,14 +31,23 @@ class Scheduler:
     A sequence whose next picture is still with the `encoder` keeps its pages, and has no rows until then.
     """
 
-    def __init__(self, runner: "Runner", reuse_prefixes: bool, encoder: PictureEncoder | None = None) -> None:
+    def __init__(
+        self,
+        runner: "Runner",
+        reuse_prefixes: bool,
+        encoder: PictureEncoder | None = None,
+        disk: "DiskStore | None" = None,
+    ) -> None:
         limits = runner.limits
         self.running: list[Sequence] = []  # in the order in which they started
         self.waiting: deque[Sequence] = deque()  # oldest first; they have no pages
         self.preemptions = 0
         self._headroom = Headroom(limits)
-        self.pool = PagePool(limits.pages, _idle_pages_kept(runner, 0), self._headroom.spares)
+        self.pool = PagePool(limits.pages, idle_pages_kept(runner, 0), self._headroom.spares)
         self.state = StateCache(runner.spec.cache, limits, self.pool, reuse_prefixes)
+        assert not disk or (reuse_prefixes and self.state.takes_snapshots == self.state.is_needed)
+        self.saver = disk and Saver(disk, self.pool, self.state.snapshots)
+        self._restorer = disk and Restorer(disk, self.pool, self.state, self._headroom)
         self._runner = runner
         self._encoder = encoder
         self._max_rows = limits.max_rows
@@ -114,6 +124,8 @@ class Scheduler:
         self._headroom.note_written(sequence.pages[full_pages : pages_for(sequence.cached_tokens)])
         self._publish(sequence, full_pages)
         self.state.advance(sequence, rows)
+        if self.saver:
+            self.saver.note_step(sequence, full_pages)
 
     def _make_room(self, sequence: Sequence, guesses: int) -> int:
         """How many of `guesses` more rows fit in a running sequence's step. It takes free pages for them."""
@@ -252,8 +264,8 @@ class Scheduler:
     def _admit_oldest(self) -> Sequence | None:
         return self._admit(0, self._match(self.waiting[0])) if self.waiting else None
 
-    def _admit(self, index: int, matched_pages: int) -> Sequence | None:
-        """Starts a waiting sequence, if there are pages for all of its tokens."""
+    def _admit(self, index: int, matched_pages: int, restores: bool = True) -> Sequence | None:
+        """Starts a waiting sequence, if there are pages for all of its tokens and none is left to restore."""
         if len(self.running) == self._max_running or not self._has_room_for_state():
             return None
         sequence = self.waiting[index]
@@ -266,6 +278,10 @@ class Scheduler:
         if not self._has_room(missing_pages + len(self.running)):
             self.pool.release(shared)
             return None
+        if restores and self._restorer:
+            self.pool.release(shared)
+            is_done = self._restorer.restore(sequence, reused_pages, at_once=not self.running)
+            return self._admit(index, self._match(sequence), restores=False) if is_done else None
         sequence.pages = shared + [self.pool.take() for _ in range(missing_pages)]
         sequence.cached_tokens = sequence.reused_tokens = reused_pages * PAGE_TOKENS
         self.state.start(sequence, reused_pages, matched_pages)
@@ -281,19 +297,9 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self._publish(sequence, sequence.reused_tokens // PAGE_TOKENS)  # another's copies may have gone idle
         self.pool.release(sequence.pages)
-        kept = _idle_pages_kept(self._runner, sequence.cached_tokens // PAGE_TOKENS)
+        kept = idle_pages_kept(self._runner, sequence.cached_tokens // PAGE_TOKENS)
         self.pool.idle_pages_kept = max(self.pool.idle_pages_kept, kept)
         self.state.release(sequence)
+        if self.saver:
+            self.saver.note_end(sequence)
         sequence.pages, sequence.cached_tokens = [], 0
-
-
-def _idle_pages_kept(runner: "Runner", longest_pages: int) -> int:
-    """How many pages of finished requests to keep, if the longest of them has had so many.
-
-    An agent comes back to its conversation after side requests, and after a subagent's as long as its own.
-    """
-    cache, limits = runner.spec.cache, runner.limits
-    # A snapshot is lost with the last page before it, where a dense model would lose only that page.
-    idle_bytes = SNAPSHOT_BYTES if limits.window_pages or cache.state_bytes else IDLE_KV_BYTES
-    usual_pages = pages_for(min(limits.max_positions, USUAL_CONTEXT))
-    return max(idle_bytes // (page_bytes(cache, limits) or KEY_BYTES), usual_pages + 2 * longest_pages)

@@ -66,5 +66,6 @@ def _identity(adapter: LocalAdapter) -> tuple[bytes, int]:
         raise LoadError(
             f"The adapter {adapter.name} cannot be read: {error.filename}: {error.strerror}"
         ) from error
-    stamps = [(one.st_dev, one.st_ino, one.st_size, one.st_mtime_ns, one.st_ctime_ns) for one in found]
-    return hashlib.blake2b(repr(stamps).encode(), digest_size=16).digest(), found[-1].st_size
+    stamps = [(one.st_ino, one.st_size, one.st_mtime_ns, one.st_ctime_ns) for one in found]
+    named = repr((adapter.path.resolve(), stamps))  # and not by its device, whose number a restart may change
+    return hashlib.blake2b(named.encode(), digest_size=16).digest(), found[-1].st_size

@@ -20,13 +20,13 @@ SAMPLES, SAMPLE_BYTES = 16, 4096  # of each file
 def file_stamps(paths: Iterable[Path]) -> list[object]:
     """Changes with the files, which are too large to read whole. Samples stand in where times are fixed."""
     stamps: list[object] = []
-    for path in paths:
+    for path in map(Path.resolve, paths):
         try:
             with path.open("rb", buffering=0) as file:
                 found = os.fstat(file.fileno())
                 starts = (found.st_size * index // SAMPLES for index in range(SAMPLES))
                 samples = _digest(os.pread(file.fileno(), SAMPLE_BYTES, start) for start in starts)
-            stamps.append((path.resolve(), found.st_size, found.st_mtime_ns, found.st_ctime_ns, samples))
+            stamps.append((path, found.st_size, found.st_mtime_ns, found.st_ctime_ns, samples))
         except OSError as error:  # whatever needs the file reports that
             stamps.append((path, error.errno))
     return stamps

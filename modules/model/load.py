@@ -21,6 +21,7 @@ from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
 from halfbyte.modules.model.adapters import Adapters
 from halfbyte.modules.model.context import choose_kv_bits, explain_cut, plan_capacity
 from halfbyte.modules.model.draft_head import chosen_share, read_draft_head
+from halfbyte.modules.model.fingerprint import fingerprint
 from halfbyte.modules.model.info import ChatDefaults, HeadShares, ModelInfo
 from halfbyte.modules.model.lazy_model import CheckpointModel, LazyModel, RandomModel
 from halfbyte.modules.model.memory import Capacity, choose_context
@@ -45,8 +46,15 @@ class Model:
     tokenizer: Tokenizer
     info: ModelInfo
     adapters: Adapters
+    stored: CheckpointModel
     tower: Tower | None = None  # if it takes pictures
     draft_head: HeadShares | None = None  # if the runner has the model's own
+
+    def fingerprint(self) -> str:
+        """Differs between two loads whose pages for the same tokens, pictures and adapter may differ."""
+        limits = self.runner.limits
+        origin = self.stored.origin(limits.max_positions) + (self.tower.origin if self.tower else "")
+        return fingerprint(origin, self.runner.kernels, limits)
 
 
 def exit_on_loss(error: HalfbyteError) -> None:
@@ -133,7 +141,7 @@ def load_model(
     if info.context_note and sequences > 1:
         logger.warning("%s", info.context_note)
     shares = head_bytes and HeadShares(*(size / runner.weight_bytes for size in head_bytes))
-    return Model(runner, tokenizer, info, adapters, tower, shares)
+    return Model(runner, tokenizer, info, adapters, model, tower, shares)
 
 
 def _add_draft_head(model: CheckpointModel, backend: Backend, ranks: int) -> tuple[float, float] | None:

@@ -14,6 +14,14 @@ DEFAULT_SPECULATION = 7
 KV_BITS = (8, 16)
 
 
+@dataclass(frozen=True, slots=True)
+class PromptCache:
+    """Where prompts' pages are kept on disk, and the bound for all models together."""
+
+    folder: Path
+    limit_bytes: int
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LoadOptions:
     model: str  # a local model's name, a path, or a Hugging Face id
@@ -41,6 +49,7 @@ class LoadOptions:
     speculate: int = DEFAULT_SPECULATION  # the most tokens guessed for a step
     draft_model: str | None = None  # named as `model` is
     lora: LocalAdapter | None = None  # for the requests that name no model
+    prompt_cache: PromptCache | None = None
 
     def for_model(self, name: str) -> Self:
         """The same flags for another model, without those that describe this one alone."""

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 from halfbyte.kernels.host import default_threads
 from halfbyte.loaders.sources.choice import ANY_WEIGHTS, WeightChoice
 from halfbyte.loaders.sources.local.adapters import LocalAdapter
-from halfbyte.modules.model.options import LoadOptions
+from halfbyte.modules.model.options import LoadOptions, PromptCache
 from halfbyte.modules.model.rank_info import RankInfo
 
 logger = logging.getLogger(__name__)
@@ -75,6 +75,7 @@ class LoadPlan:
     speculate: int = 0
     draft: "LoadPlan | None" = None
     lora: LocalAdapter | None = None
+    prompt_cache: PromptCache | None = None
 
 
 def plan_load(options: LoadOptions) -> LoadPlan:
@@ -100,6 +101,7 @@ def plan_load(options: LoadOptions) -> LoadPlan:
         speculate=options.speculate,
         draft=_plan_draft(options),
         lora=options.lora,
+        prompt_cache=options.prompt_cache,
     )
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from halfbyte.loaders.sources.local.model import LocalModel, as_file_name
 from halfbyte.loaders.sources.local.names import held
 from halfbyte.loaders.sources.local.removal import remove_model, require_removable
 from halfbyte.loaders.sources.quantizations import TAG
+from halfbyte.modules.engine.cache.disk.folder import FOLDER_NAME, forget_deleted_models
 from halfbyte.modules.library.document_folder import unique_name
 from halfbyte.modules.library.documents import Document, number_field
 from halfbyte.modules.library.errors import ActionError, NotFound
@@ -135,15 +137,17 @@ class ModelJobs:
             if name not in models:
                 raise NotFound(f"There is no model {name!r} in {self._models.folder}")
             await self._require_unused(models[name])
-            removal = asyncio.create_task(
-                asyncio.to_thread(remove_model, models[name], self._models.folder, models.values())
-            )
+            removal = asyncio.create_task(asyncio.to_thread(self._remove, models[name], models.values()))
             with contextlib.suppress(asyncio.CancelledError):  # it is too late, and the job must say so
                 await asyncio.shield(removal)
             await removal
             return f"Deleted {name}"
 
         return self.jobs.start(f"Delete {name}", work)
+
+    def _remove(self, model: LocalModel, listed: Iterable[LocalModel]) -> None:
+        remove_model(model, self._models.folder, listed)
+        forget_deleted_models(self._models.user_data / FOLDER_NAME)
 
     async def _require_unused(self, model: LocalModel) -> None:
         if any(each.state == "loading" for each in self._models.pooled()):

@@ -51,7 +51,7 @@ class ModelManager:
         self.folders = [folder.absolute() for folder in flags.model_dirs]
         self._roots = {Path(os.path.abspath(folder)) for folder in self.folders}
         self._flags = flags
-        self._user_data = user_data
+        self.user_data = user_data
         self._startup: LocalModel | None = None  # the model that --model names, once it has loaded
         self._recent: tuple[float, list[LocalModel]] = 0.0, []  # a listing, and until when it may be reused
         self._recent_adapters: tuple[float, list[LocalAdapter]] = 0.0, []
@@ -233,7 +233,7 @@ class ModelManager:
         return info
 
     def remember(self, name: str, choices: Choices) -> None:
-        remembered_options.remember(name, choices, self._user_data)
+        remembered_options.remember(name, choices, self.user_data)
 
     def _has_models(self) -> bool:
         return bool(self.engine.info or self.served())
@@ -264,7 +264,7 @@ class ModelManager:
         unset = [key for key in remembered_options.FIELDS if key not in (*choices, *fixed)]
         # text-generation-webui's file in a model folder has patterns, which were written for chat models.
         folders = self.folders if model is None or model.task == "generate" else []
-        remembered = remembered_options.remembered(name, folders, self._user_data) if unset else {}
+        remembered = remembered_options.remembered(name, folders, self.user_data) if unset else {}
         return {key: value for key, value in remembered.items() if key in unset}
 
 

@@ -21,7 +21,8 @@ def config(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "line", [*SERVE, "--host :: --port 1 --max-models 2 --subpath /llm --cpu-moe --kv-bits 8"]
+    "line",
+    [*SERVE, "--host :: --port 1 --max-models 2 --subpath /llm --cpu-moe --kv-bits 8 --prompt-cache 1.5"],
 )
 def test_every_flag_is_a_key(line, config, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

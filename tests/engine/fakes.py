@@ -10,6 +10,7 @@ import tokenizers
 
 from halfbyte.kernels.batch import PAGE_TOKENS
 from halfbyte.kernels.step_profile import CPU_STEPS
+from halfbyte.kernels.transfer import Kept
 from halfbyte.loaders.cache_shape import CacheShape
 from halfbyte.modules.engine.events import Delta
 from halfbyte.modules.engine.speculation.lookup import PromptLookup
@@ -45,6 +46,24 @@ class ByteTokenizer:
         return self.chat_template
 
 
+class ArrayTransfer:
+    """Each kind's items are the rows of an array."""
+
+    layout = ""
+
+    def __init__(self, arrays):
+        self._arrays = arrays
+
+    def size(self, kind):
+        return self._arrays[kind][:1].nbytes if kind in self._arrays else 0
+
+    def read(self, kind, index):
+        return self._arrays[kind][index].tobytes()
+
+    def write(self, kind, index, data):
+        self._arrays[kind][index] = np.frombuffer(data, self._arrays[kind].dtype)
+
+
 class PagedRunner:
     """Stores tokens where a model stores keys, so its logits are wrong whenever the paging is."""
 
@@ -63,6 +82,9 @@ class PagedRunner:
         self.profile = CPU_STEPS
         self.batches = []
         self._slots = np.full((pages, PAGE_TOKENS), -1, np.int32)
+
+    def transfer(self):
+        return ArrayTransfer({Kept.PAGE: self._slots})
 
     def logits(self, context):
         seed = zlib.crc32(np.array(context, np.int32).tobytes())

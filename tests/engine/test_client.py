@@ -20,7 +20,7 @@ from halfbyte.modules.engine.process import handle, pool, watchdog
 from halfbyte.modules.engine.process.client import EngineClient
 from halfbyte.modules.engine.process.handle import Worker
 from halfbyte.modules.engine.request import Request
-from halfbyte.modules.model.options import LoadOptions
+from halfbyte.modules.model.options import LoadOptions, PromptCache
 from tests.server_process import CHECKOUT, PATIENCE_SECONDS, wait_until
 
 pytestmark = pytest.mark.slow
@@ -90,6 +90,19 @@ async def answer(engine, model=None):
 async def until(condition):
     while not condition():
         await asyncio.sleep(0.01)
+
+
+def test_an_unload_finishes_the_prompt_cache_and_the_next_load_reuses_it(tmp_path):
+    async def scenario(engine):
+        reused = []
+        for _ in range(2):
+            await engine.load(replace(A, prompt_cache=PromptCache(tmp_path, 2**20)))
+            *_, finished = [event async for event in engine.generate(Request("a" * 650, max_tokens=1))]
+            await engine.unload()
+            reused.append(finished.timings.cache_n)
+        assert reused == [0, 640]
+
+    with_engine(scenario)
 
 
 def test_a_worker_ignores_ctrl_c_and_comes_back_after_its_death_has_failed_open_requests(caplog):

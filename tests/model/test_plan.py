@@ -8,7 +8,7 @@ import pytest
 
 from halfbyte.loaders.sources.local.adapters import LocalAdapter
 from halfbyte.modules.model import plan
-from halfbyte.modules.model.options import LoadOptions
+from halfbyte.modules.model.options import LoadOptions, PromptCache
 from halfbyte.modules.model.plan import BackendChoice, ModelRequest, Offload, plan_load
 from halfbyte.modules.model.rank_info import RankInfo
 
@@ -40,6 +40,7 @@ CHANGED = {
     "speculate": 0,
     "draft_model": "small",
     "lora": LocalAdapter(name="tuned", path=Path("tuned")),
+    "prompt_cache": PromptCache(Path("cache"), 1),
 }
 
 

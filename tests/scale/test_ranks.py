@@ -15,6 +15,7 @@ from halfbyte.kernels.batch import Batch, Span
 from halfbyte.kernels.choice import choose_backend
 from halfbyte.kernels.cuda import CudaBackend
 from halfbyte.kernels.reference import ReferenceBackend
+from halfbyte.kernels.transfer import Kept
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.choice import WeightChoice
 from halfbyte.modules.model.lazy_model import CheckpointModel, RandomModel
@@ -127,6 +128,16 @@ def test_every_rank_keeps_8_bit_keys_and_values(group, models):
     actual = logits_of_steps(ParallelRunner(group, model, BackendChoice("reference"), backend, capacity))
     expected = logits_of_steps(lazy_model(folder).runner(backend, replace(LIMITS, kv_bits=8)))
     assert (actual - expected).norm() < (alone(folder) - expected).norm() / 4
+
+
+def test_a_page_and_a_slot_move_with_every_ranks_share(group, models):
+    runner = load_on(group, models["state-and-experts"], "cpu")
+    runner.forward(Batch.of([Span(TOKENS[:32], 0, [0], slot=0)]))
+    transfer = runner.transfer()
+    for kind in (Kept.PAGE, Kept.SLOT):
+        transfer.write(kind, 2, transfer.read(kind, 0))
+    first, second = runner.forward(Batch.of([Span([7], 32, [n, n + 1], slot=n) for n in (0, 2)]))
+    assert torch.equal(first, second)
 
 
 def test_each_rank_holds_its_share(group):

@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from halfbyte.modules.cli.main import main, parse
+from halfbyte.modules.engine.cache.disk.folder import ModelFolder, held_bytes
 from halfbyte.modules.engine.errors import LoadFailed
 from halfbyte.modules.engine.process.needs import needs_of
 from halfbyte.modules.library.errors import ActionError
@@ -146,7 +147,10 @@ async def test_a_model_that_is_in_use_or_not_listed_is_not_deleted(models, loade
     assert snapshot(models.folder) == before
     work.jobs.cancel(converting.id)
     await outcome(converting)
+    cache = models.user_data / "prompt_cache"
+    assert ModelFolder(cache, 2**20, models.folder / "busy/config.json").add(bytes(16), 0, [b"page"])
     assert await outcome(work.delete("busy")) == "done: Deleted busy"
+    assert not held_bytes(cache)
 
 
 def test_a_guest_may_not_delete_though_no_admin_key_is_set():

@@ -31,13 +31,13 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--gpu-memory",
-        type=_size,
+        type=parse_size,
         nargs="+",
         default=[],
         metavar="GIB",
         help="the most that weights and KV cache take on each GPU, such as 10 5 or 3500MiB",
     )
-    group.add_argument("--cpu-memory", type=_size, metavar="GIB", help="the same for main memory")
+    group.add_argument("--cpu-memory", type=parse_size, metavar="GIB", help="the same for main memory")
     group.add_argument(
         "--cpu-moe",
         action="store_true",
@@ -83,7 +83,7 @@ def with_devices(options: LoadOptions, args: argparse.Namespace) -> LoadOptions:
     return options
 
 
-def _size(text: str) -> int:
+def parse_size(text: str) -> int:
     """Bytes."""
     if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(?:([GM])i?B?)?", text, re.IGNORECASE)):
         raise argparse.ArgumentTypeError(

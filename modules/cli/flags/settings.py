@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from halfbyte.modules.api.access import Access
 from halfbyte.modules.cli.flags.access import access_settings, add_access_arguments
+from halfbyte.modules.cli.flags.devices import parse_size
 from halfbyte.modules.cli.flags.loading import (
     MODEL_HELP,
     add_loading_arguments,
@@ -16,7 +17,8 @@ from halfbyte.modules.cli.flags.loading import (
 )
 from halfbyte.modules.cli.flags.parser import Replaced, UsageError, add_config_argument, integer
 from halfbyte.modules.cli.flags.ui import add_ui_arguments, ui_settings
-from halfbyte.modules.model.options import DEFAULT_SPECULATION, LoadOptions
+from halfbyte.modules.engine.cache.disk.folder import FOLDER_NAME
+from halfbyte.modules.model.options import DEFAULT_SPECULATION, LoadOptions, PromptCache
 from halfbyte.modules.ui.options import UiSettings
 
 PORT, API_PORT, STREAMING_PORT = 7860, 5000, 5005
@@ -96,6 +98,14 @@ def add_server_arguments(parser: argparse.ArgumentParser) -> None:
         help="the most models that stay loaded (default: a chat model, an embedder and a reranker)",
     )
     group.add_argument(
+        "--prompt-cache",
+        type=parse_size,
+        default=0,
+        metavar="GIB",
+        help="keep so much of prompts' KV cache in the user-data folder, to reuse after a restart "
+        "(default: 0, which is off)",
+    )
+    group.add_argument(
         "--speculate",
         type=integer(0, 63),
         default=DEFAULT_SPECULATION,
@@ -129,12 +139,14 @@ def _settings(args: argparse.Namespace) -> Settings:
     api_port = args.api_port
     if api_port is None and (args.api or args.api_streaming_port is not None):
         api_port = API_PORT
+    cache_folder = args.user_data_dir.expanduser().absolute() / FOLDER_NAME
     return Settings(
         loading=replace(
             load_options(args),
             speculate=args.speculate,
             draft_model=args.draft_model or None,
             lora=chosen_lora(args),
+            prompt_cache=PromptCache(cache_folder, args.prompt_cache) if args.prompt_cache else None,
         ),
         host=host,
         port=_port(args),

@@ -75,6 +75,9 @@ class PagePool:
     def holds(self, key: bytes) -> bool:
         return key in self._page_by_key
 
+    def page_of(self, key: bytes) -> int | None:
+        return self._page_by_key.get(key)
+
     def match(self, keys: Iterable[bytes]) -> int:
         """How many of the first keys have a published page."""
         return sum(1 for _ in takewhile(self.holds, keys))

@@ -63,7 +63,13 @@ class Snapshots:
         return range(first, boundary)
 
     def window_page(self, sequence: Sequence, index: int) -> int | None:
-        return self._window_page_by_key.get(sequence.page_key(index))
+        return self.window_page_of(sequence.page_key(index))
+
+    def window_page_of(self, key: bytes) -> int | None:
+        return self._window_page_by_key.get(key)
+
+    def slot_of(self, key: bytes) -> int | None:
+        return self._by_key[key].slot if key in self._by_key else None
 
     def add(self, sequence: Sequence, boundary: int, window_pages: list[int], slot: int | None) -> Snapshot:
         """Keeps a slot, and the window from a sequence's table. Nothing may write to them afterwards."""

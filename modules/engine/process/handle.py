@@ -21,8 +21,11 @@ from halfbyte.modules.model.options import LoadOptions
 if TYPE_CHECKING:
     from halfbyte.modules.model.info import ModelInfo
 
+logger = logging.getLogger(__name__)
+
 Inbox = asyncio.Queue[tuple[int, wire.Item]]  # by request id
 MAX_UNREAD = 2**18  # items in one inbox
+SAVING_SECONDS = 10  # for which a worker that is told to stop may write its prompt cache
 
 
 class Worker:
@@ -109,6 +112,10 @@ class Worker:
         if self.process is None:
             return
         assert self.process.stdin is not None
+        if self.options.prompt_cache and self.info and self.stopped:
+            self.send(wire.Stop())
+            if not (await asyncio.wait([self._reader], timeout=SAVING_SECONDS))[0]:
+                logger.warning("Stopping %s before all of its prompt cache is written", self.options.model)
         self.process.stdin.close()  # the worker's cue to exit
         if not (await asyncio.wait([self._reader], timeout=2))[0]:
             with contextlib.suppress(ProcessLookupError):

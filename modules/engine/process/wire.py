@@ -57,6 +57,11 @@ class Cancel:
 
 
 @dataclass(frozen=True, slots=True)
+class Stop:
+    """Asks the worker to exit once its prompt cache is written. Closing its input does not wait for that."""
+
+
+@dataclass(frozen=True, slots=True)
 class Answer:
     value: Any
 
@@ -110,7 +115,7 @@ class Log:
     record: dict[str, Any]  # for logging.makeLogRecord
 
 
-Command = Load | Job | Cancel
+Command = Load | Job | Cancel | Stop
 Report = Loaded | NotLoaded | Events | GpuMemory | Log
 
 

@@ -16,6 +16,7 @@ from typing import BinaryIO, NamedTuple, NoReturn
 from halfbyte.kernels.batch import PAGE_TOKENS
 from halfbyte.kernels.errors import HalfbyteError
 from halfbyte.loaders.task import Task, wrong_task
+from halfbyte.modules.engine.cache.disk.opening import open_store
 from halfbyte.modules.engine.core import Engine
 from halfbyte.modules.engine.embedding.core import EmbeddingEngine
 from halfbyte.modules.engine.embedding.request import Embeddings, Ranking
@@ -144,6 +145,8 @@ def _load(options: LoadOptions, channel: Channel) -> Engine | EmbeddingEngine:
     else:
         retriever = load_retriever(plan, found)
         engine, info = EmbeddingEngine(retriever), retriever.info
+        if plan.prompt_cache:
+            logger.info("--prompt-cache has no effect on %s, which keeps nothing of a text", info.name)
     if any(stage.startswith("cpu") for stage in info.kernels.split(" + ")):
         torch.set_num_threads(1)  # the native kernels have their own threads
     gc.collect()
@@ -173,6 +176,7 @@ def _load_generator(plan: LoadPlan, channel: Channel) -> tuple[Engine, ModelInfo
         tower=model.tower,
         adapters=model.adapters,
         default_adapter=plan.lora,
+        disk=open_store(plan.prompt_cache, model) if plan.prompt_cache else None,
     )
     if defaults := model.info.sampling_defaults:
         logger.info("The model's sampling defaults: %s", ", ".join(f"{k} {v}" for k, v in defaults.items()))
@@ -185,6 +189,7 @@ class Loop:
 
     def __init__(self, engine: Engine | EmbeddingEngine, channel: Channel, name: str) -> None:
         self._engine = engine
+        self._saver = engine.saver if isinstance(engine, Engine) else None
         self._name = name
         self._channel = channel
         # A grammar's size says little of its cost, so those have lanes of their own.
@@ -199,6 +204,8 @@ class Loop:
         self._report()
         while True:
             while not self._engine.busy or not commands.empty():
+                if commands.empty() and self._saver and self._saver.save_while_idle():
+                    continue
                 self._obey(commands.get())
                 if self._held:
                     self._report()
@@ -207,6 +214,8 @@ class Loop:
             self._held += events
             if time.perf_counter() >= self._next_report or not all(isinstance(e, Delta) for _, e in events):
                 self._report()
+            if self._saver and isinstance(self._engine, Engine):
+                self._saver.save(is_brief=self._engine.decoding > 0 or not self._engine.busy)
 
     def _report(self) -> None:
         self._channel.send(
@@ -229,6 +238,10 @@ class Loop:
                     self._cancelled.add(request_id)
             case wire.Cancel(request_id):
                 self._held += [(request_id, event) for event in self._engine.cancel(request_id)]
+            case wire.Stop():
+                if self._saver:
+                    self._saver.finish()
+                _exit(0)
             case Prepared(ids, result):
                 self._held += zip(ids, self._admit(result), strict=False)
                 for request_id in ids:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.metadata import version
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.pictures import PictureError
 from halfbyte.loaders.tokenizer.tokenizer import Tokenizer
 from halfbyte.loaders.vision.stored import StoredTower, TowerWeights
+from halfbyte.modules.model.fingerprint import file_stamps
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +63,7 @@ class Tower(ABC):
         """`backend` makes one that nothing else uses, so that a step never waits for a picture."""
         self.path = stored.tensors.path
         self.decoder = decoder
+        self._settings = stored.kind, stored.config.values, stored.processor.values
         self.weights = TowerWeights(stored)
         self._make_backend = backend
         self._turn = threading.Lock()
@@ -77,6 +80,11 @@ class Tower(ABC):
         self._offset = mean / deviation
         if not self._gain.isfinite().all():
             raise settings.wrong("image_std", "above zero")
+
+    @property
+    def origin(self) -> str:
+        """Differs whenever a picture's rows may. Weights in a model's own files count with that model."""
+        return repr((self._settings, file_stamps([self.path]), version("pillow"), version("transformers")))
 
     @abstractmethod
     def view(self, image: Image) -> View:

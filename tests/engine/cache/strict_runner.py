@@ -10,8 +10,10 @@ import torch
 
 from halfbyte.kernels.batch import PAGE_TOKENS
 from halfbyte.kernels.step_profile import CPU_STEPS
+from halfbyte.kernels.transfer import Kept
 from halfbyte.loaders.cache_shape import CacheShape
 from halfbyte.modules.model.memory import Capacity, fit_limits
+from tests.engine.fakes import ArrayTransfer
 
 VOCABULARY = 259
 MIB = 1 << 20
@@ -49,6 +51,13 @@ class StrictRunner:
     @property
     def rows(self):
         return sum(len(batch.tokens) for batch in self.batches)
+
+    def transfer(self):
+        cache = self.spec.cache
+        pages = [(self._full, cache.full_bytes), (self._windowed, cache.window_bytes)]
+        items = [array.reshape(-1, PAGE_TOKENS)[:, : PAGE_TOKENS * bool(has)] for array, has in pages]
+        slots = self._states.reshape(-1, 1)[:, : bool(cache.state_bytes)]
+        return ArrayTransfer(dict(zip(Kept, [*items, slots], strict=True)))
 
     def logits_alone(self, tokens, hashes):
         """The logits after `tokens`, with no pages and no slots. It extends the list of their hashes."""

@@ -28,7 +28,12 @@ PyObject* write_item(PyObject* arguments) {
     parse(arguments, "OiiO", &handle, &kind, &index, &data);
     const Items items = unwrap<ProgramHandle>(handle).program.items(kind);
     const View view(data);
-    std::copy_n(view.exactly<uint8_t>(items.bytes, "a page or a slot"), items.bytes, items.at(index));
+    const uint8_t* source = view.exactly<uint8_t>(items.bytes, "a page or a slot");
+    uint8_t* target = items.at(index);
+    {
+        const WithoutGil released;  // other threads are reading the next pages
+        std::copy_n(source, items.bytes, target);
+    }
     Py_RETURN_NONE;
 }
 

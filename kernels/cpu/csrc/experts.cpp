@@ -16,7 +16,7 @@ bool same_inputs(const Matrix& a, const Matrix& b) {
     if (a.is_float() || b.is_float()) return a.is_float() && b.is_float();
     const auto form = [](const Matrix& matrix) {
         const Table& table = matrix.table;
-        return std::tie(matrix.coding, matrix.group_blocks, matrix.order, table.bits, table.looked_up,
+        return std::tie(matrix.coding, matrix.group_blocks, matrix.order, matrix.bits, table.looked_up,
                         table.lowest, table.highest, table.group_size, table.offsets);
     };
     return form(a) == form(b);

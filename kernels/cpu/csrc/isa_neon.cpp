@@ -47,14 +47,14 @@ HALFBYTE_INLINE void store_low_bytes(int8_t* to, Ints values) {
     store(to, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
 }
 
-// sdot multiplies signed bytes, which nibbles are already. Flipping a byte's top bit subtracts 128.
+// sdot multiplies signed bytes, which nibbles are already.
 HALFBYTE_INLINE Ints dot_nibbles(Ints sums, Ints codes, Ints inputs) {
     // Naming one lane spares the broadcast.
     return vdotq_lane_s32(sums, int8x16_t(codes), vcreate_s8(uint32_t(inputs[0])), 0);
 }
 HALFBYTE_INLINE Floats scale_nibbles(Ints sums, Ints step) { return to_floats(sums) * Floats(step); }
 HALFBYTE_INLINE Ints dot_bytes(Ints sums, Ints codes, Ints inputs) {
-    return dot_nibbles(sums, Ints(Words(codes) ^ 0x80808080), inputs);
+    return dot_nibbles(sums, codes, inputs);
 }
 
 HALFBYTE_INLINE Ints dot_codes(Ints sums, Ints codes, Ints inputs) {

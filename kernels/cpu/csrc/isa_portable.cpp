@@ -64,11 +64,11 @@ HALFBYTE_INLINE Floats scale_nibbles(Ints sums, Ints step) {
     return to_floats(add_halves(sums)) * Floats(step);
 }
 HALFBYTE_INLINE Ints dot_bytes(Ints sums, Ints codes, Ints inputs) {
-    return sums + add_halves(Ints(pair_products(codes, inputs, kByteBias)));
+    return sums + add_halves(Ints(pair_products(Ints(Words(codes) ^ 0x80808080), inputs, kByteBias)));
 }
 
 HALFBYTE_INLINE Ints dot_codes(Ints sums, Ints codes, Ints inputs) {
-    return dot_bytes(sums, Ints(Words(codes) ^ 0x80808080), inputs);
+    return dot_bytes(sums, codes, inputs);
 }
 HALFBYTE_INLINE Ints widen_sums(Ints sums, Ints) { return sums; }
 __attribute__((noinline)) Ints look_up_bytes(Ints table, Ints codes) {

@@ -28,32 +28,35 @@ void stagger(uint32_t (&lines)[Lines][kPanel]) {
     }
 }
 
-// A block's 32 codes for one output take as many words, and so lines, as a stored code has bits.
-template <int StoredBits>
+// A block's 32 codes for one output take as many words, and so lines, as a code has bits.
+// Codes of 2 and 3 bits are put in order as nibbles.
+template <int Bits>
 void pack_block(const Matrix& matrix, const QuantizedSource& source, int panel, int block) {
     const size_t outputs = size_t(matrix.panels) * kPanel;
     const uint32_t* codes = source.codes + size_t(panel) * kPanel;
-    constexpr int per_word = 32 / StoredBits, plane_lines = StoredBits / kPlanes;
-    uint32_t lines[StoredBits][kPanel] = {};
-    if (matrix.order.empty() && source.bits == StoredBits) {
-        for (int line = 0; line < StoredBits; ++line)
-            std::copy_n(codes + (block * StoredBits + line) * outputs, kPanel, lines[line]);
+    constexpr int wide = std::max(Bits, 4), per_word = 32 / wide;
+    uint32_t words[wide][kPanel] = {}, narrow[Bits][kPanel] = {};
+    if (matrix.order.empty() && Bits == wide) {
+        for (int line = 0; line < Bits; ++line)
+            std::copy_n(codes + (block * Bits + line) * outputs, kPanel, words[line]);
     } else {
         for (int slot = 0; slot < kBlock; ++slot) {
             const int place = block * kBlock + slot,
                       input = matrix.order.empty() ? place : matrix.order[place];
             if (input < matrix.inputs)
-                gather_input(codes, outputs, source.bits, input, slot % per_word * StoredBits,
-                             lines[slot / per_word]);
+                gather_input(codes, outputs, Bits, input, slot % per_word * wide, words[slot / per_word]);
         }
     }
-    if (matrix.staggered) stagger(lines);
-    if (StoredBits == 4)
-        for (auto& line : lines)
+    if (matrix.staggered) stagger(words);
+    if constexpr (Bits < 4) place_codes(words, narrow);
+    if constexpr (Bits == 4)
+        for (auto& line : words)
             for (uint32_t& word : line) word = interleave_nibbles(word);
-    for (int plane = 0; plane < kPlanes; ++plane)
-        std::memcpy(matrix.panel(panel) + plane * matrix.plane_stride + block * plane_lines * kLineBytes,
-                    lines[plane * plane_lines], plane_lines * kLineBytes);
+    constexpr int plane_bytes = plane_lines(Bits) * kLineBytes;
+    uint8_t* to = matrix.panel(panel) + block * plane_bytes;
+    for (int line = 0; line < Bits; line += plane_lines(Bits))
+        std::memcpy(to + line / plane_lines(Bits) * matrix.plane_stride, (Bits < 4 ? +narrow : +words)[line],
+                    plane_bytes);
 }
 
 void pack_panel(const Matrix& matrix, const QuantizedSource& source, int panel) {
@@ -63,13 +66,17 @@ void pack_panel(const Matrix& matrix, const QuantizedSource& source, int panel) 
         std::copy_n(source.scales + group * outputs + first, kPanel, headers[group].scales);
         std::copy_n(source.zeros + group * outputs + first, kPanel, headers[group].zeros);
     }
-    const auto pack = matrix.coding == Coding::nibbles ? pack_block<4> : pack_block<8>;
+    const auto pack = matrix.bits == 2   ? pack_block<2>
+                      : matrix.bits == 3 ? pack_block<3>
+                      : matrix.bits == 4 ? pack_block<4>
+                                         : pack_block<8>;
     for (int block = 0; block < matrix.blocks; ++block) pack(matrix, source, panel, block);
 }
 
 }  // namespace
 
-size_t allocate_planes(Matrix& matrix, int bits, Arena& arena) {
+size_t allocate_planes(Matrix& matrix, Arena& arena) {
+    const int bits = matrix.bits;
     const size_t planes = bits / plane_lines(bits);
     matrix.panel_stride = size_t(matrix.blocks) * kLineBytes * plane_lines(bits);
     const size_t plane_bytes = matrix.panels * matrix.panel_stride;
@@ -81,9 +88,10 @@ size_t allocate_planes(Matrix& matrix, int bits, Arena& arena) {
 
 void pack_quantized(Matrix& matrix, const QuantizedSource& source, Arena& arena, Pool& pool) {
     matrix.coding = source.bits <= 4 ? Coding::nibbles : Coding::bytes;
+    matrix.bits = source.bits;
     const size_t header_bytes = size_t(matrix.panels) * matrix.groups() * sizeof(GroupHeader);
     matrix.headers = reinterpret_cast<GroupHeader*>(arena.allocate(header_bytes));
-    matrix.bytes = header_bytes + allocate_planes(matrix, std::max(source.bits, 4), arena);
+    matrix.bytes = header_bytes + allocate_planes(matrix, arena);
     pool.for_each(matrix.panels, [&](int panel, int) { pack_panel(matrix, source, panel); });
 }
 

@@ -15,8 +15,26 @@ inline uint32_t interleave_nibbles(uint32_t word) {
     return word ^ (swapped | swapped << 4);
 }
 
+// Moves code `Input` of a block, and those after it, from the packed words to their pieces.
+template <int Bits, int StoredBits, int Input = 0>
+inline void place_codes(const uint32_t (&words)[Bits][kPanel], uint32_t (&lines)[StoredBits][kPanel]) {
+    constexpr int word = Input * Bits / 32, shift = Input * Bits % 32;
+    constexpr Pieces to = pieces_of(StoredBits, Input / 4);
+    for (int n = 0; n < kPanel; ++n) {
+        uint32_t code = words[word][n] >> shift;
+        if constexpr (shift + Bits > 32) code |= words[word + 1][n] << (32 - shift);
+        code &= (1u << Bits) - 1;
+        for (int i = 0; i < to.count; ++i) {
+            const Piece piece = to.pieces[i];
+            lines[piece.line][n] |= (code >> piece.first_bit & ((1u << piece.count) - 1))
+                                    << (Input % 4 * 8 + piece.shift);
+        }
+    }
+    if constexpr (Input + 1 < kBlock) place_codes<Bits, StoredBits, Input + 1>(words, lines);
+}
+
 // Sets the matrix's data and strides, and gives the bytes that its codes take.
-size_t allocate_planes(Matrix& matrix, int bits, Arena& arena);
+size_t allocate_planes(Matrix& matrix, Arena& arena);
 
 // The tensors of a QuantizedWeight with zero-points, with the outputs padded to whole panels.
 struct QuantizedSource {

@@ -50,28 +50,10 @@ void copy_row(const Panel& panel, const uint8_t* TablePart::* tensor, size_t row
     }
 }
 
-// Moves code `Input` of a block, and those after it, from the packed words to their pieces.
-template <int Bits, int StoredBits, int Input = 0>
-inline void place_codes(const uint32_t (&words)[Bits][kPanel], uint32_t (&lines)[StoredBits][kPanel]) {
-    constexpr int word = Input * Bits / 32, shift = Input * Bits % 32;
-    constexpr Pieces to = pieces_of(StoredBits, Input / 4);
-    for (int n = 0; n < kPanel; ++n) {
-        uint32_t code = words[word][n] >> shift;
-        if constexpr (shift + Bits > 32) code |= words[word + 1][n] << (32 - shift);
-        code &= (1u << Bits) - 1;
-        for (int i = 0; i < to.count; ++i) {
-            const Piece piece = to.pieces[i];
-            lines[piece.line][n] |= (code >> piece.first_bit & ((1u << piece.count) - 1))
-                                    << (Input % 4 * 8 + piece.shift);
-        }
-    }
-    if constexpr (Input + 1 < kBlock) place_codes<Bits, StoredBits, Input + 1>(words, lines);
-}
-
-template <int Bits>
+template <int Bits, int Stored = Bits>
 void pack_block(const Matrix& matrix, const Panel& panel, int index, int block) {
-    constexpr int stored = std::max(Bits, 4), plane_bytes = plane_lines(stored) * kLineBytes;
-    uint32_t words[Bits][kPanel] = {}, lines[stored][kPanel] = {};
+    constexpr int plane_bytes = plane_lines(Stored) * kLineBytes;
+    uint32_t words[Bits][kPanel] = {}, lines[Stored][kPanel] = {};
     for (int word = 0; word < Bits; ++word)
         copy_row<4>(panel, &TablePart::codes, size_t(block) * Bits + word, Bits, words[word]);
     if constexpr (Bits == 4 || Bits == 8) {
@@ -82,7 +64,7 @@ void pack_block(const Matrix& matrix, const Panel& panel, int index, int block) 
         place_codes(words, lines);
     }
     uint8_t* to = matrix.block_codes(index, block);
-    for (int line = 0; line < stored; line += plane_lines(stored), to += matrix.plane_stride) {
+    for (int line = 0; line < Stored; line += plane_lines(Stored), to += matrix.plane_stride) {
         for (int byte = 0; byte < plane_bytes; byte += kCacheLine)
             __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(to) + matrix.table.block_stride + byte), 1);
         std::memcpy(to, lines[line], plane_bytes);
@@ -103,6 +85,13 @@ void pack_record(const Matrix& matrix, const Panel& panel, int index, int record
     }
     const int first = record * table.block_groups;
     const int groups = std::min(table.block_groups, matrix.inputs / table.group_size - first);
+    for (int i = 0; table.paired && i < groups; ++i, to += kPanel) {
+        uint8_t suboffsets[kPanel] = {};
+        copy_row<1>(panel, &TablePart::subscales, first + i, groups, to);
+        copy_row<1>(panel, &TablePart::suboffsets, first + i, groups, suboffsets);
+        for (int n = 0; n < kPanel; ++n) to[n] |= suboffsets[n] << 4;
+    }
+    if (table.paired) return;
     for (const auto integers : {&TablePart::subscales, &TablePart::suboffsets}) {
         if (!(part.*integers)) continue;
         for (int i = 0; i < groups; ++i) copy_row<1>(panel, integers, first + i, groups, to + i * kPanel);
@@ -112,13 +101,26 @@ void pack_record(const Matrix& matrix, const Panel& panel, int index, int record
 
 void describe_values(Table& table, const int8_t* values, int bits) {
     const int count = 1 << bits;
-    table.bits = std::max(bits, 4);
     table.lowest = *std::min_element(values, values + count);
     table.highest = *std::max_element(values, values + count);
     for (int code = 0; bits <= 4 && code < count; ++code) {
         table.bytes[code] = uint8_t(values[code] - table.lowest);
         table.looked_up |= table.bytes[code] != code;
     }
+}
+
+// Whether there are subscales and suboffsets, all from 0 to 15.
+bool levels_fit_nibbles(const TableSource& source, size_t groups) {
+    for (const TablePart& part : source.parts) {
+        if (!part.subscales || !part.suboffsets) return false;
+        for (size_t group = 0, outputs = part.outputs; group < groups; ++group) {
+            uint8_t any = 0;
+            for (size_t i = group * outputs; i < (group + 1) * outputs; ++i)
+                any |= part.subscales[i] | part.suboffsets[i];
+            if (any > 15) return false;
+        }
+    }
+    return true;
 }
 
 // Sets the matrix's memory and strides.
@@ -133,15 +135,15 @@ void allocate_table(Matrix& matrix, Arena& arena) {
     table.short_chunk = matrix.blocks / kChunkBlocks;
     const size_t panel_levels = table.short_chunk * whole + rest;
     table.block_level_bytes = panel_levels / matrix.blocks;
-    table.block_stride = (matrix.reading.one_stream ? table.bits : plane_lines(table.bits)) * kLineBytes;
+    table.block_stride = (matrix.reading.one_stream ? matrix.bits : plane_lines(matrix.bits)) * kLineBytes;
     table.chunk_stride = kChunkBlocks * table.block_stride;
     if (!matrix.reading.one_stream) {
         table.panel_level_stride = panel_levels, table.chunk_level_stride = whole;
         table.levels = arena.allocate(matrix.panels * panel_levels);
-        matrix.bytes = matrix.panels * panel_levels + allocate_planes(matrix, table.bits, arena);
+        matrix.bytes = matrix.panels * panel_levels + allocate_planes(matrix, arena);
         return;
     }
-    matrix.plane_stride = plane_lines(table.bits) * kLineBytes;
+    matrix.plane_stride = plane_lines(matrix.bits) * kLineBytes;
     table.panel_level_stride = matrix.panel_stride = panel_levels + matrix.blocks * table.block_stride;
     table.chunk_level_stride = table.chunk_stride += whole;
     matrix.bytes = matrix.panels * matrix.panel_stride;
@@ -160,15 +162,19 @@ void pack_table(Matrix& matrix, const TableSource& source, Arena& arena, Pool& p
     matrix.blocks = matrix.inputs / kBlock;
     Table& table = matrix.table;
     describe_values(table, source.values, source.bits);
+    // No kernel reads 1 bit, or looks up 3.
+    const bool widened = source.bits == 1 || (source.bits == 3 && table.looked_up);
+    matrix.bits = source.bits + widened;
+    table.paired = levels_fit_nibbles(source, matrix.inputs / table.group_size);
     const TablePart& part = source.parts[0];
     table.subscales = part.subscales, table.offsets = part.offsets, table.suboffsets = part.suboffsets;
     const int records = int(ceil_div(matrix.inputs, table.group_size * table.block_groups));
     allocate_table(matrix, arena);
 
-    constexpr decltype(&pack_block<4>) by_bits[] = {pack_block<1>, pack_block<2>, pack_block<3>,
-                                                    pack_block<4>, pack_block<5>, pack_block<6>,
-                                                    nullptr,       pack_block<8>};
-    const auto pack = by_bits[source.bits - 1];
+    constexpr decltype(&pack_block<4>) by_bits[] = {
+        pack_block<1, 2>, pack_block<2>, pack_block<3>, pack_block<4>,
+        pack_block<5>,    pack_block<6>, nullptr,       pack_block<8>};
+    const auto pack = widened && source.bits == 3 ? pack_block<3, 4> : by_bits[source.bits - 1];
     // Neighbouring panels lie side by side in the source, so a task takes several, a block at a time.
     constexpr int together = 8;
     pool.for_each(int(ceil_div(matrix.panels, together)), [&](int task, int) {

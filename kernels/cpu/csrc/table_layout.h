@@ -28,7 +28,11 @@ struct Pieces {
 // A block's 32 codes take as many lines as a code has bits. This gives where codes 4 * quad to 4 * quad + 3
 // lie. Most are the low bits of a line, which one instruction unpacks; the rest fill the bits left over.
 constexpr Pieces pieces_of(int bits, int quad) {
-    if (bits == 4) return {1, {{quad / 2, quad % 2 * 4, 4, 0}}};
+    if (8 % bits == 0) return {1, {{quad * bits / 8, quad * bits % 8, bits, 0}}};
+    if (bits == 3) {
+        if (quad < 6) return {1, {{quad / 2, quad % 2 * 3, 3, 0}}};
+        return {2, {{quad - 6, 6, 2, 0}, {2, quad, 1, 2}}};
+    }
     if (quad < bits) return {1, {{quad, 0, bits, 0}}};
     if (bits == 6) {
         const int first = (quad - 6) * 3;
@@ -42,7 +46,6 @@ constexpr Pieces pieces_of(int bits, int quad) {
 constexpr int plane_lines(int bits) { return bits == 8 ? 2 : 1; }
 
 struct Table {
-    int bits;           // stored: 4, 5, 6 or 8
     bool looked_up;     // a byte is bytes[code], and otherwise the code
     uint8_t bytes[16];  // each value less the lowest
     int lowest, highest;
@@ -59,6 +62,7 @@ struct Table {
     int group_size, block_groups;
     ScaleType scale_type;
     bool subscales, offsets, suboffsets;
+    bool paired;  // each suboffset is the high nibble of its subscale's byte
     uint8_t* levels;
     size_t panel_level_stride, chunk_level_stride;
     size_t block_level_bytes;  // a block's share of its panel's levels
@@ -66,7 +70,7 @@ struct Table {
     size_t scale_bytes() const { return scale_type == ScaleType::float8 ? 1 : 2; }
     // For one output.
     size_t record_bytes() const {
-        return scale_bytes() * (1 + offsets) + size_t(block_groups) * (subscales + suboffsets);
+        return scale_bytes() * (1 + offsets) + size_t(block_groups) * (subscales + suboffsets - paired);
     }
 };
 

@@ -20,7 +20,6 @@ constexpr int kTileRows = 64;        // the most rows that are multiplied in one
 constexpr int kTableTileRows = 96;   // the same, for a matrix with a table or of words
 constexpr int kPageTokens = 32;      // PAGE_TOKENS in batch.py; a page of keys is one panel
 constexpr int kSegmentTokens = 256;  // attention takes a softmax of each segment, then merges them in order
-constexpr int kPlanes = 4;
 constexpr int kLineBytes = 4 * kPanel;
 constexpr int kMaxHeadDim = 512;
 constexpr int kDeltaRows = 16;          // tokens that pass by one panel of the delta rule's state at a time
@@ -30,7 +29,7 @@ constexpr int kCacheLine = 64;
 constexpr size_t ceil_div(size_t count, size_t step) { return (count + step - 1) / step; }
 constexpr size_t round_up(size_t count, size_t step) { return ceil_div(count, step) * step; }
 
-// Nibbles and bytes have zero-points. Words are int16, with a step for each output.
+// Nibbles, which are codes of up to 4 bits, and bytes have zero-points. Words are int16, with a step for each output.
 enum class Coding { nibbles, bytes, table, halves, floats, words };
 
 // One group of one panel.
@@ -52,17 +51,16 @@ constexpr int kNearBytes = 384;
 // A weight matrix as panels of 32 outputs. Halves and floats are [panels][inputs][32 outputs], and words
 // [panels][pairs of inputs][32 outputs][2].
 //
-// Codes are in lines of [32 outputs][4 bytes], so that no sum ever crosses lanes. Inputs 8p to 8p + 7 of
-// every block lie in plane p, which is [panels][blocks][lines]:
-//   nibbles  one line; byte b has input b of the eight in its low nibble, and 4 + b in its high one
-//   bytes    two lines
-// A thread that works through consecutive panels thus reads four long streams, which memory serves faster
-// than one.
+// Codes are in lines of [32 outputs][4 bytes], so that no sum ever crosses lanes, and pieces_of in
+// table_layout.h says where in a block's lines each code lies. Each of those lines, or each two for bytes, is
+// in a plane of its own, which is [panels][blocks][lines]. A thread that works through consecutive panels
+// thus reads several long streams, which memory serves faster than one.
 //
 // In a staggered matrix, each block of output n is first rotated to start at input 4 * (n % 8). See
-// InputBlock in vector/rows.h. A matrix with a table is never staggered, and table_layout.h has its lines.
+// InputBlock in vector/rows.h. A matrix with a table is never staggered.
 struct Matrix {
     Coding coding;
+    int bits = 0;  // of a stored code: 2 to 6, or 8
     bool staggered = false;
     Reading reading;
     int inputs = 0;

@@ -22,6 +22,7 @@
 // These build on each other in this order.
 #include "elementary.h"
 #include "rows.h"
+#include "unpack.h"
 #include "codes.h"
 #include "table_inputs.h"
 #include "table_weights.h"

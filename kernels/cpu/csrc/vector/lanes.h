@@ -55,6 +55,13 @@ HALFBYTE_INLINE Floats select(Ints mask, Floats yes, Floats no) {
     return Floats((mask & Ints(yes)) | (~mask & Ints(no)));
 }
 
+template <int Distance>
+HALFBYTE_INLINE Floats swap_lanes(Floats values) {
+    Floats swapped;
+    UNROLLED_FOR (int lane = 0; lane < kLanes; ++lane) swapped[lane] = values[(lane ^ Distance) % kLanes];
+    return swapped;
+}
+
 // Keeps a value in a register, and keeps the compiler from reassociating the integer sum that made it,
 // which would hold every product at once and spill.
 template <class Vector>

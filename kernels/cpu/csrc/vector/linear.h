@@ -148,9 +148,9 @@ void multiply_panel(const Product& op, int panel, const RowTile& tile, Buffer ou
     claim_outputs(op, panel, tile, out);
     if (tile.updates) fetch_updates(panel, tile);
     switch (matrix.coding) {
-        case Coding::nibbles: multiply_codes<Nibbles>(matrix, panel, tile, scratch, totals); break;
+        case Coding::nibbles: multiply_nibbles(matrix, panel, tile, scratch, totals); break;
         case Coding::bytes: multiply_codes<Bytes>(matrix, panel, tile, scratch, totals); break;
-        case Coding::table: multiply_table(matrix, panel, tile, totals); break;
+        case Coding::table: for_table<TableProducts>(matrix)(matrix, panel, tile, totals); break;
         case Coding::words: multiply_word_rows(matrix, panel, tile, totals); break;
         case Coding::halves: multiply_float_rows<half>(matrix, panel, tile, totals); break;
         case Coding::floats: multiply_float_rows<float>(matrix, panel, tile, totals);

@@ -28,9 +28,10 @@ struct TableArithmetic {
     // sum).
     float radius, centre;
 
-    explicit TableArithmetic(const Table& table) {
+    explicit TableArithmetic(const Matrix& matrix) {
+        const Table& table = matrix.table;
         const int range = table.highest - table.lowest;
-        base = table.lowest + (table.looked_up || table.bits == 8 ? kByteBias : 0);
+        base = table.lowest + (table.looked_up || matrix.bits == 8 ? kByteBias : 0);
         radius = 0.5f * float(range);
         centre = table.offsets ? radius : 0.5f * float(std::abs(table.highest + table.lowest));
         sums = table.group_size < kBlock            ? Sums::groups
@@ -45,18 +46,11 @@ struct TableArithmetic {
     }
 };
 
-template <int Distance>
-HALFBYTE_INLINE Floats swap_lanes(Floats values) {
-    Floats swapped;
-    UNROLLED_FOR (int lane = 0; lane < kLanes; ++lane) swapped[lane] = values[(lane ^ Distance) % kLanes];
-    return swapped;
-}
-
-// Of 8 lanes, 0, 1, 4 and 5 feed one 16-bit sum and the rest the other. Gives each lane the total of its
-// four.
+// Of each 4 lanes, 0 and 1 feed one 16-bit sum and the rest the other. Gives each lane the total of its sum.
 HALFBYTE_INLINE Floats short_totals(Floats values) {
     const Floats pairs = values + swap_lanes<1>(values);
-    return pairs + swap_lanes<4>(pairs);
+    const Floats fours = pairs + swap_lanes<4>(pairs);
+    return kLanes > 8 ? fours + swap_lanes<8>(fours) : fours;
 }
 
 // The smallest step at which no 16-bit sum overflows, whatever the weights. A block with one large input,
@@ -122,7 +116,7 @@ float round_table_inputs(const float* x, const float* steps, float unit, int bas
 
 // `steps` is room for a float for each block.
 void quantize_table_row(const Matrix& matrix, const float* x, const RowTile& tile, int row, float* steps) {
-    const TableArithmetic arithmetic(matrix.table);
+    const TableArithmetic arithmetic(matrix);
     const int blocks = matrix.blocks;
     const bool whole = arithmetic.sums == Sums::whole;
     if (!arithmetic.may_overflow())

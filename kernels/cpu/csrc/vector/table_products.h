@@ -4,61 +4,81 @@
 
 constexpr bool kHoldsCodes = kHeldVectors > 1;  // there are registers for a block of two vectors
 
-// Adds one block's products to totals[Rows][32], for `Vectors` vectors of outputs. `scales` and `offsets`
-// are the block's first group's.
-template <Sums Kind, bool Offsets, int Rows, int Vectors>
-HALFBYTE_INLINE void add_block(const Ints (*lines)[kBlockLines], const TableInputs* x, const float* scales,
-                               const float* offsets, float* totals) {
-    constexpr int parts = Kind == Sums::whole ? 1 : 2, part_lines = kBlockLines / parts;
-    Ints first_half[Rows][Vectors] = {};
-    UNROLLED_FOR (int part = 0; part < parts; ++part) {
-        Ints sums[Rows][Vectors];
-        UNROLLED_FOR (int line = part * part_lines; line < (part + 1) * part_lines; ++line) {
-            Ints codes[Vectors];
-            UNROLLED_FOR (int v = 0; v < Vectors; ++v) codes[v] = pinned(lines[v][line]);
-            UNROLLED_FOR (int r = 0; r < Rows; ++r) {
-                const Ints inputs = splat_word(x[r].codes + 4 * line);
-                const Ints start = Offsets ? Ints{} : splat_int(x[r].extras + part);
-                UNROLLED_FOR (int v = 0; v < Vectors; ++v)
-                    sums[r][v] = pinned(dot_codes(line % part_lines ? sums[r][v] : start, codes[v], inputs));
-            }
-        }
-        const int level = Kind == Sums::groups ? part * kPanel : 0;
-        UNROLLED_FOR (int r = 0; r < Rows; ++r) {
-            const Ints step = splat_int(&x[r].step);
-            UNROLLED_FOR (int v = 0; v < Vectors; ++v) {
-                float* to = totals + r * kPanel + v * kLanes;
-                const Ints widened = widen_sums(sums[r][v], step) + first_half[r][v];
-                if (Kind == Sums::halves && part == 0) {
-                    first_half[r][v] = pinned(widened);
-                    continue;
-                }
-                const Floats value = kShortSums ? to_floats(widened) : to_floats(widened) * Floats(step);
-                Floats total = load<Floats>(to);
-                if constexpr (Offsets)  // first, since they need not wait for the sums
-                    UNROLLED_FOR (int i = Kind == Sums::halves ? 0 : part; i <= part; ++i)
-                        total = multiply_add(Floats(splat_int(x[r].extras + i)),
-                                             load<Floats>(offsets + level + v * kLanes), total);
-                total = multiply_add(value, load<Floats>(scales + level + v * kLanes), total);
-                store(to, total);
-            }
-        }
-    }
-}
-
 template <Sums Kind, bool Offsets>
 struct TableProducts {
+    static constexpr int kParts = Kind == Sums::whole ? 1 : 2;  // sums of a block
     static constexpr int kBlockGroups = Kind == Sums::groups ? 2 : 1;
-    // Codes that come from the cache are loaded once for as many rows as there are registers for.
-    static constexpr int kRows = kShortSums && Kind == Sums::whole ? 6 : kRowsAtOnce;
+    // Rows that pass by two vectors of codes together.
+    static constexpr int kRows = (kHoldsCodes ? 8 : kSumRegisters) / 2 / kParts;
+
+    // What multiplies the sums of one block and one vector of outputs.
+    struct Factors {
+        Floats scales[kBlockGroups], offsets[kBlockGroups];
+
+        HALFBYTE_INLINE void read(const Levels& levels, int first_group, int column) {
+            UNROLLED_FOR (int i = 0; i < kBlockGroups; ++i) {
+                scales[i] = load<Floats>(levels.scales[first_group + i] + column);
+                if (Offsets) offsets[i] = load<Floats>(levels.offsets[first_group + i] + column);
+            }
+        }
+    };
+
+    static HALFBYTE_INLINE Ints first_sum(const TableInputs& x, int part) {
+        return Offsets ? Ints{} : splat_int(x.extras + part);
+    }
+
+    // Adds the sums of one row and one block to its totals.
+    template <int Vectors>
+    static HALFBYTE_INLINE void add_sums(const Ints (&sums)[Vectors][kParts], const TableInputs& x,
+                                         const Factors* factors, float* totals) {
+        const Ints step = splat_int(&x.step);
+        Floats input_sums[kParts];
+        if constexpr (Offsets)
+            UNROLLED_FOR (int part = 0; part < kParts; ++part)
+                input_sums[part] = Floats(splat_int(x.extras + part));
+        UNROLLED_FOR (int v = 0; v < Vectors; ++v) {
+            const Floats* scales = factors[v].scales;
+            Floats total = load<Floats>(totals + v * kLanes);
+            if constexpr (Offsets)  // first, since they need not wait for the sums
+                UNROLLED_FOR (int part = 0; part < kParts; ++part)
+                    total = multiply_add(input_sums[part], factors[v].offsets[part % kBlockGroups], total);
+            const Ints first = widen_sums(sums[v][0], step), last = widen_sums(sums[v][kParts - 1], step);
+            if constexpr (Kind != Sums::groups) {
+                const Floats sum = to_floats(Kind == Sums::halves ? first + last : first);
+                total = multiply_add(kShortSums ? sum : sum * Floats(step), scales[0], total);
+            } else if constexpr (kShortSums) {
+                total = multiply_add(to_floats(last), scales[1], multiply_add(to_floats(first), scales[0], total));
+            } else {
+                const Floats sum = multiply_add(to_floats(last), scales[1], to_floats(first) * scales[0]);
+                total = multiply_add(sum, Floats(step), total);
+            }
+            store(totals + v * kLanes, total);
+        }
+    }
+
+    // Adds one block's products to totals[Rows][32], for `Vectors` vectors of outputs.
+    template <int Rows, int Vectors>
+    static HALFBYTE_INLINE void add_block(const Ints (*lines)[kBlockLines], const TableInputs* x,
+                                          const Factors* factors, float* totals) {
+        Ints sums[Rows][Vectors][kParts];
+        UNROLLED_FOR (int turn = 0; turn < kBlockLines; ++turn) {
+            const int part = turn % kParts, line = part * kBlockLines / kParts + turn / kParts;
+            Ints codes[Vectors];
+            UNROLLED_FOR (int v = 0; v < Vectors; ++v) codes[v] = kHoldsCodes ? lines[v][line] : pinned(lines[v][line]);
+            UNROLLED_FOR (int r = 0; r < Rows; ++r) {
+                const Ints inputs = splat_word(x[r].codes + 4 * line), start = first_sum(x[r], part);
+                UNROLLED_FOR (int v = 0; v < Vectors; ++v)
+                    sums[r][v][part] = pinned(dot_codes(turn < kParts ? start : sums[r][v][part], codes[v], inputs));
+            }
+        }
+        UNROLLED_FOR (int r = 0; r < Rows; ++r) add_sums(sums[r], x[r], factors, totals + r * kPanel);
+    }
 
     template <class Reader>
     struct OneRow {
-        // Inlined beside the other readers, it is 4% slower.
-        __attribute__((noinline)) static void run(const Matrix& matrix, int panel, const RowTile& tile,
-                                                  float* out) {
+        static void run(const Matrix& matrix, int panel, const RowTile& tile, float* out) {
             const auto* x = static_cast<const TableInputs*>(tile.blocks);
-            const int base = TableArithmetic(matrix.table).base;
+            const int base = TableArithmetic(matrix).base;
             const size_t block_stride = matrix.table.block_stride;
             const Reader reader(matrix);
             Fetcher fetcher(matrix, panel, false);
@@ -73,11 +93,12 @@ struct TableProducts {
                      group += kBlockGroups, codes += block_stride, fetcher.advance(), ++x) {
                     COLUMNS_FOR (int column = 0; column < kPanel; column += kLanes) {
                         Ints lines[1][kBlockLines];
-                        fetcher.fetch_codes<Reader::kBits>(column);
+                        reader.fetch(fetcher.codes(), column);
                         reader.unpack(codes, column, lines[0]);
                         if (!kHoldsCodes) hide(x);
-                        add_block<Kind, Offsets, 1, 1>(lines, x, levels.scales[group] + column,
-                                                       levels.offsets[group] + column, totals + column);
+                        Factors factors;
+                        factors.read(levels, group, column);
+                        add_block<1, 1>(lines, x, &factors, totals + column);
                     }
                 }
             }
@@ -85,63 +106,77 @@ struct TableProducts {
         }
     };
 
-    // Passes the rows by a block, `Rows` at a time, and then the rest.
+    // Passes the rows by two vectors of a block, `Rows` at a time, and then the rest.
     template <int Rows>
-    static HALFBYTE_INLINE void add_rows(const UnpackedBlock& block, const TableInputs* x, int rows,
-                                         const float* scales, const float* offsets, float* totals) {
-        if (const int most = rows / Rows * Rows) {
-            constexpr int Vectors = 2;
-            for (int v = 0; v < kPanelVectors; v += Vectors) {
-                Ints held[Vectors][kBlockLines];
-                if (kHoldsCodes) std::memcpy(held, block.lines + v, sizeof held);
-                const auto* lines = kHoldsCodes ? held : block.lines + v;
-                const TableInputs* row = x;
-                for (float* to = totals + v * kLanes; row != x + most; row += Rows, to += Rows * kPanel) {
-                    if (!kHoldsCodes) hide(lines);
-                    hide(row), hide(to);
-                    add_block<Kind, Offsets, Rows, Vectors>(lines, row, scales + v * kLanes,
-                                                            offsets + v * kLanes, to);
-                }
-            }
-            x += most, totals += most * kPanel, rows -= most;
+    static HALFBYTE_INLINE void add_rows(const Ints (*lines)[kBlockLines], const TableInputs* x,
+                                         const TableInputs* end, const Factors* factors, float* totals) {
+        for (; x + Rows <= end; x += Rows, totals += Rows * kPanel) {
+            if (!kHoldsCodes) hide(lines), hide(factors);
+            hide(x), hide(totals);
+            add_block<Rows, 2>(lines, x, factors, totals);
         }
         if constexpr (Rows > 1)
-            if (rows) add_rows<std::min(Rows - 1, kRowsAtOnce)>(block, x, rows, scales, offsets, totals);
+            if (x != end) add_rows<(Rows + 1) / 2>(lines, x, end, factors, totals);
     }
 
-    static void run(const Matrix& matrix, int panel, const RowTile& tile, float* totals) {
+    static HALFBYTE_INLINE void add_unpacked(const UnpackedBlock& block, const TableInputs* x, int rows,
+                                             const Levels& levels, int group, float* totals) {
+        for (int first = 0; first < kPanelVectors; first += 2) {
+            Factors factors[2];
+            Ints held[2][kBlockLines];
+            UNROLLED_FOR (int v = 0; v < 2; ++v) {
+                factors[v].read(levels, group, (first + v) * kLanes);
+                if constexpr (kHoldsCodes)
+                    UNROLLED_FOR (int line = 0; line < kBlockLines; ++line)
+                        held[v][line] = pinned(block.lines[first + v][line]);
+            }
+            add_rows<kRows>(kHoldsCodes ? held : block.lines + first, x, x + rows, factors,
+                            totals + first * kLanes);
+        }
+    }
+
+    // Calls add(an unpacked block, its inputs, the levels, its first group there) for each block.
+    template <class Add>
+    static HALFBYTE_INLINE void for_each_block(const Matrix& matrix, int panel, const RowTile& tile,
+                                               float* totals, const Add& add) {
         const auto* x = static_cast<const TableInputs*>(tile.blocks);
-        const int rows = tile.rows;
-        if (rows == 1) return with_reader<OneRow>(matrix.table, matrix, panel, tile, totals);
-        const int base = TableArithmetic(matrix.table).base;
+        const int rows = tile.rows, base = TableArithmetic(matrix).base;
+        const size_t block_stride = matrix.table.block_stride;
+        const auto unpack = for_reader<UnpackBlock>(matrix);
         Fetcher fetcher(matrix, panel, true);
         Levels levels;
         UnpackedBlock unpacked;
         std::fill_n(totals, rows * kPanel, 0.f);
-        for (int block = 0; block < matrix.blocks; ++block, x += rows) {
-            const int group = block % kChunkBlocks * kBlockGroups;
-            if (group == 0)
-                expand_levels(matrix.table, base, matrix.chunk_levels(panel, block / kChunkBlocks),
-                              std::min(matrix.blocks - block, kChunkBlocks), levels);
-            with_reader<UnpackBlock>(matrix.table, matrix, matrix.block_codes(panel, block), fetcher,
-                                     unpacked);
-            fetcher.advance();
-            add_rows<kRows>(unpacked, x, rows, levels.scales[group], levels.offsets[group], totals);
+        for (int first = 0; first < matrix.blocks; first += kChunkBlocks) {
+            const int blocks = std::min(matrix.blocks - first, kChunkBlocks);
+            expand_levels(matrix.table, base, matrix.chunk_levels(panel, first / kChunkBlocks), blocks, levels);
+            const uint8_t* codes = matrix.block_codes(panel, first);
+            for (int block = 0; block < blocks; ++block, codes += block_stride, fetcher.advance(), x += rows) {
+                unpack(matrix, codes, fetcher.codes(), unpacked);
+                add(unpacked, x, levels, block * kBlockGroups);
+            }
         }
+    }
+
+    static void run(const Matrix& matrix, int panel, const RowTile& tile, float* totals) {
+        const int rows = tile.rows;
+        if (rows == 1) return for_reader<OneRow>(matrix)(matrix, panel, tile, totals);
+        for_each_block(matrix, panel, tile, totals,
+                       [=](const UnpackedBlock& block, const TableInputs* x, const Levels& levels, int group) {
+                           add_unpacked(block, x, rows, levels, group, totals);
+                       });
     }
 };
 
-template <Sums Kind>
-HALFBYTE_INLINE void multiply_table_by(const Matrix& matrix, int panel, const RowTile& tile, float* totals) {
-    (matrix.table.offsets ? TableProducts<Kind, true>::run : TableProducts<Kind, false>::run)(matrix, panel,
-                                                                                              tile, totals);
-}
-
-// totals[rows][32] = the tile times the panel, each row in its own unit.
-void multiply_table(const Matrix& matrix, int panel, const RowTile& tile, float* totals) {
-    const Sums sums = TableArithmetic(matrix.table).sums;
+// Gives Products<the matrix's kind of sums, whether it has offsets>::run.
+template <template <Sums, bool> class Products>
+HALFBYTE_INLINE auto for_table(const Matrix& matrix) {
+    const Table& table = matrix.table;
+    const Sums sums = TableArithmetic(matrix).sums;
     if constexpr (kShortSums)
-        if (sums == Sums::halves) return multiply_table_by<Sums::halves>(matrix, panel, tile, totals);
-    if (sums == Sums::groups) return multiply_table_by<Sums::groups>(matrix, panel, tile, totals);
-    multiply_table_by<Sums::whole>(matrix, panel, tile, totals);
+        if (sums == Sums::halves)
+            return table.offsets ? Products<Sums::halves, true>::run : Products<Sums::halves, false>::run;
+    if (sums == Sums::groups)
+        return table.offsets ? Products<Sums::groups, true>::run : Products<Sums::groups, false>::run;
+    return table.offsets ? Products<Sums::whole, true>::run : Products<Sums::whole, false>::run;
 }

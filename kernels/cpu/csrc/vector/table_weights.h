@@ -1,4 +1,4 @@
-// Reads a panel of a matrix with a table: its codes as bytes, and its scales and offsets as floats.
+// Reads a panel of a matrix with a table: its scales and offsets as floats, and what lies ahead.
 
 // The scales and offsets of one chunk of a panel, for each group.
 struct Levels {
@@ -34,6 +34,20 @@ HALFBYTE_INLINE void expand_level(const uint8_t* floats, const uint8_t* integers
             UNROLLED_FOR (int v = 0; v < kPanelVectors; ++v) store(to + v * kLanes, values[v]);
 }
 
+// The same for scales and offsets at once, whose integers share bytes.
+template <ScaleType Type>
+HALFBYTE_INLINE void expand_paired(const uint8_t* scales, const uint8_t* offsets, const uint8_t* pairs, int first,
+                                   int end, Levels& levels) {
+    UNROLLED_FOR (int column = 0; column < kPanel; column += kLanes) {
+        const Floats scale = load_scales<Type>(scales, column), offset = load_scales<Type>(offsets, column);
+        for (int group = first; group < end; ++group) {
+            const Ints both = load_bytes(pairs + (group - first) * kPanel + column);
+            store(levels.scales[group] + column, scale * to_floats(both & 15));
+            store(levels.offsets[group] + column, offset * to_floats(both >> 4));
+        }
+    }
+}
+
 template <ScaleType Type>
 void expand_records(const Table& table, const uint8_t* record, int groups, Levels& levels) {
     constexpr int float_bytes = kPanel * (Type == ScaleType::float8 ? 1 : 2);
@@ -46,6 +60,10 @@ void expand_records(const Table& table, const uint8_t* record, int groups, Level
     }
     for (int group = 0; group < groups; group += count, record += record_bytes) {
         const uint8_t* subscales = record + float_bytes * (1 + table.offsets);
+        if (table.paired) {
+            expand_paired<Type>(record, record + float_bytes, subscales, group, group + count, levels);
+            continue;
+        }
         const uint8_t* suboffsets = subscales + table.subscales * count * kPanel;
         expand_level<Type>(record, table.subscales ? subscales : nullptr, count, levels.scales[group]);
         if (table.offsets)
@@ -75,12 +93,12 @@ class Fetcher {
   public:
     // `tall` says that several rows pass by each block.
     HALFBYTE_INLINE Fetcher(const Matrix& matrix, int panel, bool tall)
-        : plane_stride_(matrix.plane_stride), share_(matrix.table.block_level_bytes) {
+        : share_(matrix.table.block_level_bytes) {
         const Table& table = matrix.table;
         levels_ = uintptr_t(matrix.chunk_levels(panel, 0));
         if (matrix.reading.one_stream) {
             // A longer block's own lines already reach further ahead.
-            const int near = kNearBytes / plane_lines(table.bits);
+            const int near = kNearBytes / plane_lines(matrix.bits);
             codes_ = levels_ + (matrix.reading.fetch_near && !tall ? near : kStreamAheadBytes);
             levels_ = codes_ + table.block_stride;
             code_step_ = level_step_ = table.block_stride + share_;
@@ -91,16 +109,7 @@ class Fetcher {
         }
     }
 
-    // The share of a block's codes that falls to a vector of outputs.
-    template <int Bits>
-    HALFBYTE_INLINE void fetch_codes(int column) const {
-        constexpr int cache_lines = Bits * kLineBytes / kCacheLine,
-                      plane_bytes = plane_lines(Bits) * kLineBytes;
-        const int first = column * cache_lines / kPanel, end = (column + kLanes) * cache_lines / kPanel;
-        for (int line = first; line < end; ++line)
-            prefetch(codes_ + line * kCacheLine / plane_bytes * plane_stride_ +
-                     line * kCacheLine % plane_bytes);
-    }
+    uintptr_t codes() const { return codes_; }
 
     // Fetches a block's share of the levels, and moves on to the next block.
     HALFBYTE_INLINE void advance() {
@@ -113,92 +122,13 @@ class Fetcher {
     static constexpr int kStreamAheadBytes = 8192;
 
     uintptr_t codes_, levels_;
-    size_t plane_stride_, share_, code_step_, level_step_;
-};
-
-// Unpacks blocks whose codes have `Bits` bits.
-template <int Bits, bool LookedUp>
-class CodeReader {
-  public:
-    static constexpr int kBits = Bits;
-
-    HALFBYTE_INLINE explicit CodeReader(const Matrix& matrix) : plane_stride_(matrix.plane_stride) {
-        if constexpr (LookedUp) {
-            UNROLLED_FOR (int lane = 0; lane < kLanes; ++lane)
-                table_[lane] = load<int32_t>(matrix.table.bytes + lane % 4 * 4);
-            table_ = without_bias(table_);
-        }
-    }
-
-    // The bytes of one vector of outputs, four inputs to each of the block's lines.
-    HALFBYTE_INLINE void unpack(const uint8_t* block, int column, Ints (&lines)[kBlockLines]) const {
-        Words stored[Bits];
-        UNROLLED_FOR (int line = 0; line < Bits; ++line)
-            stored[line] = pinned(load<Words>(block + line / kPlaneLines * plane_stride_ +
-                                              line % kPlaneLines * kLineBytes + 4 * column));
-        unpack_from<0>(stored, lines);
-    }
-
-  private:
-    static constexpr int kPlaneLines = plane_lines(Bits);
-
-    static HALFBYTE_INLINE Ints without_bias(Ints bytes) {
-        return kByteBias ? Ints(Words(bytes) ^ 0x80808080) : bytes;
-    }
-
-    template <int Quad>
-    HALFBYTE_INLINE void unpack_from(const Words (&stored)[Bits], Ints (&lines)[kBlockLines]) const {
-        constexpr Pieces from = pieces_of(Bits, Quad);
-        Words codes{};
-        UNROLLED_FOR (int i = 0; i < from.count; ++i) {
-            const Piece piece = from.pieces[i];
-            const uint32_t mask = (((1u << piece.count) - 1) << piece.first_bit) * 0x01010101u;
-            codes |= stored[piece.line] >> (piece.shift - piece.first_bit) & mask;
-        }
-        if constexpr (LookedUp)
-            lines[Quad] = look_up_bytes(table_, Ints(codes));
-        else
-            lines[Quad] = Bits == 8 ? without_bias(Ints(codes)) : Ints(codes);
-        if constexpr (Quad + 1 < kBlockLines) unpack_from<Quad + 1>(stored, lines);
-    }
-
-    size_t plane_stride_;
-    Ints table_{};  // 16 bytes, over and over
-};
-
-// Calls Function<the matrix's CodeReader>::run.
-template <template <class> class Function, class... Arguments>
-HALFBYTE_INLINE void with_reader(const Table& table, Arguments&&... arguments) {
-    if (table.looked_up) return Function<CodeReader<4, true>>::run(arguments...);
-    switch (table.bits) {
-        case 4: return Function<CodeReader<4, false>>::run(arguments...);
-        case 5: return Function<CodeReader<5, false>>::run(arguments...);
-        case 6: return Function<CodeReader<6, false>>::run(arguments...);
-        default: return Function<CodeReader<8, false>>::run(arguments...);
-    }
-}
-
-// One block of a panel as bytes: [vector of outputs][line].
-struct UnpackedBlock {
-    Ints lines[kPanelVectors][kBlockLines];
-};
-
-template <class Reader>
-struct UnpackBlock {
-    static void run(const Matrix& matrix, const uint8_t* block, const Fetcher& fetcher,
-                    UnpackedBlock& unpacked) {
-        const Reader reader(matrix);
-        COLUMNS_FOR (int v = 0; v < kPanelVectors; ++v) {
-            fetcher.fetch_codes<Reader::kBits>(v * kLanes);
-            reader.unpack(block, v * kLanes, unpacked.lines[v]);
-        }
-    }
+    size_t share_, code_step_, level_step_;
 };
 
 // The weights of one output, as floats.
 void read_table_row(const Matrix& matrix, int output, float* out) {
     const Table& table = matrix.table;
-    const int panel = output / kPanel, n = output % kPanel, base = TableArithmetic(table).base;
+    const int panel = output / kPanel, n = output % kPanel, base = TableArithmetic(matrix).base;
     Fetcher fetcher(matrix, panel, true);
     Levels levels;
     UnpackedBlock unpacked;
@@ -207,7 +137,7 @@ void read_table_row(const Matrix& matrix, int output, float* out) {
         if (first == 0)
             expand_levels(table, 0, matrix.chunk_levels(panel, block / kChunkBlocks),
                           std::min(kChunkBlocks, matrix.blocks - block), levels);
-        with_reader<UnpackBlock>(table, matrix, matrix.block_codes(panel, block), fetcher, unpacked);
+        for_reader<UnpackBlock>(matrix)(matrix, matrix.block_codes(panel, block), fetcher.codes(), unpacked);
         for (int line = 0; line < kBlockLines; ++line) {
             const int group = (first + 4 * line) / table.group_size;
             const float offset = table.offsets ? levels.offsets[group][n] : 0;

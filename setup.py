@@ -1,9 +1,26 @@
 """Builds the CPU kernels. Everything else about the package is in pyproject.toml."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+
+class BuildInParallel(build_ext):
+    """setuptools compiles an extension's files one by one, and each instruction set's is slow to compile."""
+
+    def build_extensions(self) -> None:
+        compile_files = self.compiler.compile
+
+        def compile_each(sources: list[str], **options: object) -> list[str]:
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
+                return list(pool.map(lambda source: compile_files([source], **options)[0], sources))
+
+        self.compiler.compile = compile_each
+        super().build_extensions()
+
 
 native = Extension(
     "halfbyte.kernels.cpu._native",
@@ -22,4 +39,8 @@ native = Extension(
 # start.sh installs without the kernels, which it builds at the same time.
 extensions = [] if os.environ.get("HALFBYTE_SKIP_NATIVE") else [native]
 
-setup(ext_modules=extensions, options={"bdist_wheel": {"py_limited_api": "cp311"}})
+setup(
+    ext_modules=extensions,
+    cmdclass={"build_ext": BuildInParallel},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

@@ -208,6 +208,7 @@ class CpuProgram:
             self._lenders[op.borrows] if op.borrows else -1,
             *rotary.grid_pairs,
             op.both_ways,
+            self._limits.kv_bits,
         )
         if op.lends:
             self._lenders[op.lends] = number

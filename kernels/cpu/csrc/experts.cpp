@@ -60,7 +60,10 @@ class ExpertsRun {
         for (wave_ = groups_.data(); wave_ != groups_.data() + groups_.size(); wave_ = wave_end_) {
             cut_wave();
             for (const Role role : {kGate, kUp, kDown})
-                if (const int panels = prepare_tiles(role)) multiply(role, panels);
+                if (role == kDown && rows_ == 1)
+                    multiply_lone_downs();
+                else if (const int panels = prepare_tiles(role))
+                    multiply(role, panels);
             team_.pool.for_each(rows_, [&](int row, int) { add_results(row); });
         }
     }
@@ -187,6 +190,28 @@ class ExpertsRun {
         });
     }
 
+    // Each group is one pair. A thread prepares those that it comes to, which spares a loop.
+    void multiply_lone_downs() const {
+        size_t tile_bytes = 0, work_bytes = 0;
+        for (const Group* group = wave_; group != wave_end_; ++group) {
+            const Matrix& matrix = *(*group->expert)[kDown]->matrix;
+            tile_bytes = std::max(tile_bytes, TileLayout(kernels_, matrix).bytes(1));
+            work_bytes = std::max(work_bytes, scratch_bytes(matrix));
+        }
+        team_.reserve_scratch(tile_bytes + work_bytes);
+        const int panels = int(ceil_div(op_.out.width, kPanel));
+        const uint64_t loop = ++team_.lone_loops;
+        team_.pool.for_each(int(wave_end_ - wave_) * panels, [&](int task, int thread) {
+            const int index = task / panels;
+            const Product& product = *(*wave_[index].expert)[kDown];
+            uint8_t* memory = team_.scratch[thread].data();
+            const RowTile tile = TileLayout(kernels_, *product.matrix).tile(memory, index, 1);
+            if (team_.prepared[thread].lacks(loop, &product))
+                kernels_.prepare_row(*product.matrix, {}, inner_.row(index), tile, 0, memory + tile_bytes);
+            kernels_.multiply_panel(product, task % panels, tile, results_, memory + tile_bytes);
+        });
+    }
+
     void add_results(int row) const {
         float* out = op_.out.row(row);
         if (!op_.accumulate && wave_->first_pair == 0) std::fill_n(out, op_.out.width, 0.f);
@@ -212,7 +237,7 @@ class ExpertsRun {
     std::vector<const Group*> wave_groups_;  // by pair of the wave
 };
 
-static_assert(2 * kWavePairsPerThread >= std::max(kTileRows, kTableTileRows));
+static_assert(2 * kWavePairsPerThread >= kMostTileRows);
 
 }  // namespace
 

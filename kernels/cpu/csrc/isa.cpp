@@ -8,7 +8,8 @@ namespace halfbyte {
 
 std::vector<const Kernels*> supported_kernels() {
     std::vector<const Kernels*> supported;
-    for (const Kernels* kernels : {avx512_kernels(), avx2_kernels(), neon_kernels(), portable_kernels()})
+    for (const Kernels* kernels : {amx_kernels(), avx512_kernels(), avx512_bw_kernels(), avx_vnni_kernels(),
+                                   avx2_kernels(), i8mm_kernels(), neon_kernels(), portable_kernels()})
         if (kernels) supported.push_back(kernels);
     return supported;
 }

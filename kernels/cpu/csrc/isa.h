@@ -16,8 +16,12 @@
 namespace halfbyte {
 
 // Each gives null on a processor that lacks its instructions.
+const Kernels* amx_kernels();
 const Kernels* avx512_kernels();
+const Kernels* avx512_bw_kernels();
+const Kernels* avx_vnni_kernels();
 const Kernels* avx2_kernels();
+const Kernels* i8mm_kernels();
 const Kernels* neon_kernels();
 const Kernels* portable_kernels();
 

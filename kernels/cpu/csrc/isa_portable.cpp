@@ -22,24 +22,26 @@ HALFBYTE_INLINE Floats maximum(Floats a, Floats b) { return select(a > b, a, b);
 HALFBYTE_INLINE float reduce_sum(Floats v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 HALFBYTE_INLINE float reduce_max(Floats v) { return std::max({v[0], v[1], v[2], v[3]}); }
 
-// Both conversions are for finite values.
+HALFBYTE_INLINE Words load_shorts(const uint16_t* from) {
+    return __builtin_convertvector(load<FourHalves>(from), Words);
+}
+
+// For finite values.
 HALFBYTE_INLINE Floats load_halves(const half* from) {
-    const Words bits = __builtin_convertvector(load<FourHalves>(from), Words);
+    const Words bits = load_shorts(from);
     const Ints magnitude = Ints(bits & 0x7FFF);
     const Floats value =
         select(magnitude < 0x400, to_floats(magnitude) * 0x1p-24f, Floats((magnitude << 13) + (112 << 23)));
     return Floats(Words(value) | (bits & 0x8000) << 16);
 }
 
-HALFBYTE_INLINE void store_halves(half* to, Floats values) {
-    const Floats size = absolute(values);
-    const Words rebased = Words(size) - (112 << 23);
-    const Words normal = (rebased + 0xFFF + (rebased >> 13 & 1)) >> 13;  // to the nearest, ties to even
-    const Words subnormal = Words(size + 0.5f) & 0x7FF;                  // floats near 0.5 step by 2^-24
-    const Words magnitude = Words(select(size < splat(0x1p-14f), Floats(subnormal), Floats(normal)));
-    store(to, __builtin_convertvector(magnitude | (Words(values) >> 16 & 0x8000), FourHalves));
+HALFBYTE_INLINE Ints load_bytes_as_words(const int8_t* from) {
+    typedef int8_t EightBytes __attribute__((vector_size(8)));
+    return Ints(__builtin_convertvector(load<EightBytes>(from), Shorts));
 }
-
+HALFBYTE_INLINE void store_low_words(void* to, Ints values) {
+    store(to, __builtin_convertvector(values, FourHalves));
+}
 HALFBYTE_INLINE Ints load_bytes(const uint8_t* from) {
     return __builtin_convertvector(load<FourBytes>(from), Ints);
 }
@@ -78,6 +80,14 @@ __attribute__((noinline)) Ints look_up_bytes(Ints table, Ints codes) {
     for (int i = 0; i < 16; ++i) bytes[i] = entries[bytes[i]];
     return Ints(bytes);
 }
+
+// Floats, since not every processor multiplies vectors of int32. Their sums have one order.
+using WordSums = Floats;
+HALFBYTE_INLINE Floats low_words(Ints pairs) { return to_floats(Ints(Words(pairs) << 16) >> 16); }
+HALFBYTE_INLINE Floats dot_words(Floats sums, Ints weights, Ints inputs) {
+    return sums + (low_words(weights) * low_words(inputs) + to_floats(weights >> 16) * to_floats(inputs >> 16));
+}
+HALFBYTE_INLINE Floats word_totals(Floats sums) { return sums; }
 
 #include "vector/kernels.h"
 

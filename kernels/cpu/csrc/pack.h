@@ -63,7 +63,7 @@ struct TableSource {
     const int8_t* values;  // 2**bits
 };
 
-// `matrix` arrives with its inputs, gain and reading set, and its table's sizes and scale type.
+// `matrix` arrives with its inputs, blocks, gain and reading set, and its table's sizes and scale type.
 void pack_table(Matrix& matrix, const TableSource& source, Arena& arena, Pool& pool);
 
 // `source` is [panels * 32][inputs], of half or float.

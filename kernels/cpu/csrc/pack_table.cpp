@@ -159,7 +159,6 @@ void pack_table(Matrix& matrix, const TableSource& source, Arena& arena, Pool& p
     const std::vector<Panel> panels = place_outputs(source);
     matrix.coding = Coding::table;
     matrix.panels = int(panels.size());
-    matrix.blocks = matrix.inputs / kBlock;
     Table& table = matrix.table;
     describe_values(table, source.values, source.bits);
     // No kernel reads 1 bit, or looks up 3.

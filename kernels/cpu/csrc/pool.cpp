@@ -1,5 +1,6 @@
 #include "pool.h"
 
+#include <algorithm>
 #include <chrono>
 
 namespace halfbyte {
@@ -83,14 +84,16 @@ void Pool::run(int tasks, const void* context, Call call) {
         relax(spins);
 }
 
+// A worker tries the shares 1, 2, 4 and so on after its own: if all tried all, 64 threads would pass 4,000
+// cache lines around at the end of each loop. The caller does try all, so no share is left undone.
 void Pool::work(int thread) {
-    int finished = 0;
-    for (int offset = 0; offset < threads(); ++offset) {
+    for (int offset = 0; offset < threads(); offset += thread ? std::max(offset, 1) : 1) {
         auto& share = shares_[(thread + offset) % threads()].range;
+        int finished = 0;
         for (Tasks tasks; tasks = take(share, offset == 0), tasks.first < tasks.end;)
             for (; tasks.first < tasks.end; ++finished) call_(context_, int(tasks.first++), thread);
+        if (finished && unfinished_.fetch_sub(finished, std::memory_order_acq_rel) == finished) return;
     }
-    if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
 }
 
 void Pool::serve(int thread) {

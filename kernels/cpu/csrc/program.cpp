@@ -152,22 +152,22 @@ void Program::check(const Batch& batch) const {
 // touched.
 void Program::allocate_pages(bool windowed) {
     std::vector<Attention*> layers;
-    size_t page_halves = 0;
+    size_t page_bytes = 0;
     for (Op& op : ops)
         if (auto* layer = std::get_if<Attention>(&op); layer && layer->windowed == windowed) {
             layers.push_back(layer);
-            if (layer->lender < 0) page_halves += layer->kv_heads * layer->head_halves();
+            if (layer->lender < 0) page_bytes += layer->kv_heads * layer->head_bytes();
         }
     if (layers.empty()) return;
-    page_halves += 65 * kCacheLine / sizeof(half);  // or a head's pages would all map to the same cache sets
+    page_bytes += 65 * kCacheLine;  // or a head's pages would all map to the same cache sets
     const int pages = windowed ? limits.window_pages : limits.pages;
-    pages_[windowed] = Mapping(page_halves * sizeof(half) * pages);
-    items_[windowed] = {pages_[windowed].data(), page_halves * sizeof(half), pages};
-    half* next = reinterpret_cast<half*>(pages_[windowed].data());
+    pages_[windowed] = Mapping(page_bytes * pages);
+    items_[windowed] = {pages_[windowed].data(), page_bytes, pages};
+    uint8_t* next = pages_[windowed].data();
     for (Attention* layer : layers) {
         widest_window_[windowed] = std::max(widest_window_[windowed], layer->window);
-        layer->page_stride = page_halves;
-        layer->cache = layer->lender < 0 ? std::exchange(next, next + layer->kv_heads * layer->head_halves())
+        layer->page_stride = page_bytes;
+        layer->cache = layer->lender < 0 ? std::exchange(next, next + layer->kv_heads * layer->head_bytes())
                                          : std::get<Attention>(ops[layer->lender]).cache;
     }
 }
@@ -189,8 +189,17 @@ void Program::allocate_slots() {
         *states = {reinterpret_cast<float*>(slots_.data()) + offset, slot_floats};
 }
 
+void Program::join_linears() {
+    for (size_t index = 1; index < ops.size(); ++index) {
+        auto *before = std::get_if<Linear>(&ops[index - 1]), *op = std::get_if<Linear>(&ops[index]);
+        if (!before || !op || op->in_place || before->in_place) continue;
+        op->joined = op->x.data == before->x.data && op->out.data == before->out.data + before->product.columns;
+        if (op->joined) before->next = op;
+    }
+}
+
 void Program::start() {
-    if (!started_) allocate_pages(false), allocate_pages(true), allocate_slots();
+    if (!started_) allocate_pages(false), allocate_pages(true), allocate_slots(), join_linears();
     started_ = true;
 }
 

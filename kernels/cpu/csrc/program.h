@@ -18,9 +18,22 @@ inline void require(bool condition, const char* fault) {
     if (!condition) throw std::invalid_argument(fault);
 }
 
+constexpr int kTasksPerThread = 4;  // fewer leave threads idle at the end of a loop
+
+// Which lone row lies prepared in a thread's scratch memory.
+struct alignas(2 * kCacheLine) PreparedRow {
+    uint64_t loop = 0;
+    const void* source = nullptr;
+
+    // Whether it is another one. The caller then prepares this.
+    bool lacks(uint64_t in_loop, const void* of) {
+        return (std::exchange(loop, in_loop) != in_loop) | (std::exchange(source, of) != of);
+    }
+};
+
 // Threads, kernels and scratch memory, which programs take turns to use.
 struct Team {
-    Team(const Kernels& chosen, int threads) : kernels(chosen), pool(threads), scratch(threads) {}
+    Team(const Kernels& chosen, int threads) : kernels(chosen), pool(threads), scratch(threads), prepared(threads) {}
 
     void reserve_scratch(size_t bytes) {
         for (Mapping& own : scratch) own.at_least(bytes);
@@ -30,6 +43,8 @@ struct Team {
     const Kernels& kernels;
     Pool pool;
     std::vector<Mapping> scratch;  // one for each thread
+    std::vector<PreparedRow> prepared;
+    uint64_t lone_loops = 0;  // numbers the loops in which threads prepare rows for themselves
     Mapping shared_scratch;
     Mapping experts_scratch;  // outlasts the products that use the other
     Mapping reduced_scratch;  // rows times their adapters' A
@@ -86,6 +101,10 @@ struct Linear {
     Norm norm;
     Product product;
     int number = 0;  // among its program's ops
+    bool in_place = false;
+    // A joined linear has the input of the one before, and writes the columns after that one's.
+    bool joined = false;
+    const Linear* next = nullptr;  // the one that is joined to this
 };
 
 struct Normalize {
@@ -177,6 +196,7 @@ class Program {
     void start();
     void allocate_pages(bool windowed);
     void allocate_slots();
+    void join_linears();
 
     Mapping pages_[2];  // by `windowed`
     int widest_window_[2] = {};

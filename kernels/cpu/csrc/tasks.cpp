@@ -5,9 +5,7 @@
 namespace halfbyte {
 namespace {
 
-constexpr int kTasksPerThread = 4;  // fewer leave threads idle at the end of a loop
 constexpr int kFewestRows = 16;     // that are worth a pass over the weights of their own
-constexpr int kQueriesPerTile = 48;
 constexpr int kEncoderQueries = 256;      // in one task, which copies its head's keys and values
 constexpr int kPointwiseColumns = 8192;  // in one task
 
@@ -45,64 +43,38 @@ void for_each_piece(Team& team, int rows, int width, const Body& body) {
     });
 }
 
-std::vector<QueryTile> query_tiles(const Attention& op, const Batch& batch, int tile_tokens) {
-    std::vector<QueryTile> tiles;
-    for (int head = 0; head < op.kv_heads; ++head)
-        for (int sequence = 0; sequence < batch.sequences; ++sequence) {
-            const int end = batch.starts[sequence + 1];
-            for (int row = batch.starts[sequence]; row < end; row += tile_tokens)
-                tiles.push_back({row, std::min(tile_tokens, end - row), batch.positions[row], head,
-                                 batch.pages(sequence, op.windowed), batch.pictures.rotary_positions,
-                                 op.both_ways ? batch.pictures.last_seen : nullptr});
-        }
-    return tiles;
-}
-
-int first_segment(const Attention& op, const QueryTile& tile) {
-    return op.first_seen(tile.first_position) / kSegmentTokens;
-}
-
-int end_segment(const QueryTile& tile) {
-    return (tile.seen_end(tile.tokens - 1) - 1) / kSegmentTokens + 1;
-}
-
-size_t tile_floats(const Attention& op, int tokens) {
-    return size_t(tokens) * op.group_heads() * op.state_floats();
-}
-
-// For a few queries over a long context: each segment is a task.
-void attend_by_segment(Team& team, const Attention& op, const std::vector<QueryTile>& tiles) {
-    struct Part {
-        const QueryTile* tile;
-        int segment;
-        size_t offset;
-    };
-    std::vector<Part> parts;
-    std::vector<size_t> tile_offsets;
-    size_t floats = 0;
-    for (const QueryTile& tile : tiles) {
-        tile_offsets.push_back(floats);
-        for (int segment = first_segment(op, tile); segment < end_segment(tile); ++segment) {
-            parts.push_back({&tile, segment, floats});
-            floats += tile_floats(op, tile.tokens);
-        }
+// Every thread prepares the row for itself, which takes no longer than waiting for one that does. So a lone
+// row passes through a linear, and through those joined to it, in one loop.
+void multiply_lone_row(Team& team, const Linear& first) {
+    int panels = 0;
+    size_t tile_bytes = 0, work_bytes = 0;
+    for (const Linear* op = &first; op; op = op->next) {
+        const Matrix& matrix = *op->product.matrix;
+        panels += matrix.panels;
+        tile_bytes = std::max(tile_bytes, TileLayout(team.kernels, matrix).bytes(1));
+        work_bytes = std::max(work_bytes, scratch_bytes(matrix));
     }
-    auto* states = reinterpret_cast<float*>(team.shared_scratch.at_least(floats * sizeof(float)));
-    team.pool.for_each(int(parts.size()), [&](int task, int thread) {
-        const Part& part = parts[task];
-        team.kernels.attend(op, *part.tile, part.segment, part.segment + 1, states + part.offset,
-                            team.scratch[thread].data());
-    });
-    team.pool.for_each(int(tiles.size()), [&](int task, int) {
-        const QueryTile& tile = tiles[task];
-        team.kernels.finish_tile(op, tile, states + tile_offsets[task],
-                                 end_segment(tile) - first_segment(op, tile));
+    team.reserve_scratch(tile_bytes + work_bytes);
+    const uint64_t loop = ++team.lone_loops;
+    team.pool.for_each(panels, [&](int panel, int thread) {
+        const Linear* op = &first;
+        for (; panel >= op->product.matrix->panels; op = op->next) panel -= op->product.matrix->panels;
+        const Matrix& matrix = *op->product.matrix;
+        uint8_t* memory = team.scratch[thread].data();
+        const RowTile tile = TileLayout(team.kernels, matrix).tile(memory, 0, 1);
+        if (team.prepared[thread].lacks(loop, op))
+            team.kernels.prepare_row(matrix, op->norm, op->x.row(0), tile, 0, memory + tile_bytes);
+        team.kernels.multiply_panel(op->product, panel, tile, op->out, memory + tile_bytes);
     });
 }
 
 }  // namespace
 
 void run_op(Team& team, const Linear& op, const Batch& batch) {
+    if (batch.rows == 1 && !batch.adapters && !op.in_place) {
+        if (!op.joined) multiply_lone_row(team, op);
+        return;
+    }
     const Matrix& matrix = *op.product.matrix;
     const Kernels& kernels = team.kernels;
     const RowTiles tiles(team, matrix, batch.rows);
@@ -162,34 +134,6 @@ void run_op(Team& team, const DeltaRule& op, const Batch& batch) {
     team.pool.for_each(op.value_heads * batch.sequences, [&](int task, int thread) {
         team.kernels.delta_rule(op, batch.span(task % batch.sequences), task / batch.sequences,
                                 team.floats(thread));
-    });
-}
-
-void run_op(Team& team, const Attention& op, const Batch& batch) {
-    const int tile_tokens = std::max(1, kQueriesPerTile / op.group_heads());
-    const std::vector<QueryTile> tiles = query_tiles(op, batch, tile_tokens);
-    const size_t state_bytes = tile_floats(op, tile_tokens) * sizeof(float);
-    team.reserve_scratch(2 * state_bytes);  // the states, then the queries
-
-    team.pool.for_each(op.lender < 0 ? int(tiles.size()) : 0, [&](int task, int) {
-        const QueryTile& tile = tiles[task];
-        for (int token = 0; token < tile.tokens; ++token) team.kernels.append_token(op, tile, token);
-    });
-
-    const auto is_long = [&](const QueryTile& tile) {
-        return end_segment(tile) - first_segment(op, tile) > 1;
-    };
-    if (int(tiles.size()) < kTasksPerThread * team.pool.threads() &&
-        std::any_of(tiles.begin(), tiles.end(), is_long))
-        return attend_by_segment(team, op, tiles);
-
-    team.pool.for_each(int(tiles.size()), [&](int task, int thread) {
-        const QueryTile& tile = tiles[task];
-        uint8_t* scratch = team.scratch[thread].data();
-        auto* states = reinterpret_cast<float*>(scratch);
-        team.kernels.attend(op, tile, first_segment(op, tile), end_segment(tile), states,
-                            scratch + state_bytes);
-        team.kernels.finish_tile(op, tile, states, 1);
     });
 }
 

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <limits>
 #include <vector>
 
 #include "table_layout.h"
@@ -18,10 +19,13 @@ constexpr int kPanel = 32;           // outputs that are stored and computed tog
 constexpr int kBlock = 32;           // inputs that share one activation scale
 constexpr int kTileRows = 64;        // the most rows that are multiplied in one pass over a panel
 constexpr int kTableTileRows = 96;   // the same, for a matrix with a table or of words
+constexpr int kMostTileRows = std::max(kTileRows, kTableTileRows);
 constexpr int kPageTokens = 32;      // PAGE_TOKENS in batch.py; a page of keys is one panel
 constexpr int kSegmentTokens = 256;  // attention takes a softmax of each segment, then merges them in order
+constexpr int kPairLine = 2 * kPanel;  // codes of a panel's two inputs
 constexpr int kLineBytes = 4 * kPanel;
 constexpr int kMaxHeadDim = 512;
+constexpr int kQueryStride = kMaxHeadDim / 2 + 48;  // floats in a row of a query's words, or of its scores
 constexpr int kDeltaRows = 16;          // tokens that pass by one panel of the delta rule's state at a time
 constexpr int kConvolvedColumns = 512;  // in one task
 constexpr int kCacheLine = 64;
@@ -48,6 +52,15 @@ struct Reading {
 };
 constexpr int kNearBytes = 384;
 
+struct Matrix;
+struct RowTile;
+
+// A matrix instruction's way to totals[rows][32], for a matrix of codes. It changes no result.
+struct MatrixUnit {
+    int fewest_rows = std::numeric_limits<int>::max();
+    void (*multiply)(const Matrix&, int panel, const RowTile&, void* scratch, float* totals) = nullptr;
+};
+
 // A weight matrix as panels of 32 outputs. Halves and floats are [panels][inputs][32 outputs], and words
 // [panels][pairs of inputs][32 outputs][2].
 //
@@ -63,6 +76,7 @@ struct Matrix {
     int bits = 0;  // of a stored code: 2 to 6, or 8
     bool staggered = false;
     Reading reading;
+    MatrixUnit unit;
     int inputs = 0;
     int panels = 0;
     int blocks = 0;
@@ -170,6 +184,25 @@ struct Choice {
     float weight;
 };
 
+// A stretch is the segments that one task attends to at least, and that are merged with each other first.
+// The early ones are short, so that a short context has enough tasks.
+constexpr int kShortStretches = 8, kStretchSegments = 4;
+constexpr int first_segment_of(int stretch) {
+    return stretch + std::max(0, stretch - kShortStretches) * (kStretchSegments - 1);
+}
+constexpr int stretch_of(int position) {
+    const int segment = position / kSegmentTokens;
+    return std::min(segment, kShortStretches) + std::max(0, segment - kShortStretches) / kStretchSegments;
+}
+
+// One KV head's part of a page, in int8 or int16. A token's key and its value each have a bfloat16 step.
+template <class Code>
+struct HeadPage {
+    uint16_t *key_steps, *value_steps;  // [32 tokens]
+    Code* keys;                         // [pairs of dimensions][32 tokens][2]
+    Code* values;                       // [panels of dimensions][16 pairs of tokens][32 dimensions][2]
+};
+
 struct Attention {
     Buffer qkv, out;
     int heads, kv_heads, head_dim;
@@ -187,17 +220,24 @@ struct Attention {
     int lender;             // the op of the program whose pages it reads, or -1 if it has its own
     int grid_pairs[3];      // by axis; see Rotary in ops.py
     bool both_ways;
-    half* cache = nullptr;  // this op's part of page 0
+    int kv_bits;
+    uint8_t* cache = nullptr;  // this op's part of page 0
     size_t page_stride = 0;
 
     int padded_dim() const { return int(round_up(head_dim, kPanel)); }
+    int key_pairs() const { return (head_dim + 1) / 2; }
     int group_heads() const { return heads / kv_heads; }
-    size_t head_halves() const { return size_t(head_dim + padded_dim()) * kPageTokens; }
-    // [head_dim][32 tokens]
-    half* keys(int page, int head) const { return cache + page * page_stride + head * head_halves(); }
-    // [32 tokens][padded_dim]
-    half* values(int page, int head) const { return keys(page, head) + head_dim * kPageTokens; }
-    // A query's softmax so far: padded_dim weighted sums, then the largest score and the sum of weights.
+    size_t head_bytes() const {
+        return kPageTokens * (2 * sizeof(uint16_t) + (2 * key_pairs() + padded_dim()) * kv_bits / 8);
+    }
+    template <class Code>
+    HeadPage<Code> page(int number, int head) const {
+        auto* steps = reinterpret_cast<uint16_t*>(cache + number * page_stride + head * head_bytes());
+        auto* keys = reinterpret_cast<Code*>(steps + 2 * kPageTokens);
+        return {steps, steps + kPageTokens, keys, keys + key_pairs() * kPairLine};
+    }
+    // A query's softmax so far: padded_dim weighted sums, then the power of two that they are
+    // relative to, and the sum of weights.
     int state_floats() const { return padded_dim() + 16; }
     int first_seen(int position) const { return std::max(0, position + 1 - window); }
 };
@@ -274,7 +314,6 @@ struct DeltaRule {
     }
 };
 
-// One instruction set's kernels. Each call runs on one thread, with scratch memory of its own.
 // `Trials` and `Found` in grid_search.py say what these are.
 struct GridSearch {
     static constexpr int kScratchPerInput = 160;
@@ -284,6 +323,7 @@ struct GridSearch {
     float *found, *scratch;
 };
 
+// One instruction set's kernels. Each call runs on one thread, with scratch memory of its own.
 struct Kernels {
     const char* name;
     bool staggered;
@@ -298,8 +338,8 @@ struct Kernels {
     void (*reduce_ranks)(const RowUpdate&, const float* x, int first_rank, int end_rank);
     void (*read_row)(const Matrix&, int output, float* out);
     void (*append_token)(const Attention&, const QueryTile&, int token);
-    // Leaves the states of the tile's queries, over the given segments, in `states`.
-    void (*attend)(const Attention&, const QueryTile&, int first_segment, int end_segment, float* states,
+    // Leaves the states of the tile's queries, over the given stretches, in `states`.
+    void (*attend)(const Attention&, const QueryTile&, int first_stretch, int end_stretch, float* states,
                    void* scratch);
     // Merges `parts` consecutive sets of states and writes the tile's output.
     void (*finish_tile)(const Attention&, const QueryTile&, float* states, int parts);
@@ -313,6 +353,13 @@ struct Kernels {
     void (*convolve)(const Convolve&, const Span&, int first_column, void* scratch);
     void (*delta_rule)(const DeltaRule&, const Span&, int head, void* scratch);
     void (*search_grids)(const GridSearch&);
+    MatrixUnit unit{};
+
+    Kernels with_unit(const char* own_name, MatrixUnit own_unit) const {
+        Kernels copy = *this;
+        copy.name = own_name, copy.unit = own_unit;
+        return copy;
+    }
 };
 
 // The kernels that this processor can run, fastest first.

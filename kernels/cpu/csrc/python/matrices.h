@@ -21,6 +21,7 @@ Matrix empty_matrix(int inputs, int outputs, float gain) {
 template <class Pack>
 PyObject* add_matrix(Program& program, Matrix& matrix, const Pack& pack) {
     matrix.reading = best_reading(program.team->kernels);
+    if (matrix.blocks) matrix.unit = program.team->kernels.unit;
     {
         const WithoutGil released;
         std::lock_guard lock(program.team->turn);
@@ -96,6 +97,7 @@ PyObject* add_table_matrix(PyObject* arguments) {
         "wrong size of a block");
     require(0 <= scale_type && scale_type <= int(ScaleType::float8), "no such type of scale");
     Matrix matrix = empty_matrix(inputs, kPanel, gain);
+    matrix.blocks = inputs / kBlock;
     Table& table = matrix.table;
     table.group_size = group_size, table.block_groups = block_groups,
     table.scale_type = ScaleType(scale_type);

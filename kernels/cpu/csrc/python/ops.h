@@ -46,6 +46,7 @@ PyObject* add_linear(PyObject* arguments) {
               parse_product(product, owner.program, from.width)};
     require(first_column >= 0 && first_column + op.product.columns <= op.out.width,
             "a linear's output has the wrong width");
+    op.in_place = op.out.data == op.x.data;
     op.out.data += first_column;
     op.number = int(owner.program.ops.size());
     owner.program.ops.emplace_back(std::move(op));
@@ -195,11 +196,12 @@ PyObject* add_multiply(PyObject* arguments) {
 PyObject* add_attention(PyObject* arguments) {
     PyObject *handle, *qkv, *out, *rotary, *query_norm, *key_norm, *value_norm, *sinks;
     int heads, kv_heads, dim, window, pairs, interleaved, period, windowed, lender;
-    int row_pairs, column_pairs, both_ways;
+    int row_pairs, column_pairs, both_ways, kv_bits;
     float scale, softcap, rate;
-    parse(arguments, "OOOiiifiOipOOOfOfipiiip", &handle, &qkv, &out, &heads, &kv_heads, &dim, &scale, &window,
+    parse(arguments, "OOOiiifiOipOOOfOfipiiipi", &handle, &qkv, &out, &heads, &kv_heads, &dim, &scale, &window,
           &rotary, &pairs, &interleaved, &query_norm, &key_norm, &value_norm, &softcap, &sinks, &rate,
-          &period, &windowed, &lender, &row_pairs, &column_pairs, &both_ways);
+          &period, &windowed, &lender, &row_pairs, &column_pairs, &both_ways, &kv_bits);
+    require(kv_bits == 8 || kv_bits == 16, "keys and values take 8 or 16 bits");
     require(kv_heads > 0 && heads >= kv_heads && heads % kv_heads == 0, "KV heads do not divide the heads");
     require(0 < dim && dim <= kMaxHeadDim, "the CPU kernels take heads of at most 512 dimensions");
     require(0 <= pairs && 2 * pairs <= dim && window > 0 && period > 0,
@@ -226,7 +228,8 @@ PyObject* add_attention(PyObject* arguments) {
                  bool(windowed),
                  lender,
                  {0, row_pairs, column_pairs},
-                 bool(both_ways)};
+                 bool(both_ways),
+                 kv_bits};
     require(op.sinks.empty() || op.sinks.size() == size_t(heads), "there is not one sink for each head");
     require(op.qkv.width == (heads + (lender < 0 ? 2 * kv_heads : 0)) * dim && op.out.width == heads * dim,
             "attention's buffers have the wrong width");

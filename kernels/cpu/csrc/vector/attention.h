@@ -1,68 +1,23 @@
-// Rotary embeddings, the KV cache, and attention over its pages.
+// Attention over pages. Both of its products are in 16-bit integers, whose sums are exact. Scores are in
+// powers of two, and a softmax is relative to a whole power, so that rescaling it is exact too.
 
-constexpr float kMasked = -1e30f;
+constexpr float kNoPeak = -1e30f;
+constexpr float kWeightSum = 32700;  // of a segment's weights as words; times a value, it fits 32 bits
+constexpr int kSegmentPages = kSegmentTokens / kPageTokens;
+constexpr int kTallQueries = std::min(kFloatTileRows, 6);  // at a time, where there are many
 
-void rotate(const Attention& op, const QueryTile& tile, int token, float* head) {
-    const int pairs = op.rotary_pairs;
-    const float* cosines = op.rotary + size_t(tile.first_position + token) * 2 * pairs;
-    float gathered[kMaxHeadDim];
-    if (tile.rotary_positions) {
-        const int32_t* by_axis = tile.rotary_positions + 3 * (tile.first_row + token);
-        for (int i = 0; i < pairs; ++i) {
-            const size_t position = by_axis[i / 3 < op.grid_pairs[i % 3] ? i % 3 : 0];
-            gathered[i] = op.rotary[position * 2 * pairs + i];
-            gathered[pairs + i] = op.rotary[position * 2 * pairs + pairs + i];
-        }
-        cosines = gathered;
-    }
-    const float* sines = cosines + pairs;
-    if (op.rotary_interleaved) {
-        for (int i = 0; i < pairs; ++i) {
-            const float first = head[2 * i], second = head[2 * i + 1];
-            head[2 * i] = first * cosines[i] - second * sines[i];
-            head[2 * i + 1] = second * cosines[i] + first * sines[i];
-        }
-    } else {
-        for (int i = 0; i < pairs; ++i) {
-            const float first = head[i], second = head[pairs + i];
-            head[i] = first * cosines[i] - second * sines[i];
-            head[pairs + i] = second * cosines[i] + first * sines[i];
-        }
-    }
+struct Range {
+    int first, end;
+};
+
+HALFBYTE_INLINE float whole_power_of_two(float x) {
+    const uint32_t bits = x > -60 ? uint32_t(127 + int(x)) << 23 : 0;
+    return load<float>(&bits);
 }
 
-// Writes a whole vector of halves, saturated, of which the first `count` come from x.
-HALFBYTE_INLINE void narrow(const float* x, int count, half* out) {
-    store_halves(out, minimum(splat(65504), maximum(splat(-65504), load_some(x, count))));
-}
-
-void append_token(const Attention& op, const QueryTile& tile, int token) {
-    const int row = tile.first_row + token, position = tile.first_position + token;
-    const int page = tile.pages[position / kPageTokens], kv_head = tile.kv_head;
-    const int dim = op.head_dim, slot = position % kPageTokens;
-    float* key = op.qkv.row(row) + (op.heads + kv_head) * dim;
-    float* value = key + op.kv_heads * dim;
-    if (!op.key_norm.weight.empty()) normalize(op.key_norm, key, dim, key);
-    if (!op.value_norm.weight.empty()) normalize(op.value_norm, value, dim, value);
-    rotate(op, tile, token, key);
-
-    half *keys = op.keys(page, kv_head) + slot, *values = op.values(page, kv_head) + slot * op.padded_dim();
-    for (int i = 0; i < dim; i += kLanes) {
-        half narrowed[kLanes];
-        narrow(key + i, dim - i, narrowed);
-        for (int lane = 0; lane < std::min(kLanes, dim - i); ++lane)
-            keys[(i + lane) * kPageTokens] = narrowed[lane];
-        narrow(value + i, dim - i, values + i);
-    }
-}
-
-void merge_state(const Attention& op, const float* part, float* state) {
-    const int dim = op.padded_dim();
+HALFBYTE_INLINE void merge_state(int dim, const float* part, float* state) {
     const float peak = std::max(state[dim], part[dim]);
-    Floats gaps = splat(part[dim] - peak);
-    gaps[0] = state[dim] - peak;
-    const Floats factors = exponential(gaps);
-    const float old_factor = factors[0], new_factor = factors[1];
+    const float old_factor = whole_power_of_two(state[dim] - peak), new_factor = whole_power_of_two(part[dim] - peak);
     for (int i = 0; i < dim; i += kLanes)
         store(state + i,
               multiply_add(load<Floats>(part + i), splat(new_factor), load<Floats>(state + i) * old_factor));
@@ -70,139 +25,192 @@ void merge_state(const Attention& op, const float* part, float* state) {
     state[dim] = peak;
 }
 
-struct Range {
-    int first, end;
-};
-
-// Turns scores into softmax weights over `seen`, and into zeros over the rest of `computed`, which is whole
-// vectors. Writes the largest score and the sum of weights to `summary`.
-HALFBYTE_INLINE void weigh_scores(float* scores, Range computed, Range seen, float* summary) {
-    if (seen.first >= seen.end) {
-        std::fill(scores + computed.first, scores + computed.end, 0.f);
-        summary[0] = kMasked, summary[1] = 0;
-        return;
-    }
-    std::fill(scores + computed.first, scores + seen.first, kMasked);
-    std::fill(scores + seen.end, scores + computed.end, kMasked);
-    Floats peaks = splat(kMasked), sums{};
-    for (int i = computed.first; i < computed.end; i += kLanes)
-        peaks = maximum(peaks, load<Floats>(scores + i));
-    const float peak = reduce_max(peaks);
-    for (int i = computed.first; i < computed.end; i += kLanes) {
-        const Floats weights = exponential(load<Floats>(scores + i) - peak);
-        store(scores + i, weights);
-        sums += weights;
-    }
-    summary[0] = peak, summary[1] = reduce_sum(sums);
+HALFBYTE_INLINE void clear_states(const Attention& op, int count, float* states) {
+    std::fill_n(states, count * op.state_floats(), 0.f);
+    for (int q = 0; q < count; ++q) states[q * op.state_floats() + op.padded_dim()] = kNoPeak;
 }
 
+// A softmax over one segment. Its steps are apart so that several queries' can overlap.
+struct Softmax {
+    float* row;
+    Range seen;
+    float peak, sum, size;
+
+    HALFBYTE_INLINE void find_peak(Range computed) {
+        if (seen.first >= seen.end) seen = {computed.first, computed.first};
+        for (int i = computed.first; i < seen.first; ++i) row[i] = -INFINITY;
+        for (int i = seen.end; i < computed.end; ++i) row[i] = -INFINITY;
+        Floats peaks[kPanelVectors];
+        UNROLLED_FOR (Floats& one : peaks) one = splat(kNoPeak);
+        for (int i = computed.first; i < computed.end; i += kPanel)
+            UNROLLED_FOR (int v = 0; v < kPanelVectors; ++v)
+                peaks[v] = maximum(peaks[v], load<Floats>(row + i + v * kLanes));
+        UNROLLED_FOR (int v = 1; v < kPanelVectors; ++v) peaks[0] = maximum(peaks[0], peaks[v]);
+        peak = std::floor(reduce_max(peaks[0]));
+    }
+
+    // Scores become weights, times their values' steps.
+    HALFBYTE_INLINE void weigh(Range computed, const float* steps) {
+        Floats sums{}, sizes{};
+        const Floats top = splat(peak);
+        float* const scores = row;
+        for (int i = computed.first; i < computed.end; i += kLanes) {
+            const Floats weights = power_of_two(load<Floats>(scores + i) - top);
+            const Floats scaled = weights * load<Floats>(steps + i);
+            store(scores + i, scaled);
+            sums += weights, sizes += scaled;
+        }
+        sum = reduce_sum(sums), size = reduce_sum(sizes) + 1e-30f;
+    }
+
+    // Those become words in the row's first half, and their unit follows the row.
+    HALFBYTE_INLINE void round(Range computed) const {
+        const Floats factor = splat((kWeightSum - kSegmentTokens / 2) / size);
+        float* const weights = row;
+        for (int i = computed.first; i < computed.end; i += kLanes)
+            store_low_words(weights + i / 2, Ints(multiply_add(load<Floats>(weights + i), factor, splat(kRounder))));
+        weights[kSegmentTokens] = size * (1 / (kWeightSum - kSegmentTokens / 2));
+    }
+};
+
 // The positions that a query sees in the segment that starts at `base`, counted from there.
-HALFBYTE_INLINE Range seen_by(const Attention& op, const QueryTile& tile, int query, int base) {
-    const int token = query / op.group_heads();
+HALFBYTE_INLINE Range seen_by(const Attention& op, const QueryTile& tile, int token, int base) {
     return {std::max(0, op.first_seen(tile.first_position + token) - base),
             std::min(kSegmentTokens, tile.seen_end(token) - base)};
 }
 
-// The order in which a segment's pages are read: its keys, its values, then the next segment's keys.
-// While four of them are multiplied, the next four are fetched side by side.
-struct ReadingOrder {
-    uintptr_t pages[2 * kSegmentTokens / kPageTokens + 4];
-    size_t quarter_bytes;
+// The pages of one segment that a tile of queries sees.
+template <class Code>
+class Segment {
+  public:
+    Segment(const Attention& op, const QueryTile& tile, int number)
+        : op_(op), tile_(tile), base_(number * kSegmentTokens) {
+        const Range any{seen_by(op, tile, 0, base_).first, seen_by(op, tile, tile.tokens - 1, base_).end};
+        const int first = base_ / kPageTokens, last = (tile.seen_end(tile.tokens - 1) - 1) / kPageTokens;
+        const int first_page = any.first / kPageTokens, end_page = int(ceil_div(any.end, kPageTokens));
+        for (int index = first_page; index < end_page; ++index) {
+            const int next = first + index + kSegmentPages;
+            pages_[index] = op.page<Code>(tile.pages[first + index], tile.kv_head);
+            // After the last segment, the thread usually goes on to the next head.
+            next_keys_[index] = next <= last ? op.page<Code>(tile.pages[next], tile.kv_head).keys
+                                             : op.page<Code>(tile.pages[first + index], tile.kv_head + 1).keys;
+            if (next <= last) prefetch_far(uintptr_t(next_keys_[index]) - kCacheLine), prefetch_far(uintptr_t(next_keys_[index]) - 2 * kCacheLine);
+            UNROLLED_FOR (int i = 0; i < kPageTokens; i += kLanes) {
+                store(key_steps_ + index * kPageTokens + i, load_brain_halves(pages_[index].key_steps + i));
+                store(value_steps_ + index * kPageTokens + i, load_brain_halves(pages_[index].value_steps + i));
+            }
+        }
+        // What this sequence did not write may be NaN, which a weight of zero would not hide.
+        for (int i = first_page * kPageTokens; i < any.first; ++i) value_steps_[i] = 0;
+        for (int i = any.end; i < end_page * kPageTokens; ++i) value_steps_[i] = 0;
+        std::fill_n(key_steps_ + end_page * kPageTokens, kPageTokens, 0.f);
+    }
 
-    ReadingOrder(const Attention& op, const QueryTile& tile, int first_page, int end_page)
-        : quarter_bytes(op.head_dim * kCacheLine / 4) {
-        const int count = end_page - first_page,
-                  last_page = (tile.seen_end(tile.tokens - 1) - 1) / kPageTokens;
-        for (int i = 0; i < int(std::size(pages)); ++i) {
-            const int page = tile.pages[std::min(last_page, first_page + (i < count ? i : i - count))];
-            pages[i] = uintptr_t(count <= i && i < 2 * count ? op.values(page, tile.kv_head)
-                                                             : op.keys(page, tile.kv_head));
+    // Merges a register tile of queries' softmax over the segment into their states. Each key and value is
+    // read once for all of them. The first such tile fetches the values, and then the next keys.
+    void attend(const float* queries, int first_query, int count, float* states) const {
+        Softmax softmaxes[kFloatTileRows];
+        alignas(kCacheLine) float scores[kFloatTileRows][kQueryStride];
+        for (int q = 0; q < count; ++q)
+            softmaxes[q] = {scores[q], seen_by(op_, tile_, (first_query + q) / op_.group_heads(), base_), 0, 0, 0};
+        const Range any{softmaxes[0].seen.first, softmaxes[count - 1].seen.end};
+        if (any.first >= any.end) return;
+        const Range pages{any.first / kPageTokens, int(ceil_div(any.end, kPageTokens))};
+        const Range computed{pages.first * kPageTokens, pages.end * kPageTokens};
+        const bool fetches = first_query == 0;
+
+        score(queries + first_query * kQueryStride, count, pages, fetches, scores[0]);
+        if (op_.softcap > 0)
+            for (int q = 0; q < count; ++q)
+                scale(1, op_.softcap * kLog2e, computed.end - computed.first, scores[q] + computed.first);
+        for (int q = 0; q < count; ++q) softmaxes[q].find_peak(computed);
+        for (int q = 0; q < count; ++q) softmaxes[q].weigh(computed, value_steps_);
+        for (int q = 0; q < count; ++q) softmaxes[q].round(computed);
+
+        const int dim = op_.padded_dim();
+        alignas(kCacheLine) float parts[kFloatTileRows][kMaxHeadDim + 16];
+        sum_values(scores[0], count, pages, fetches, {parts[0], std::size(parts[0])});
+        for (int q = 0; q < count; ++q) {
+            parts[q][dim] = softmaxes[q].peak, parts[q][dim + 1] = softmaxes[q].sum;
+            merge_state(dim, parts[q], states + (first_query + q) * op_.state_floats());
         }
     }
 
-    Ahead ahead_of(int index, size_t lines_done) const {
-        const uintptr_t* next = pages + index / 4 * 4 + 4;
-        const size_t offset = index % 4 * quarter_bytes + lines_done / 4 * kCacheLine;
-        return {{next[0] + offset, next[1] + offset, next[2] + offset, next[3] + offset}, kCacheLine};
+  private:
+    // An odd panel is multiplied twice, here and below, and the second result lands in spare room.
+    void score(const float* queries, int count, Range pages, bool fetches, float* scores) const {
+        const int pairs = op_.key_pairs();
+        for (int index = pages.first; index < pages.end; index += 2) {
+            const HeadPage<Code>&one = pages_[index], &other = pages_[std::min(index + 1, pages.end - 1)];
+            const TwoPanels<Code> keys{{one.keys, other.keys}, {one.values, other.values}};
+            multiply_pairs<Code>(count, {queries, &keys, 1, pairs, fetches, queries + pairs,
+                                         key_steps_ + index * kPageTokens,
+                                         {scores + index * kPageTokens, kQueryStride}});
+        }
     }
+
+    void sum_values(const float* weights, int count, Range pages, bool fetches, Strided<float> out) const {
+        const int dim = op_.padded_dim(), pairs = kPageTokens / 2;
+        for (int column = 0; column < dim; column += 2 * kPanel) {
+            const int one = column * kPageTokens, other = std::min(column + kPanel, dim - kPanel) * kPageTokens;
+            TwoPanels<Code> values[kSegmentPages];
+            for (int index = pages.first; index < pages.end; ++index)
+                values[index] = {{pages_[index].values + one, pages_[index].values + other},
+                                 {next_keys_[index] + one, next_keys_[index] + other}};
+            multiply_pairs<Code>(count, {weights + pages.first * pairs, values + pages.first,
+                                         pages.end - pages.first, pairs, fetches, weights + kSegmentTokens,
+                                         nullptr, {out.data + column, out.stride}});
+        }
+    }
+
+    const Attention& op_;
+    const QueryTile& tile_;
+    const int base_;
+    HeadPage<Code> pages_[kSegmentPages];
+    const Code* next_keys_[kSegmentPages];
+    alignas(kCacheLine) float key_steps_[kSegmentTokens + kPageTokens];
+    alignas(kCacheLine) float value_steps_[kSegmentTokens];
 };
 
-// A register tile of queries against one segment. Each key and value is read once for all of them.
-void attend_segment(const Attention& op, const QueryTile& tile, int segment, const float* queries,
-                    int first_query, int count, float* states) {
-    const int base = segment * kSegmentTokens;
-    const Range any{seen_by(op, tile, first_query, base).first,
-                    seen_by(op, tile, first_query + count - 1, base).end};
-    if (any.first >= any.end) return;
-    const int first_page = any.first / kPageTokens, end_page = int(ceil_div(any.end, kPageTokens));
-    const int32_t* pages = tile.pages + base / kPageTokens;
-    const size_t dim = op.head_dim, padded = op.padded_dim(), stride = op.state_floats();
-
-    alignas(kCacheLine) float scores[kFloatTileRows][kSegmentTokens];
-    alignas(kCacheLine) float parts[kFloatTileRows * (kMaxHeadDim + 16)];
-    const ReadingOrder order(op, tile, base / kPageTokens + first_page, base / kPageTokens + end_page);
-    for (int page = first_page; page < end_page; ++page) {
-        multiply_floats<half>(count, {queries + first_query * dim, dim},
-                              {op.keys(pages[page], tile.kv_head), kPageTokens}, op.head_dim,
-                              {scores[0] + page * kPageTokens, kSegmentTokens}, false,
-                              order.ahead_of(page - first_page, 0));
-    }
-    const Range computed{first_page * kPageTokens, end_page * kPageTokens};
-    if (op.softcap > 0)
-        for (int q = 0; q < count; ++q)
-            scale(1, op.softcap, computed.end - computed.first, scores[q] + computed.first);
-    for (int q = 0; q < count; ++q)
-        weigh_scores(scores[q], computed, seen_by(op, tile, first_query + q, base),
-                     parts + q * stride + padded);
-    // Only tokens that this sequence wrote are read: a stale infinity times a zero weight would be NaN.
-    for (int page = first_page; page < end_page; ++page) {
-        const int first = std::max(any.first, page * kPageTokens),
-                  end = std::min(any.end, (page + 1) * kPageTokens);
-        const half* values = op.values(pages[page], tile.kv_head) + first % kPageTokens * padded;
-        for (size_t column = 0; column < padded; column += kPanel)
-            multiply_floats<half>(count, {scores[0] + first, kSegmentTokens}, {values + column, padded},
-                                  end - first, {parts + column, stride}, page > first_page,
-                                  order.ahead_of(end_page - 2 * first_page + page, column));
-    }
-    for (int q = 0; q < count; ++q) merge_state(op, parts + q * stride, states + (first_query + q) * stride);
+template <class Code>
+void attend_segment(const Attention& op, const QueryTile& tile, int number, const float* queries, float* states) {
+    const Segment<Code> segment(op, tile, number);
+    const int count = tile.tokens * op.group_heads(), rows = count <= kFloatTileRows ? count : kTallQueries;
+    for (int q = 0; q < count; q += rows) segment.attend(queries, q, std::min(rows, count - q), states);
 }
 
-void attend(const Attention& op, const QueryTile& tile, int first_segment, int end_segment, float* states,
+void attend(const Attention& op, const QueryTile& tile, int first_stretch, int end_stretch, float* states,
             void* scratch) {
-    const int heads = op.group_heads(), count = tile.tokens * heads, dim = op.head_dim;
-    auto* queries = static_cast<float*>(scratch);
-    for (int q = 0; q < count; ++q) {
-        const float* source =
-            op.qkv.row(tile.first_row + q / heads) + (tile.kv_head * heads + q % heads) * dim;
-        float *query = queries + q * dim, *state = states + q * op.state_floats();
-        if (op.query_norm.weight.empty())
-            std::copy_n(source, dim, query);
-        else
-            normalize(op.query_norm, source, dim, query);
-        const int position = tile.first_position + q / heads;
-        rotate(op, tile, q / heads, query);
-        float factor = op.scale;
-        if (op.growth_rate != 0)
-            factor *= 1 + op.growth_rate * std::log1p(float(position / op.growth_period));
-        for (int i = 0; i < dim; ++i) query[i] *= factor;
-        std::fill_n(state, op.state_floats(), 0.f);
-        state[op.padded_dim()] = kMasked;
+    const int count = tile.tokens * op.group_heads(), stride = op.state_floats();
+    float *queries = static_cast<float*>(scratch), *partial = queries + count * kQueryStride;
+    for (int q = 0; q < count; ++q) prepare_query(op, tile, q, queries + q * kQueryStride);
+    clear_states(op, count, states);
+    const int lowest = op.first_seen(tile.first_position) / kSegmentTokens;
+    const int highest = (tile.seen_end(tile.tokens - 1) - 1) / kSegmentTokens;
+    for (int stretch = first_stretch; stretch < end_stretch; ++stretch) {
+        const int first = std::max(lowest, first_segment_of(stretch));
+        const int end = std::min(highest + 1, first_segment_of(stretch + 1));
+        // A merge into empty states changes no value, so these two cases need no states of their own.
+        const bool direct = stretch == first_stretch || end - first == 1;
+        if (!direct) clear_states(op, count, partial);
+        for (int segment = first; segment < end; ++segment)
+            (op.kv_bits == 8 ? attend_segment<int8_t> : attend_segment<int16_t>)(op, tile, segment, queries,
+                                                                                 direct ? states : partial);
+        for (int q = 0; !direct && q < count; ++q)
+            merge_state(op.padded_dim(), partial + q * stride, states + q * stride);
     }
-    for (int segment = first_segment; segment < end_segment; ++segment)
-        for (int q = 0; q < count; q += kFloatTileRows)
-            attend_segment(op, tile, segment, queries, q, std::min(kFloatTileRows, count - q), states);
 }
 
 void finish_tile(const Attention& op, const QueryTile& tile, float* states, int parts) {
-    const int heads = op.group_heads(), count = tile.tokens * heads, dim = op.head_dim;
+    const int heads = op.group_heads(), count = tile.tokens * heads, dim = op.head_dim, padded = op.padded_dim();
+    for (size_t part = 1, stride = op.state_floats(); part < size_t(parts); ++part)
+        for (int q = 0; q < count; ++q) merge_state(padded, states + (part * count + q) * stride, states + q * stride);
     for (int q = 0; q < count; ++q) {
-        float* state = states + q * op.state_floats();
-        for (size_t part = 1; part < size_t(parts); ++part)
-            merge_state(op, state + part * count * op.state_floats(), state);
+        const float* state = states + q * op.state_floats();
         const int head = tile.kv_head * heads + q % heads;
         float* out = op.out.row(tile.first_row + q / heads) + head * dim;
-        float total = state[op.padded_dim() + 1];
-        if (!op.sinks.empty()) total += exponential(splat(op.sinks[head] - state[op.padded_dim()]))[0];
+        float total = state[padded + 1];
+        if (!op.sinks.empty()) total += exponential(splat(op.sinks[head] - state[padded] / kLog2e))[0];
         const float inverse = 1 / total;
         for (int i = 0; i < dim; ++i) out[i] = state[i] * inverse;
     }

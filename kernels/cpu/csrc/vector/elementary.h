@@ -2,12 +2,15 @@
 
 // Adding this to a small float leaves the nearest integer in the low bits.
 constexpr float kRounder = 0x1.8p23f;
+constexpr float kLog2e = 1.44269504f;
+
+HALFBYTE_INLINE Floats load_brain_halves(const uint16_t* from) { return Floats(load_shorts(from) << 16); }
 
 // Good to 2e-7. Exactly zero below e^-60, so that masked scores weigh nothing and no denormal arises.
 HALFBYTE_INLINE Floats exponential(Floats x) {
     const Ints vanishes = x < splat(-60);
     x = minimum(splat(60), maximum(splat(-60), x));
-    const Floats shifted = multiply_add(x, splat(1.44269504f), splat(kRounder));
+    const Floats shifted = multiply_add(x, splat(kLog2e), splat(kRounder));
     const Floats power = shifted - kRounder;
     Floats rest = multiply_add(power, splat(-0.693359375f), x);  // ln 2 in two parts
     rest = multiply_add(power, splat(2.12194440e-4f), rest);
@@ -15,6 +18,17 @@ HALFBYTE_INLINE Floats exponential(Floats x) {
     UNROLLED_FOR (float term : {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f})
         series = multiply_add(series, rest, splat(term));
     return Floats((Words(series) + (Words(shifted) << 23)) & ~Words(vanishes));
+}
+
+// 2^x for x up to 1, good to 4e-6. It is exactly zero from -60 down, so that masked scores weigh nothing and
+// no denormal arises.
+HALFBYTE_INLINE Floats power_of_two(Floats x) {
+    x = maximum(splat(-60), x);
+    const Floats shifted = x + (kRounder + 127), rest = x - (shifted - (kRounder + 127));
+    Floats series = splat(0.00958283f);
+    UNROLLED_FOR (float term : {0.05590642f, 0.24024099f, 0.69312419f, 1.f})
+        series = multiply_add(series, rest, splat(term));
+    return multiply_add(series, Floats(Words(shifted) << 23), splat(-0x1p-60f));
 }
 
 // The normal distribution function, by formula 7.1.26 of Abramowitz and Stegun.

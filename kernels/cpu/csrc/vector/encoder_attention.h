@@ -22,16 +22,6 @@ HALFBYTE_INLINE void multiply_lines(int rows, const float* a, size_t row_stride,
         }
 }
 
-// 2^x for x <= 0, good to 4e-6. It stops at 2^-100, so that no denormal arises.
-HALFBYTE_INLINE Floats power_of_two(Floats x) {
-    x = maximum(splat(-100), x);
-    const Floats shifted = x + kRounder, rest = x - (shifted - kRounder);
-    Floats series = splat(0.00957009f);
-    UNROLLED_FOR (float term : {0.05591786f, 0.24024745f, 0.69312182f, 0.99999926f})
-        series = multiply_add(series, rest, splat(term));
-    return Floats(Words(series) + (Words(shifted) << 23));
-}
-
 // One head's keys and values, each [tokens][head_dim], and room for a few vectors of queries.
 struct HeadMemory {
     float *keys, *values, *scores, *lines;

@@ -1,4 +1,4 @@
-// A few rows of floats times one panel of float weights, keys or values.
+// A few rows of floats times one panel of float weights.
 
 HALFBYTE_INLINE Floats load_floats(const half* from) { return load_halves(from); }
 HALFBYTE_INLINE Floats load_floats(const float* from) { return load<Floats>(from); }

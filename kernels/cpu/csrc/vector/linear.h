@@ -14,7 +14,7 @@ void prepare_row(const Matrix& matrix, const Norm& norm, const float* x, const R
     }
     if (floats) return;
     if (matrix.coding == Coding::words)
-        return round_to_words(matrix, x, tile.floats + row * tile.float_stride);
+        return round_to_words(x, matrix.inputs, tile.floats + row * tile.float_stride);
 
     float* rest = copy + round_up(matrix.inputs + 1, kBlock);
     if (matrix.coding == Coding::table) return quantize_table_row(matrix, x, tile, row, rest);
@@ -142,11 +142,7 @@ void read_row(const Matrix& matrix, int output, float* out) {
     (matrix.coding == Coding::halves ? read_float_row<half> : read_float_row<float>)(matrix, output, out);
 }
 
-void multiply_panel(const Product& op, int panel, const RowTile& tile, Buffer out, void* scratch) {
-    const Matrix& matrix = *op.matrix;
-    alignas(kCacheLine) float totals[std::max(kTileRows, kTableTileRows) * kPanel];
-    claim_outputs(op, panel, tile, out);
-    if (tile.updates) fetch_updates(panel, tile);
+void multiply_on_vectors(const Matrix& matrix, int panel, const RowTile& tile, void* scratch, float* totals) {
     switch (matrix.coding) {
         case Coding::nibbles: multiply_nibbles(matrix, panel, tile, scratch, totals); break;
         case Coding::bytes: multiply_codes<Bytes>(matrix, panel, tile, scratch, totals); break;
@@ -155,6 +151,14 @@ void multiply_panel(const Product& op, int panel, const RowTile& tile, Buffer ou
         case Coding::halves: multiply_float_rows<half>(matrix, panel, tile, totals); break;
         case Coding::floats: multiply_float_rows<float>(matrix, panel, tile, totals);
     }
+}
+
+void multiply_panel(const Product& op, int panel, const RowTile& tile, Buffer out, void* scratch) {
+    const Matrix& matrix = *op.matrix;
+    alignas(kCacheLine) float totals[kMostTileRows * kPanel];
+    claim_outputs(op, panel, tile, out);
+    if (tile.updates) fetch_updates(panel, tile);
+    (tile.rows < matrix.unit.fewest_rows ? multiply_on_vectors : matrix.unit.multiply)(matrix, panel, tile, scratch, totals);
     scale_totals(op, panel, tile, totals);
     if (tile.updates) add_updates(panel, tile, totals);
     if (op.gated)

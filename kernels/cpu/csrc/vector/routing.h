@@ -16,14 +16,20 @@ struct Best {
 // `scores` has room for whole vectors.
 void score_experts(const Routing& routing, const float* logits, float* scores) {
     const int padded = int(round_up(routing.experts, kLanes));
-    std::fill(std::copy_n(logits, routing.experts, scores), scores + padded, kMasked);
+    std::fill(std::copy_n(logits, routing.experts, scores), scores + padded, kNoPeak);
     if (routing.sigmoid) {
         for (int i = 0; i < padded; i += kLanes) store(scores + i, logistic(load<Floats>(scores + i)));
         return;
     }
-    float summary[2];
-    weigh_scores(scores, {0, padded}, {0, routing.experts}, summary);
-    scale(1 / summary[1], 0, padded, scores);
+    Floats peaks = splat(kNoPeak), sums{};
+    for (int i = 0; i < padded; i += kLanes) peaks = maximum(peaks, load<Floats>(scores + i));
+    const float peak = reduce_max(peaks);
+    for (int i = 0; i < padded; i += kLanes) {
+        const Floats weights = exponential(load<Floats>(scores + i) - peak);
+        store(scores + i, weights);
+        sums += weights;
+    }
+    scale(1 / reduce_sum(sums), 0, padded, scores);
 }
 
 // Leaves the numbers of the best groups in `groups`, ascending.

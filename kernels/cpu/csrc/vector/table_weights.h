@@ -11,8 +11,7 @@ HALFBYTE_INLINE Floats load_scales(const uint8_t* scales, int column) {
     if constexpr (Type == ScaleType::float16) {
         return load_halves(reinterpret_cast<const half*>(scales) + column);
     } else if constexpr (Type == ScaleType::bfloat16) {
-        typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
-        return Floats(__builtin_convertvector(load<Shorts>(scales + 2 * column), Words) << 16);
+        return load_brain_halves(reinterpret_cast<const uint16_t*>(scales) + column);
     } else {  // a sign, 4 bits of exponent and 3 of fraction
         const Ints bits = load_bytes(scales + column), size = bits & 0x7F;
         const Floats value = select(size < 8, to_floats(size) * 0x1p-9f, Floats((size << 20) + (120 << 23)));

@@ -7,15 +7,9 @@
 constexpr float kRowLength = 32700;
 constexpr int kWordRows = kLanes / 2;  // AVX2 has registers for 6, which on Zen 3 is no faster
 
-typedef int16_t Narrowed __attribute__((vector_size(2 * kLanes)));
-
-// An instruction set with kWords has its own overload of this.
-template <class Vector>
-Vector dot_words(Vector sums, Vector weights, Vector inputs);
-
 // Writes the row's pairs, and then its unit.
-void round_to_words(const Matrix& matrix, const float* x, float* out) {
-    const int inputs = matrix.inputs;
+void round_to_words(const float* x, int inputs, float* out) {
+    const int pairs = (inputs + 1) / 2;
     Floats squares[kPanelVectors] = {};
     int i = 0;
     for (; i + kPanel <= inputs; i += kPanel)
@@ -29,15 +23,14 @@ void round_to_words(const Matrix& matrix, const float* x, float* out) {
     const float unit = std::sqrt(total + reduce_sum(squares[0])) / kRowLength;
 
     const Floats factor = splat(1 / unit);
-    const auto rounded = [&](Floats values) {
-        return __builtin_convertvector(Ints(multiply_add(values, factor, splat(kRounder))), Narrowed);
-    };
-    for (i = 0; i + kLanes <= inputs; i += kLanes) store(out + i / 2, rounded(load<Floats>(x + i)));
+    const auto rounded = [&](Floats values) { return Ints(multiply_add(values, factor, splat(kRounder))); };
+    for (i = 0; i + kLanes <= inputs; i += kLanes) store_low_words(out + i / 2, rounded(load<Floats>(x + i)));
     if (i < inputs) {
-        const Narrowed rest = rounded(load_some(x + i, inputs - i));
-        std::memcpy(out + i / 2, &rest, (matrix.pairs() - i / 2) * sizeof(float));
+        float rest[kLanes / 2];
+        store_low_words(rest, rounded(load_some(x + i, inputs - i)));
+        std::copy_n(rest, pairs - i / 2, out + i / 2);
     }
-    out[matrix.pairs()] = unit;
+    out[pairs] = unit;
 }
 
 // totals[rows][32] = some rows times a panel, each row in its own unit.
@@ -48,7 +41,7 @@ void multiply_words(int rows, Strided<const float> x, const uint8_t* panel, int 
         if (rows < Rows) return multiply_words<Rows - 1>(rows, x, panel, pairs, steps, totals);
     constexpr int Vectors = 2;
     for (int column = 0; column < kPanel; column += Vectors * kLanes) {
-        Ints sums[Rows][Vectors] = {};
+        WordSums sums[Rows][Vectors] = {};
         const uint8_t* line = panel + 4 * column;
         for (const float *input = x.data, *end = input + pairs; input != end; ++input, line += kLineBytes) {
             Ints weights[Vectors];
@@ -57,13 +50,13 @@ void multiply_words(int rows, Strided<const float> x, const uint8_t* panel, int 
             UNROLLED_FOR (int r = 0; r < Rows; ++r) {
                 const Ints pair = splat_word(reinterpret_cast<const int8_t*>(input + r * x.stride));
                 UNROLLED_FOR (int v = 0; v < Vectors; ++v)
-                    sums[r][v] = pinned(dot_words(sums[r][v], weights[v], pair));
+                    sums[r][v] = dot_words(sums[r][v], weights[v], pair);
             }
         }
         UNROLLED_FOR (int r = 0; r < Rows; ++r)
             UNROLLED_FOR (int v = 0; v < Vectors; ++v)
                 store(totals + r * kPanel + column + v * kLanes,
-                      to_floats(sums[r][v]) * load<Floats>(steps + column + v * kLanes));
+                      word_totals(sums[r][v]) * load<Floats>(steps + column + v * kLanes));
     }
 }
 

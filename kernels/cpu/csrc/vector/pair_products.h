@@ -1,0 +1,78 @@
+// A few rows of 16-bit integers times two panels of keys or values.
+
+constexpr int kWordSums = kSumRegisters * sizeof(Ints) / sizeof(WordSums);
+
+HALFBYTE_INLINE Ints load_pairs(const int16_t* from) { return load<Ints>(from); }
+HALFBYTE_INLINE Ints load_pairs(const int8_t* from) { return load_bytes_as_words(from); }
+
+// Two panels, each [pairs of inputs][32 outputs][2], and what to fetch while each is read.
+template <class Code>
+struct TwoPanels {
+    const Code* codes[2];
+    const Code* ahead[2];
+};
+
+// out[rows][64] = x[rows][parts * pairs] times the parts, one after the other, times the factors.
+template <class Code>
+struct PairProduct {
+    const float* x;  // pairs of words, in rows of kQueryStride
+    const TwoPanels<Code>* parts;
+    int part_count, pairs;
+    bool fetches;
+    const float* row_factors;     // in rows of kQueryStride
+    const float* column_factors;  // or null
+    Strided<float> out;
+};
+
+// The most vectors of the two panels for which `rows` rows of sums fit in registers.
+constexpr int pair_vectors(int rows) {
+    int vectors = std::min(2 * kPanelVectors, 8);
+    while (vectors > 1 && rows * vectors > kWordSums) vectors /= 2;
+    return vectors;
+}
+
+template <int Rows, int Vectors, class Code>
+HALFBYTE_INLINE void add_pairs(WordSums (&sums)[Rows][Vectors], const float* x, int pairs,
+                               const TwoPanels<Code>& part, int column, bool fetches) {
+    constexpr int panel_vectors = std::min(Vectors, kPanelVectors), panels = Vectors / panel_vectors;
+    const int first = column / kPanel;
+    const Code *codes[panels], *ahead[panels];
+    UNROLLED_FOR (int i = 0; i < panels; ++i) codes[i] = part.codes[first + i], ahead[i] = part.ahead[first + i];
+    size_t at = 2 * (column % kPanel);
+    for (const float* end = x + pairs; x != end; ++x, at += kPairLine) {
+        if (fetches)
+            UNROLLED_FOR (int i = 0; i < panels; ++i)
+                UNROLLED_FOR (size_t byte = 0; byte < 2 * panel_vectors * kLanes * sizeof(Code); byte += kCacheLine)
+                    prefetch_far(uintptr_t(ahead[i]) + at * sizeof(Code) + byte);
+        Ints line[Vectors];
+        UNROLLED_FOR (int v = 0; v < Vectors; ++v)
+            line[v] = pinned(load_pairs(codes[v / panel_vectors] + at + v % panel_vectors * 2 * kLanes));
+        UNROLLED_FOR (int r = 0; r < Rows; ++r) {
+            const Ints pair = splat_word(reinterpret_cast<const int8_t*>(x + r * kQueryStride));
+            UNROLLED_FOR (int v = 0; v < Vectors; ++v) sums[r][v] = dot_words(sums[r][v], line[v], pair);
+        }
+    }
+}
+
+template <class Code, int Rows = kFloatTileRows>
+void multiply_pairs(int rows, const PairProduct<Code>& product) {
+    if constexpr (Rows > 1)
+        if (rows < Rows) return multiply_pairs<Code, Rows - 1>(rows, product);
+    constexpr int Vectors = pair_vectors(Rows);
+    const auto [x, parts, part_count, pairs, fetches, row_factors, column_factors, out] = product;
+    _Pragma("GCC unroll 1") for (int column = 0; column < 2 * kPanel; column += Vectors * kLanes) {
+        WordSums sums[Rows][Vectors];
+        UNROLLED_FOR (int r = 0; r < Rows; ++r)
+            UNROLLED_FOR (int v = 0; v < Vectors; ++v) sums[r][v] = WordSums{};
+        for (int part = 0; part < part_count; ++part)
+            add_pairs(sums, x + part * pairs, pairs, parts[part], column, fetches);
+        Floats factors[Vectors];
+        UNROLLED_FOR (int v = 0; v < Vectors; ++v)
+            factors[v] = column_factors ? load<Floats>(column_factors + column + v * kLanes) : splat(1);
+        UNROLLED_FOR (int r = 0; r < Rows; ++r) {
+            const Floats factor = splat(row_factors[r * kQueryStride]);
+            UNROLLED_FOR (int v = 0; v < Vectors; ++v)
+                store(out.data + r * out.stride + column + v * kLanes, word_totals(sums[r][v]) * factor * factors[v]);
+        }
+    }
+}

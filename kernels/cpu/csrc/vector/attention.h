@@ -2,9 +2,9 @@
 // powers of two, and a softmax is relative to a whole power, so that rescaling it is exact too.
 
 constexpr float kNoPeak = -1e30f;
-constexpr float kWeightSum = 32700;  // of a segment's weights as words; times a value, it fits 32 bits
+constexpr float kWeightSum = 32600;  // of a segment's weights as words; rounded and times a value, it fits 31 bits
 constexpr int kSegmentPages = kSegmentTokens / kPageTokens;
-constexpr int kTallQueries = std::min(kFloatTileRows, 6);  // at a time, where there are many
+constexpr int kSoftmaxLines = 2;  // that are fetched beside a page of one query's softmax
 
 struct Range {
     int first, end;
@@ -50,26 +50,32 @@ struct Softmax {
     }
 
     // Scores become weights, times their values' steps.
-    HALFBYTE_INLINE void weigh(Range computed, const float* steps) {
+    HALFBYTE_INLINE void weigh(Range computed, const float* steps, PageFetcher& fetcher) {
         Floats sums{}, sizes{};
         const Floats top = splat(peak);
         float* const scores = row;
-        for (int i = computed.first; i < computed.end; i += kLanes) {
-            const Floats weights = power_of_two(load<Floats>(scores + i) - top);
-            const Floats scaled = weights * load<Floats>(steps + i);
-            store(scores + i, scaled);
-            sums += weights, sizes += scaled;
+        for (ptrdiff_t page = computed.first; page < computed.end; page += kPageTokens) {
+            fetcher.fetch<kSoftmaxLines>();
+            UNROLLED_FOR (int i = 0; i < kPageTokens; i += kLanes) {
+                const Floats weights = power_of_two(load<Floats>(scores + page + i) - top);
+                const Floats scaled = weights * load<Floats>(steps + page + i);
+                store(scores + page + i, scaled);
+                sums += weights, sizes += scaled;
+            }
         }
         sum = reduce_sum(sums), size = reduce_sum(sizes) + 1e-30f;
     }
 
     // Those become words in the row's first half, and their unit follows the row.
-    HALFBYTE_INLINE void round(Range computed) const {
-        const Floats factor = splat((kWeightSum - kSegmentTokens / 2) / size);
-        float* const weights = row;
-        for (int i = computed.first; i < computed.end; i += kLanes)
-            store_low_words(weights + i / 2, Ints(multiply_add(load<Floats>(weights + i), factor, splat(kRounder))));
-        weights[kSegmentTokens] = size * (1 / (kWeightSum - kSegmentTokens / 2));
+    HALFBYTE_INLINE void round(Range computed, PageFetcher& fetcher) const {
+        const Floats factor = splat(kWeightSum / size);
+        const float* from = row + computed.first;
+        for (float *to = row + computed.first / 2, *end = row + computed.end / 2; to != end; to += kPageTokens / 2, from += kPageTokens) {
+            fetcher.fetch<kSoftmaxLines>();
+            UNROLLED_FOR (int i = 0; i < kPageTokens; i += kLanes)
+                store_low_words(to + i / 2, Ints(multiply_add(load<Floats>(from + i), factor, splat(kRounder))));
+        }
+        row[kSegmentTokens] = size * (1 / kWeightSum);
     }
 };
 
@@ -86,15 +92,9 @@ class Segment {
     Segment(const Attention& op, const QueryTile& tile, int number)
         : op_(op), tile_(tile), base_(number * kSegmentTokens) {
         const Range any{seen_by(op, tile, 0, base_).first, seen_by(op, tile, tile.tokens - 1, base_).end};
-        const int first = base_ / kPageTokens, last = (tile.seen_end(tile.tokens - 1) - 1) / kPageTokens;
         const int first_page = any.first / kPageTokens, end_page = int(ceil_div(any.end, kPageTokens));
         for (int index = first_page; index < end_page; ++index) {
-            const int next = first + index + kSegmentPages;
-            pages_[index] = op.page<Code>(tile.pages[first + index], tile.kv_head);
-            // After the last segment, the thread usually goes on to the next head.
-            next_keys_[index] = next <= last ? op.page<Code>(tile.pages[next], tile.kv_head).keys
-                                             : op.page<Code>(tile.pages[first + index], tile.kv_head + 1).keys;
-            if (next <= last) prefetch_far(uintptr_t(next_keys_[index]) - kCacheLine), prefetch_far(uintptr_t(next_keys_[index]) - 2 * kCacheLine);
+            pages_[index] = op.page<Code>(tile.pages[base_ / kPageTokens + index], tile.kv_head);
             UNROLLED_FOR (int i = 0; i < kPageTokens; i += kLanes) {
                 store(key_steps_ + index * kPageTokens + i, load_brain_halves(pages_[index].key_steps + i));
                 store(value_steps_ + index * kPageTokens + i, load_brain_halves(pages_[index].value_steps + i));
@@ -107,29 +107,34 @@ class Segment {
     }
 
     // Merges a register tile of queries' softmax over the segment into their states. Each key and value is
-    // read once for all of them. The first such tile fetches the values, and then the next keys.
+    // read once for all of them.
     void attend(const float* queries, int first_query, int count, float* states) const {
-        Softmax softmaxes[kFloatTileRows];
-        alignas(kCacheLine) float scores[kFloatTileRows][kQueryStride];
-        for (int q = 0; q < count; ++q)
-            softmaxes[q] = {scores[q], seen_by(op_, tile_, (first_query + q) / op_.group_heads(), base_), 0, 0, 0};
+        Softmax softmaxes[kQueryRows];
+        alignas(kCacheLine) float scores[kQueryRows][kQueryStride];
+        const int heads = op_.group_heads();
+        for (int q = 0, token = first_query / heads, head = first_query % heads; q < count; ++q) {
+            softmaxes[q] = {scores[q], seen_by(op_, tile_, token, base_), 0, 0, 0};
+            if (++head == heads) head = 0, ++token;
+        }
         const Range any{softmaxes[0].seen.first, softmaxes[count - 1].seen.end};
         if (any.first >= any.end) return;
         const Range pages{any.first / kPageTokens, int(ceil_div(any.end, kPageTokens))};
         const Range computed{pages.first * kPageTokens, pages.end * kPageTokens};
-        const bool fetches = first_query == 0;
+        uintptr_t next[kSegmentPages];
+        PageFetcher fetcher{next};
+        if (first_query == 0) fetcher.count = find_next(next), fetcher.pace = pace(count, pages, fetcher.count);
 
-        score(queries + first_query * kQueryStride, count, pages, fetches, scores[0]);
+        score(queries + first_query * kQueryStride, count, pages, fetcher, scores[0]);
         if (op_.softcap > 0)
             for (int q = 0; q < count; ++q)
                 scale(1, op_.softcap * kLog2e, computed.end - computed.first, scores[q] + computed.first);
         for (int q = 0; q < count; ++q) softmaxes[q].find_peak(computed);
-        for (int q = 0; q < count; ++q) softmaxes[q].weigh(computed, value_steps_);
-        for (int q = 0; q < count; ++q) softmaxes[q].round(computed);
+        for (int q = 0; q < count; ++q) softmaxes[q].weigh(computed, value_steps_, fetcher);
+        for (int q = 0; q < count; ++q) softmaxes[q].round(computed, fetcher);
 
         const int dim = op_.padded_dim();
-        alignas(kCacheLine) float parts[kFloatTileRows][kMaxHeadDim + 16];
-        sum_values(scores[0], count, pages, fetches, {parts[0], std::size(parts[0])});
+        alignas(kCacheLine) float parts[kQueryRows][kMaxHeadDim + 16];
+        sum_values(scores[0], count, pages, fetcher, {parts[0], std::size(parts[0])});
         for (int q = 0; q < count; ++q) {
             parts[q][dim] = softmaxes[q].peak, parts[q][dim + 1] = softmaxes[q].sum;
             merge_state(dim, parts[q], states + (first_query + q) * op_.state_floats());
@@ -137,29 +142,46 @@ class Segment {
     }
 
   private:
+    // The pages that this thread is likely to read next: the next segment's, or the next head's first.
+    int find_next(uintptr_t* next) const {
+        const int end = int(ceil_div(tile_.seen_end(tile_.tokens - 1), kPageTokens));
+        int first = base_ / kPageTokens + kSegmentPages, head = tile_.kv_head;
+        if (first >= end) first = op_.first_seen(tile_.first_position) / kPageTokens, ++head;
+        const int count = head < op_.kv_heads ? std::min(end - first, kSegmentPages) : 0;
+        for (int i = 0; i < count; ++i) next[i] = uintptr_t(op_.page<Code>(tile_.pages[first + i], head).key_steps);
+        return count;
+    }
+
+    // The pace at which `attend` gets through so many next pages, if it can.
+    size_t pace(int count, Range pages, int next_pages) const {
+        const int own = pages.end - pages.first, vectors = pair_vectors(count);
+        const size_t pairs = ceil_div(own, 2) * op_.key_pairs() + ceil_div(op_.head_dim, 2 * kPanel) * own * kPageTokens / 2;
+        const size_t lines = pairs * (2 * kPanelVectors / vectors) * fetched_lines<Code>(vectors) + 2 * kSoftmaxLines * count * own;
+        return std::min<size_t>(256 * kCacheLine, 256 * op_.head_bytes() * next_pages / lines);
+    }
+
     // An odd panel is multiplied twice, here and below, and the second result lands in spare room.
-    void score(const float* queries, int count, Range pages, bool fetches, float* scores) const {
+    void score(const float* queries, int count, Range pages, PageFetcher& fetcher, float* scores) const {
         const int pairs = op_.key_pairs();
         for (int index = pages.first; index < pages.end; index += 2) {
             const HeadPage<Code>&one = pages_[index], &other = pages_[std::min(index + 1, pages.end - 1)];
-            const TwoPanels<Code> keys{{one.keys, other.keys}, {one.values, other.values}};
-            multiply_pairs<Code>(count, {queries, &keys, 1, pairs, fetches, queries + pairs,
+            const TwoPanels<Code> keys{{one.keys, other.keys}};
+            multiply_pairs<Code>(count, {queries, &keys, 1, pairs, queries + pairs,
                                          key_steps_ + index * kPageTokens,
-                                         {scores + index * kPageTokens, kQueryStride}});
+                                         {scores + index * kPageTokens, kQueryStride}}, fetcher);
         }
     }
 
-    void sum_values(const float* weights, int count, Range pages, bool fetches, Strided<float> out) const {
+    void sum_values(const float* weights, int count, Range pages, PageFetcher& fetcher, Strided<float> out) const {
         const int dim = op_.padded_dim(), pairs = kPageTokens / 2;
         for (int column = 0; column < dim; column += 2 * kPanel) {
             const int one = column * kPageTokens, other = std::min(column + kPanel, dim - kPanel) * kPageTokens;
             TwoPanels<Code> values[kSegmentPages];
             for (int index = pages.first; index < pages.end; ++index)
-                values[index] = {{pages_[index].values + one, pages_[index].values + other},
-                                 {next_keys_[index] + one, next_keys_[index] + other}};
+                values[index] = {{pages_[index].values + one, pages_[index].values + other}};
             multiply_pairs<Code>(count, {weights + pages.first * pairs, values + pages.first,
-                                         pages.end - pages.first, pairs, fetches, weights + kSegmentTokens,
-                                         nullptr, {out.data + column, out.stride}});
+                                         pages.end - pages.first, pairs, weights + kSegmentTokens,
+                                         nullptr, {out.data + column, out.stride}}, fetcher);
         }
     }
 
@@ -167,7 +189,6 @@ class Segment {
     const QueryTile& tile_;
     const int base_;
     HeadPage<Code> pages_[kSegmentPages];
-    const Code* next_keys_[kSegmentPages];
     alignas(kCacheLine) float key_steps_[kSegmentTokens + kPageTokens];
     alignas(kCacheLine) float value_steps_[kSegmentTokens];
 };
@@ -175,7 +196,7 @@ class Segment {
 template <class Code>
 void attend_segment(const Attention& op, const QueryTile& tile, int number, const float* queries, float* states) {
     const Segment<Code> segment(op, tile, number);
-    const int count = tile.tokens * op.group_heads(), rows = count <= kFloatTileRows ? count : kTallQueries;
+    const int count = tile.tokens * op.group_heads(), rows = int(ceil_div(count, ceil_div(count, kQueryRows)));
     for (int q = 0; q < count; q += rows) segment.attend(queries, q, std::min(rows, count - q), states);
 }
 

@@ -48,11 +48,6 @@ HALFBYTE_INLINE void prefetch(uintptr_t address) {
     __builtin_prefetch(reinterpret_cast<const void*>(address));
 }
 
-// For what is read too much later to stay in the nearest cache.
-HALFBYTE_INLINE void prefetch_far(uintptr_t address) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-}
-
 HALFBYTE_INLINE Floats splat(float value) { return value - Floats{}; }
 HALFBYTE_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 HALFBYTE_INLINE Floats absolute(Floats values) { return Floats(Ints(values) & 0x7FFFFFFF); }

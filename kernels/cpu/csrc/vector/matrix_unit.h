@@ -7,9 +7,10 @@
 //   hold       takes `Lines` lines of an unpacked block
 //   multiply   writes sums[kRows][32], of those lines times the rows' inputs
 
-Ints dot_bytes(Ints sums, Ints codes, Ints inputs);  // what calls it is not used here
-
+// Only some of the vector kernels are used here, and none that calls this.
 #pragma GCC diagnostic ignored "-Wunused-function"
+HALFBYTE_INLINE Ints dot_bytes(Ints, Ints, Ints) { __builtin_trap(); }
+
 #include "../primitives/long_sums.h"
 #include "products.h"
 

@@ -1,15 +1,32 @@
 // A few rows of 16-bit integers times two panels of keys or values.
 
 constexpr int kWordSums = kSumRegisters * sizeof(Ints) / sizeof(WordSums);
+constexpr int kQueryRows = kWordSums / 2;  // the most at a time
 
 HALFBYTE_INLINE Ints load_pairs(const int16_t* from) { return load<Ints>(from); }
 HALFBYTE_INLINE Ints load_pairs(const int8_t* from) { return load_bytes_as_words(from); }
 
-// Two panels, each [pairs of inputs][32 outputs][2], and what to fetch while each is read.
+// Fetches the next segment's pages while this one is computed. They take turns, since memory serves several
+// streams faster than one, and the pace is even, since a burst of fetches would wait for free buffers.
+struct PageFetcher {
+    const uintptr_t* pages;
+    int count = 0;  // 0 fetches nothing
+    int turn = 0;
+    size_t pace = 0, place = 0;  // within each page, in 256ths of a byte; the pace is for each line
+
+    template <int Lines>
+    HALFBYTE_INLINE void fetch() {
+        if (!count) return;
+        const uintptr_t first = pages[turn] + place / 256;
+        UNROLLED_FOR (int line = 0; line < Lines; ++line) prefetch(first + line * kCacheLine);
+        if (++turn == count) turn = 0, place += pace * Lines;
+    }
+};
+
+// Two panels, each [pairs of inputs][32 outputs][2].
 template <class Code>
 struct TwoPanels {
     const Code* codes[2];
-    const Code* ahead[2];
 };
 
 // out[rows][64] = x[rows][parts * pairs] times the parts, one after the other, times the factors.
@@ -18,7 +35,6 @@ struct PairProduct {
     const float* x;  // pairs of words, in rows of kQueryStride
     const TwoPanels<Code>* parts;
     int part_count, pairs;
-    bool fetches;
     const float* row_factors;     // in rows of kQueryStride
     const float* column_factors;  // or null
     Strided<float> out;
@@ -31,19 +47,22 @@ constexpr int pair_vectors(int rows) {
     return vectors;
 }
 
+// The cache lines that are fetched for each pair of inputs: as many as are read.
+template <class Code>
+constexpr int fetched_lines(int vectors) {
+    return int(ceil_div(vectors * kLanes * 2 * sizeof(Code), kCacheLine));
+}
+
 template <int Rows, int Vectors, class Code>
 HALFBYTE_INLINE void add_pairs(WordSums (&sums)[Rows][Vectors], const float* x, int pairs,
-                               const TwoPanels<Code>& part, int column, bool fetches) {
+                               const TwoPanels<Code>& part, int column, PageFetcher& fetcher) {
     constexpr int panel_vectors = std::min(Vectors, kPanelVectors), panels = Vectors / panel_vectors;
     const int first = column / kPanel;
-    const Code *codes[panels], *ahead[panels];
-    UNROLLED_FOR (int i = 0; i < panels; ++i) codes[i] = part.codes[first + i], ahead[i] = part.ahead[first + i];
+    const Code* codes[panels];
+    UNROLLED_FOR (int i = 0; i < panels; ++i) codes[i] = part.codes[first + i];
     size_t at = 2 * (column % kPanel);
     for (const float* end = x + pairs; x != end; ++x, at += kPairLine) {
-        if (fetches)
-            UNROLLED_FOR (int i = 0; i < panels; ++i)
-                UNROLLED_FOR (size_t byte = 0; byte < 2 * panel_vectors * kLanes * sizeof(Code); byte += kCacheLine)
-                    prefetch_far(uintptr_t(ahead[i]) + at * sizeof(Code) + byte);
+        fetcher.fetch<fetched_lines<Code>(Vectors)>();
         Ints line[Vectors];
         UNROLLED_FOR (int v = 0; v < Vectors; ++v)
             line[v] = pinned(load_pairs(codes[v / panel_vectors] + at + v % panel_vectors * 2 * kLanes));
@@ -54,18 +73,19 @@ HALFBYTE_INLINE void add_pairs(WordSums (&sums)[Rows][Vectors], const float* x, 
     }
 }
 
-template <class Code, int Rows = kFloatTileRows>
-void multiply_pairs(int rows, const PairProduct<Code>& product) {
+template <class Code, int Rows = kQueryRows>
+void multiply_pairs(int rows, const PairProduct<Code>& product, PageFetcher& shared) {
     if constexpr (Rows > 1)
-        if (rows < Rows) return multiply_pairs<Code, Rows - 1>(rows, product);
+        if (rows < Rows) return multiply_pairs<Code, Rows - 1>(rows, product, shared);
     constexpr int Vectors = pair_vectors(Rows);
-    const auto [x, parts, part_count, pairs, fetches, row_factors, column_factors, out] = product;
+    const auto [x, parts, part_count, pairs, row_factors, column_factors, out] = product;
+    PageFetcher fetcher = shared;  // in registers
     _Pragma("GCC unroll 1") for (int column = 0; column < 2 * kPanel; column += Vectors * kLanes) {
         WordSums sums[Rows][Vectors];
         UNROLLED_FOR (int r = 0; r < Rows; ++r)
             UNROLLED_FOR (int v = 0; v < Vectors; ++v) sums[r][v] = WordSums{};
         for (int part = 0; part < part_count; ++part)
-            add_pairs(sums, x + part * pairs, pairs, parts[part], column, fetches);
+            add_pairs(sums, x + part * pairs, pairs, parts[part], column, fetcher);
         Floats factors[Vectors];
         UNROLLED_FOR (int v = 0; v < Vectors; ++v)
             factors[v] = column_factors ? load<Floats>(column_factors + column + v * kLanes) : splat(1);
@@ -75,4 +95,5 @@ void multiply_pairs(int rows, const PairProduct<Code>& product) {
                 store(out.data + r * out.stride + column + v * kLanes, word_totals(sums[r][v]) * factor * factors[v]);
         }
     }
+    shared = fetcher;
 }

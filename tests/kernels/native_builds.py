@@ -16,15 +16,18 @@ import numpy as np
 
 HERE = Path(__file__).parent
 CHECKOUT = HERE.parents[1]
-EMULATE_AVX512 = (
+EMULATION = (
+    "-mavx2",
     "-mf16c",
     "-mfma",
     "-Wno-psabi",
-    f'-DHALFBYTE_EMULATE_AVX512="{HERE / "avx512_emulation.h"}"',
+    f'-DHALFBYTE_EMULATE_X86="{HERE / "x86_emulation.h"}"',
 )
+FILES = {"avx512-vnni": "avx512", "avx512": "avx512_bw", "avx-vnni": "avx_vnni"}  # where the name differs
 
 
-def build_native(folder, *flags, compiler="c++", avx512_flags=()):
+def build_native(folder, instruction_sets, *flags, compiler="c++", emulated=(), kernel_flags=()):
+    """Leaves out the other instruction sets."""
     command = [
         compiler,
         "-std=c++17",
@@ -36,30 +39,36 @@ def build_native(folder, *flags, compiler="c++", avx512_flags=()):
     ]
     command += [f"-I{sysconfig.get_path('include')}", "-DPy_LIMITED_API=0x030B0000"]
 
+    names = {f"isa_{FILES.get(name, name)}": name for name in instruction_sets}
+    sources = list((CHECKOUT / "kernels/cpu/csrc").glob("*.cpp"))
+    left_out = [source for source in sources if source.stem.startswith("isa_") and source.stem not in names]
+    absent = "".join(f"const Kernels* {source.stem[4:]}_kernels() {{ return 0; }}" for source in left_out)
+    (folder / "absent.cpp").write_text(f"namespace halfbyte {{ struct Kernels; {absent} }}")
+
     def compile_source(source):
-        own_flags = avx512_flags if source.stem == "isa_avx512" else ()
+        name = names.get(source.stem)
+        own_flags = *(kernel_flags if name else ()), *(EMULATION if name in emulated else ())
         subprocess.run([*command, *own_flags, "-c", source, "-o", folder / f"{source.stem}.o"], check=True)
         return folder / f"{source.stem}.o"
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        objects = list(pool.map(compile_source, (CHECKOUT / "kernels/cpu/csrc").glob("*.cpp")))
+        objects = list(pool.map(compile_source, {*sources, folder / "absent.cpp"} - {*left_out}))
     subprocess.run([*command, "-shared", *objects, "-o", folder / "_native.so"], check=True)
     return folder / "_native.so"
 
 
-def with_emulated_avx512(folder):
-    library = build_native(folder, "-DUNROLLED_FOR=for", avx512_flags=("-O1", *EMULATE_AVX512))
+def with_emulation(folder, instruction_sets, emulated):
+    flags = {"emulated": emulated, "kernel_flags": ("-O1",)}
+    library = build_native(folder, instruction_sets, "-DUNROLLED_FOR=for", **flags)
     spec = importlib.util.spec_from_file_location("_native", library)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
 
-def sanitized(folder, emulate_avx512):
+def sanitized(folder, instruction_sets, emulated):
     flags = ("-O1", "-g", "-DUNROLLED_FOR=for", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
-    build_native(
-        folder, *flags, "-D_GLIBCXX_ASSERTIONS", avx512_flags=EMULATE_AVX512 if emulate_avx512 else ()
-    )
+    build_native(folder, instruction_sets, *flags, "-D_GLIBCXX_ASSERTIONS", emulated=emulated)
     # The sanitizer has to load first, and to find the C++ runtime when it does.
     names = ("libasan.so", "libstdc++.so")
     runtimes = [
@@ -73,12 +82,11 @@ def sanitized(folder, emulate_avx512):
     return RemoteNative([sys.executable], folder, environment)
 
 
-def for_arm(folder):
-    build_native(folder, "-O3", compiler="aarch64-linux-gnu-g++")
+def for_arm(folder, instruction_sets):
+    build_native(folder, instruction_sets, "-O3", compiler="aarch64-linux-gnu-g++")
     root = CHECKOUT / "build/arm64"
-    return RemoteNative(
-        ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", root, root / "usr/bin/python3"], folder, {}
-    )
+    processor = "max,sve=off,pauth=off"  # it has i8mm; the other two are slow to emulate
+    return RemoteNative(["qemu-aarch64", "-cpu", processor, "-L", root, root / "usr/bin/python3"], folder, {})
 
 
 class RemoteNative:

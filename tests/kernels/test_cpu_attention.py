@@ -61,13 +61,70 @@ def test_attention_matches_the_reference(backend, options):
     assert relative_error(torch.cat(actual), torch.cat(expected)) < 2e-3
 
 
-@pytest.mark.parametrize("options", [{}, {"window": 270}, {"softcap": 4.0, "sinks": torch.arange(6.0)}])
-def test_a_row_is_bit_identical_in_any_chunk_batch_and_team(make_backend, options):
-    op = attention_op(rotary=rotary(16), **options)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"head_dim": 6},
+        {"head_dim": 7},
+        {"head_dim": 80, "rotary": rotary(10)},
+        {"head_dim": 256, "heads": 2, "window": 40, "key_norm": random_norm("rms", 256)},
+    ],
+)
+def test_8_bit_pages_round_as_the_reference_does(backend, options):
+    op, narrow = attention_op(**options), replace(LIMITS, kv_bits=8)
+    sequences = [torch.randn(length, op.qkv.width) for length in (1, 290)]
+    actual, expected, unrounded = (
+        torch.cat(attend(one.compile([op], limits), op, sequences, 103))
+        for one, limits in ((backend, narrow), (ReferenceBackend(), narrow), (ReferenceBackend(), LIMITS))
+    )
+    assert (actual - expected).norm() < 0.2 * (unrounded - expected).norm()
+    assert relative_error(actual, unrounded) < 2e-2
+
+
+@pytest.mark.parametrize("kv_bits", [8, 16])
+@pytest.mark.parametrize("window", [None, 1500])
+def test_a_long_context_is_bit_identical_however_its_stretches_are_shared_out(make_backend, kv_bits, window):
+    """The last tokens straddle two stretches. On one thread, eight sequences leave each tile whole."""
+    op, length, new = attention_op(2, 1, 8, window=window), 4100, 8
+    pages, qkv = range(pages_for(length)), torch.randn(length, op.qkv.width) * 1.5
+    limits = Limits(length, length, len(pages) + 7, kv_bits=kv_bits)
+
+    def last_rows(backend, others):
+        program = backend.compile([op], limits)
+        program.buffer(op.qkv).copy_(qkv)
+        starts = range(0, length - new - 31, PAGE_TOKENS)  # each page as a sequence, which spares attention
+        program.run(Batch.of([Span([0] * PAGE_TOKENS, 0, [start // PAGE_TOKENS]) for start in starts]))
+        done = len(starts) * PAGE_TOKENS
+        for first, end in ((done, length - new), (length - new, length)):
+            program.buffer(op.qkv)[: end - first] = qkv[first:end]
+            company = [Span([0], 0, [len(pages) + i]) for i in range(others)]
+            program.run(Batch.of([Span([0] * (end - first), first, pages), *company]))
+        return program.buffer(op.out)[:new].clone()
+
+    whole = last_rows(make_backend(threads=1), others=7)
+    assert torch.equal(last_rows(make_backend(threads=3), others=0), whole)
+    assert relative_error(whole, last_rows(ReferenceBackend(), others=0)) < 2e-3
+
+
+@pytest.mark.parametrize("kv_bits", [8, 16])
+@pytest.mark.parametrize("size", [0, 1e-4, 1e4])
+def test_equal_scores_and_values_do_not_overflow(backend, kv_bits, size):
+    op = attention_op(1, 1, 512)
+    program = backend.compile([op], replace(LIMITS, kv_bits=kv_bits))
+    [result] = attend(program, op, [torch.full((260, op.qkv.width), float(size))], 260)
+    torch.testing.assert_close(result, torch.full_like(result, size), rtol=1e-2, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "kv_bits"),
+    [({}, 16), ({"window": 270}, 8), ({"softcap": 4.0, "sinks": torch.arange(6.0)}, 16)],
+)
+def test_a_row_is_bit_identical_in_any_chunk_batch_and_team(make_backend, options, kv_bits):
+    op, limits = attention_op(rotary=rotary(16), **options), replace(LIMITS, kv_bits=kv_bits)
     qkv, other = torch.randn(560, op.qkv.width) * 2, torch.randn(90, op.qkv.width)
-    [whole] = attend(make_backend(threads=1).compile([op], LIMITS), op, [qkv], 600)
+    [whole] = attend(make_backend(threads=1).compile([op], limits), op, [qkv], 600)
     for threads, chunk in [(2, 1), (3, 5), (1, 77)]:
-        program = make_backend(threads=threads).compile([op], LIMITS)
+        program = make_backend(threads=threads).compile([op], limits)
         assert torch.equal(attend(program, op, [other, qkv], chunk)[1], whole)
 
 
@@ -80,7 +137,7 @@ def test_what_an_earlier_sequence_left_in_a_page_is_never_read(backend, softcap)
     assert torch.equal(attend(program, op, [qkv], 7)[0], fresh)
 
 
-def test_keys_and_values_beyond_float16_saturate(backend):
+def test_keys_and_values_beyond_float16_stay_finite(backend):
     op = replace(attention_op(), scale=1.0)
     [result] = attend(backend.compile([op], LIMITS), op, [torch.randn(9, op.qkv.width) * 1e6], 9)
     assert result.isfinite().all()

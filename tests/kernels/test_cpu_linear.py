@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.ops import Buffer, Normalize
 from halfbyte.kernels.reference import ReferenceBackend
 from halfbyte.kernels.weight import QuantizedWeight
@@ -146,7 +147,19 @@ def test_a_zero_row_gives_zeros_and_a_nan_stays_in_its_row(backend):
     assert result[1].isnan().all()
 
 
-@pytest.mark.parametrize("bits", [4, 8, 16])
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+def test_codes_keep_their_width(backend, bits):
+    program = backend.compile([linear_op(random_weight(64, 512, bits, 128))], Limits(1, 0, 0))
+    assert program.weight_bytes == 64 * (512 * bits // 8 + 4 * 3)
+
+
+def test_a_lone_row_may_be_overwritten_by_its_product(make_backend):
+    op, x, backend = linear_op(random_weight(256, 256)), torch.randn(2, 256), make_backend(threads=3)
+    op = replace(op, out=op.x)
+    assert torch.equal(run_rows(backend, op, x[:1]), run_rows(backend, op, x)[:1])
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8, 16])
 def test_a_row_is_bit_identical_in_any_company(make_backend, bits):
     weights = [random_weight(50, 160, bits, 64) for _ in range(2)]
     op = linear_op(*weights, bias=True, norm=random_norm("layer", 160), activation="gelu", gated=True)

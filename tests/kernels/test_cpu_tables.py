@@ -65,7 +65,7 @@ def any_table(draw):
     blocks=st.integers(1, 18),
     group_size=st.sampled_from([16, 32]),
     block_groups=st.sampled_from([1, 2, 8]),
-    sub=st.sampled_from([None, (-128, 128)]),
+    sub=st.sampled_from([None, (-128, 128), (1, 16)]),
     offsets=st.booleans(),
     dtype=st.sampled_from(TABLE_SCALE_TYPES[:2]),
 )
@@ -127,7 +127,9 @@ def test_parts_may_differ_in_form(backend, forms, gated):
         (random_weight(41, 288), second),
     ):
         op = linear_op(*parts, bias=True, activation="silu", gated=gated, accumulate=not gated)
-        assert error(backend, op, torch.randn(5, 288)) < ROUNDING
+        x = torch.randn(5, 288)
+        assert error(backend, op, x) < ROUNDING
+        assert torch.equal(run_rows(backend, op, x[:1]), run_rows(backend, op, x)[:1])
 
 
 @every_form
@@ -179,7 +181,23 @@ def test_float32_weights_are_not_rounded(backend):
     assert torch.equal(run_rows(backend, linear_op(weight), torch.eye(70)), weight.T)
 
 
-@pytest.mark.parametrize("form", ["Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "Q8_0", "MXFP4", "NVFP4"])
+@pytest.mark.parametrize(("form", "bits"), [("Q2_K", 2.625), ("Q1_0", 2.125)])
+def test_narrow_levels_share_bytes_and_single_bits_take_two(backend, form, bits):
+    weight = random_table_weight(form, 64, 512)
+    assert backend.compile([linear_op(weight)], Limits(1, 0, 0)).weight_bytes == 64 * 512 * bits / 8
+
+
+@pytest.mark.parametrize("name", ["subscales", "suboffsets"])
+@pytest.mark.parametrize("level", [16, -1])
+def test_one_wide_level_in_the_last_part_is_kept(backend, name, level):
+    parts = [random_table_weight("Q2_K", 32, 256) for _ in range(2)]
+    getattr(parts[1], name)[-1, -1] = level
+    assert error(backend, linear_op(*parts), torch.eye(256)[-16:]) < 1e-2
+
+
+@pytest.mark.parametrize(
+    "form", ["TQ2_0", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "Q8_0", "MXFP4", "NVFP4"]
+)
 def test_a_matrix_takes_the_bytes_of_its_weight(backend, form):
     weight = random_table_weight(form, 64, 512)
     assert backend.compile([linear_op(weight)], Limits(1, 0, 0)).weight_bytes == weight.nbytes

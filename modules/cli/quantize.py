@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_dir_argument(parser)
     add("--gptq-model-type", "--model_type", metavar="FAMILY", help="where the folder does not say")
     add("--cpu", action="store_true", help="use no GPU")
-    add("--threads", type=integer(1), metavar="N", help="CPU threads (default: one for each physical core)")
+    add("--threads", type=integer(1), metavar="N", help="CPU threads (default: one a performance core)")
 
     add = parser.add_argument_group("size").add_argument
     add(

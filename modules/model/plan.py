@@ -38,7 +38,7 @@ class BackendChoice:
     """Which kernels this process may use."""
 
     kernels: Literal["auto", "cuda", "cpu", "reference"] = "auto"
-    threads: int | None = None  # None is one for each physical core
+    threads: int | None = None  # None is one for each physical performance core
     cpu_only: bool = False
 
 

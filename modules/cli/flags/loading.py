@@ -117,7 +117,7 @@ def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
         "--threads",
         type=integer(1),
         metavar="N",
-        help="CPU threads of each rank (default: one for each physical core, shared among the ranks)",
+        help="CPU threads of each rank (default: one for each performance core, shared among the ranks)",
     )
     group.add_argument("--load-in-4bit", action=Replaced, const="--gptq-bits 4")
     add_device_arguments(parser)

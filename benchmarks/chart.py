@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-LABEL_WIDTH, BARS_WIDTH, ROW_HEIGHT, MARGIN = 250, 420, 28, 12
+LABEL_WIDTH, BARS_WIDTH, ROW_HEIGHT, MARGIN = 420, 360, 28, 12
 
 
 def ratio_chart(ratios: Mapping[str, float]) -> str:
-    unit, bottom = BARS_WIDTH / max(1, *ratios.values()), MARGIN + ROW_HEIGHT * len(ratios)
+    unit, bottom = BARS_WIDTH / max([1, *ratios.values()]), MARGIN + ROW_HEIGHT * len(ratios)
     shapes = ['<rect width="100%" height="100%" fill="#fff"/>']
     for row, (name, ratio) in enumerate(ratios.items()):
         top, length = MARGIN + ROW_HEIGHT * row, round(ratio * unit)

@@ -23,7 +23,7 @@ import torch
 from sentence_transformers import SentenceTransformer
 
 from benchmarks.gguf_files import gguf_file
-from benchmarks.peer import build_programs, fetch_source
+from benchmarks.peer import build_programs, compile_against, fetch_source
 from benchmarks.programs import CACHE, CHECKOUT, output_of
 from benchmarks.serving import server
 from halfbyte.loaders.sources.locate import find_model
@@ -87,9 +87,7 @@ def sentence_transformers(folder: Path) -> dict[str, Embedder]:
 
 def llama_cpp(folder: Path, max_tokens: int, threads: int, source: Path, cache: Path) -> dict[str, Embedder]:
     binaries, program = build_programs(source, "native").resolve(), cache / "llama_embed"
-    headers = (f"-I{source / 'include'}", f"-I{source / 'ggml/include'}")
-    linking = (f"-L{binaries}", f"-Wl,-rpath,{binaries}", "-lllama")
-    output_of("c++", "-O2", *headers, Path(__file__).with_name("llama_embed.cpp"), *linking, "-o", program)
+    compile_against(binaries, Path(__file__).with_name("llama_embed.cpp"), program)
 
     def embed(kind: str, batch_tokens: int, flash: str, texts: list[str]) -> Pass:
         gguf = gguf_file(folder, kind, source, binaries, cache)

@@ -26,15 +26,22 @@ Metadata = Mapping[str, Any]
 Layout = Mapping[str, tuple[tuple[int, ...], gguf.GGMLQuantizationType]]  # each tensor's size and type
 
 
-def gguf_file(model: str | Path, quantization: str, llama_cpp: Path, binaries: Path, cache: Path) -> Path:
-    """`model` is a folder or a shape, and `quantization` one that llama-quantize takes."""
-    target = cache / f"{Path(model).name}-{quantization}.gguf"
+def gguf_file(
+    model: str | Path,
+    quantization: str,
+    llama_cpp: Path,
+    binaries: Path,
+    cache: Path,
+    layers: int | None = None,
+) -> Path:
+    """`model` is a folder, or a shape that `layers` may cut short. `quantization` is llama-quantize's."""
+    target = cache / f"{Path(model).name}{f'-{layers}l' if layers else ''}-{quantization}.gguf"
     if target.exists():
         return target
     print(f"Making {target}", file=sys.stderr)
     with TemporaryDirectory(dir=cache) as folder:
         floats, quantized, whole = (Path(folder, f"{name}.gguf") for name in ("floats", "quantized", "whole"))
-        shape = gguf_shape(str(model)) if model in SHAPES else None
+        shape = gguf_shape(str(model), layers) if model in SHAPES else None
         vocabulary = read_header(llama_cpp / SHAPE_VOCABULARY).metadata
         if shape:
             write_sample(shape, floats, vocabulary)

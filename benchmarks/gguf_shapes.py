@@ -1,13 +1,15 @@
 """A shape in a GGUF's words: its architecture, its settings and its tensors' sizes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from halfbyte.loaders.blocks import Block, DeltaNet, MixtureOfExperts, Mlp, SelfAttention
 from halfbyte.loaders.random_weights import is_tied, shape_spec
 from halfbyte.loaders.spec import DecoderSpec
+from halfbyte.modules.convert.gguf.settings import delta_net_keys
 
 Sizes = dict[str, tuple[int, ...]]  # by a tensor's whole name, with its inputs last
+LEAST_CONTEXT = 32768  # for timing decode after 32,000 tokens
 
 # By our family: the architecture, and the settings that a spec does not keep in a file's terms.
 ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -44,8 +46,10 @@ class GgufShape:
     sizes: Sizes
 
 
-def gguf_shape(name: str) -> GgufShape:
-    return shape_of(shape_spec(name), is_tied(name))
+def gguf_shape(name: str, layers: int | None = None) -> GgufShape:
+    """With all of its layers, or only the first `layers`."""
+    spec = shape_spec(name)
+    return shape_of(replace(spec, layers=spec.layers[:layers]), is_tied(name))
 
 
 def shape_of(spec: DecoderSpec, tied: bool) -> GgufShape:
@@ -53,7 +57,7 @@ def shape_of(spec: DecoderSpec, tied: bool) -> GgufShape:
     hidden, table = spec.hidden_size, (spec.vocab_size, spec.hidden_size)
     settings = {
         "block_count": len(spec.layers),
-        "context_length": spec.max_position_embeddings,
+        "context_length": max(spec.max_position_embeddings, LEAST_CONTEXT),
         "embedding_length": hidden,
         "attention.layer_norm_rms_epsilon": spec.norm_eps,
         **stated,
@@ -85,13 +89,7 @@ def _settings(block: Block) -> dict[str, Any]:
                 **({"attention.sliding_window": block.sliding_window} if block.sliding_window else {}),
             }
         case DeltaNet():
-            return {
-                "ssm.conv_kernel": block.taps,
-                "ssm.state_size": block.key_dim,
-                "ssm.group_count": block.key_heads,
-                "ssm.time_step_rank": block.value_heads,
-                "ssm.inner_size": block.value_heads * block.value_dim,
-            }
+            return delta_net_keys(block)
         case Mlp():
             return {"feed_forward_length": block.intermediate_size}
         case MixtureOfExperts():

@@ -4,6 +4,7 @@
 """
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from benchmarks.programs import CACHE, output_of
 
 VERSION = "0.3.38"
 RELEASE = f"llama-cpp-python=={VERSION}"  # its source package holds a whole llama.cpp
-PROGRAMS = ("llama-bench", "llama-batched-bench", "llama-quantize")
+PROGRAMS = ("llama-bench", "llama-quantize")
 LEFT_OUT = ("OPENSSL", "BUILD_TESTS", "BUILD_SERVER", "BUILD_EXAMPLES")
 AVX2_FEATURES = ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C")
 BUILDS = {
@@ -49,6 +50,24 @@ def build_programs(source: Path, kind: str, programs: Sequence[str] = PROGRAMS) 
         output_of("cmake", "-S", source, "-B", build, "-DCMAKE_BUILD_TYPE=Release", *options)
         output_of("cmake", "--build", build, "-j", os.cpu_count() or 1, "--target", *programs)
     return build / "bin"
+
+
+def source_of(binaries: Path) -> Path:
+    """The source folder that a build's `bin` was made from."""
+    settings = binaries.resolve().parent / "CMakeCache.txt"
+    if not settings.exists():
+        raise SystemExit(f"{binaries} is not the bin folder of a cmake build, so its source cannot be found")
+    return Path(re.findall(r"^CMAKE_HOME_DIRECTORY:\w+=(.+)", settings.read_text(), re.MULTILINE)[0])
+
+
+def compile_against(binaries: Path, code: Path, program: Path, *flags: str) -> None:
+    """Compiles a program that uses the llama.h of a build of llama.cpp, or of a fork."""
+    source, build = source_of(binaries), binaries.resolve().parent
+    if not (libraries := [*build.rglob("libllama.so"), *build.rglob("libggml*.so")]):
+        raise SystemExit(f"{build} holds no libllama.so; build it with -DBUILD_SHARED_LIBS=ON")
+    headers = f"-I{source / 'include'}", f"-I{source / 'ggml/include'}"
+    paths = {f"-Wl,-rpath,{library.parent}" for library in libraries}
+    output_of("c++", "-std=c++17", "-O2", *flags, *headers, code, *libraries, *paths, "-o", program)
 
 
 def build_server(source: Path) -> Path:

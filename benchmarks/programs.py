@@ -1,4 +1,4 @@
-"""Runs `halfbyte bench`, llama.cpp's benchmarks and the bandwidth probe on the same work."""
+"""Runs `halfbyte bench` and other programs, and builds the bandwidth probe."""
 
 import json
 import os
@@ -24,7 +24,7 @@ class Work:
     new_tokens: int = 0
     depth: int = 0
     streams: int = 1
-    avx2: bool = False  # holds both programs to AVX2
+    kv_bits: int = 16
 
 
 def output_of(*command: object, **environment: str) -> str:
@@ -55,41 +55,15 @@ def run_halfbyte(model: str | Path, work: Work, threads: int, *flags: str) -> di
             *four_bits(model),
             *["--kernels", "cpu", "--threads", threads, "--repeats", 1, "--json", *flags],
             *["--prompt-tokens", work.prompt_tokens, "--new-tokens", work.new_tokens],
-            *["--depth", work.depth, "--streams", work.streams],
-            **({"HALFBYTE_CPU_ISA": "avx2"} if work.avx2 else {}),
+            *["--depth", work.depth, "--streams", work.streams, "--kv-bits", work.kv_bits],
         )
     )
     return result | {"rate": result["prefill_tokens_per_second"] or result["decode_tokens_per_second"]}
 
 
-def run_llama_cpp(binaries: Path, gguf: Path, work: Work, threads: int, flash_attention: str) -> float:
-    common = ["-m", gguf, "-t", threads, "-fa", flash_attention]
-    if work.streams == 1:
-        sizes = ["-p", work.prompt_tokens, "-n", work.new_tokens, "-d", work.depth]
-        results = json.loads(output_of(binaries / "llama-bench", *common, *sizes, "-r", 1, "-o", "json"))
-        return results[-1]["avg_ts"]
-    context = work.streams * (work.depth + 1 + work.new_tokens)
-    sizes = [
-        "-tb",
-        threads,
-        "-c",
-        context,
-        "-npp",
-        work.depth + 1,
-        "-ntg",
-        work.new_tokens,
-        "-npl",
-        work.streams,
-    ]
-    lines = output_of(
-        binaries / "llama-batched-bench", *common, *sizes, "--output-format", "jsonl"
-    ).splitlines()
-    return json.loads(next(line for line in lines if line.startswith("{")))["speed_tg"]
-
-
-def read_bandwidth(cache: Path, threads: int) -> float:
-    """Bytes a second."""
+def build_probe(cache: Path) -> Path:
+    """A program that takes a count of threads, and prints the bytes that they read in a second."""
     probe = cache / "bandwidth"
     source = Path(__file__).with_name("bandwidth.cpp")
     output_of("c++", "-std=c++17", "-O3", "-march=native", "-pthread", source, "-o", probe)
-    return float(output_of(probe, threads))
+    return probe

@@ -130,18 +130,24 @@ def _experts(spec: DecoderSpec, architecture: str) -> Keys:
     return keys
 
 
-def _recurrence(spec: DecoderSpec) -> Keys:
-    if convolutions := blocks_of(spec, ShortConvolution):
-        return {"shortconv.l_cache": convolutions[0].taps}
-    if not (deltas := blocks_of(spec, DeltaNet)):
-        return {}
-    delta, recurs = deltas[0], [isinstance(layer.mixer, DeltaNet) for layer in spec.layers]
+def delta_net_keys(delta: DeltaNet) -> Keys:
     return {
         "ssm.conv_kernel": delta.taps,
         "ssm.state_size": delta.key_dim,
         "ssm.group_count": delta.key_heads,
         "ssm.time_step_rank": delta.value_heads,
         "ssm.inner_size": delta.value_heads * delta.value_dim,
+    }
+
+
+def _recurrence(spec: DecoderSpec) -> Keys:
+    if convolutions := blocks_of(spec, ShortConvolution):
+        return {"shortconv.l_cache": convolutions[0].taps}
+    if not (deltas := blocks_of(spec, DeltaNet)):
+        return {}
+    recurs = [isinstance(layer.mixer, DeltaNet) for layer in spec.layers]
+    return {
+        **delta_net_keys(deltas[0]),
         "attention.recurrent_layers": recurs,
         "full_attention_interval": recurs.index(False) + 1,  # for the programs that predate the list
     }

@@ -110,7 +110,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, HEADS == 1 ? 4 : DIMS == 
             position = first_new + (item - live_heads) / 2, head = heads + in_slot;
             slot = slot_of(pages, position);
         }
-        convert_head<32 * DIMS>(queries + item * width, slot, job.x - (job.y - position), position, head, HEAD_ARGUMENTS);
+        convert_head<32 * DIMS>(queries + item * width, slot, job.x - (job.y - position), position, head,
+                                HEAD_ARGUMENTS);
     }
     __syncthreads();  // the queries, keys and values are in place
 

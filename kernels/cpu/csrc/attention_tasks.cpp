@@ -8,8 +8,8 @@ constexpr int kQueriesPerTile = 96;
 
 std::vector<QueryTile> query_tiles(const Attention& op, const Batch& batch, int tile_tokens) {
     std::vector<QueryTile> tiles;
-    for (int head = 0; head < op.kv_heads; ++head)
-        for (int sequence = 0; sequence < batch.sequences; ++sequence) {
+    for (int sequence = 0; sequence < batch.sequences; ++sequence)
+        for (int head = 0; head < op.kv_heads; ++head) {
             const int end = batch.starts[sequence + 1];
             for (int row = batch.starts[sequence]; row < end; row += tile_tokens)
                 tiles.push_back({row, std::min(tile_tokens, end - row), batch.positions[row], head,
@@ -31,7 +31,8 @@ class AttentionRun {
         team.reserve_scratch(2 * state_floats(tile_tokens_) * sizeof(float) + query_bytes);
         // Where no tile sees another's tokens, as in decode, each task appends those that it attends to.
         if (!appends_ || int(tiles_.size()) == op.kv_heads * batch.sequences) return;
-        team.pool.for_each(int(tiles_.size()), [&](int task, int) { append(tiles_[task], stretches(tiles_[task])); });
+        team.pool.for_each(int(tiles_.size()),
+                           [&](int task, int) { append(tiles_[task], stretches(tiles_[task])); });
         appends_ = false;
     }
 
@@ -54,14 +55,16 @@ class AttentionRun {
     };
 
     Stretches stretches(const QueryTile& tile) const {
-        return {stretch_of(op_.first_seen(tile.first_position)), stretch_of(tile.seen_end(tile.tokens - 1) - 1) + 1};
+        return {stretch_of(op_.first_seen(tile.first_position)),
+                stretch_of(tile.seen_end(tile.tokens - 1) - 1) + 1};
     }
 
     size_t state_floats(int tokens) const { return size_t(tokens) * op_.group_heads() * op_.state_floats(); }
 
     void append(const QueryTile& tile, Stretches within) const {
         for (int token = 0; token < tile.tokens; ++token)
-            if (const int stretch = stretch_of(tile.first_position + token); within.first <= stretch && stretch < within.end)
+            if (const int stretch = stretch_of(tile.first_position + token);
+                within.first <= stretch && stretch < within.end)
                 team_.kernels.append_token(op_, tile, token);
     }
 
@@ -86,7 +89,8 @@ class AttentionRun {
         for (int index = 0; index < int(tiles_.size()); ++index) {
             const Stretches all = stretches(tiles_[index]);
             progress[index].left.store(all.count(), std::memory_order_relaxed);
-            progress[index].offset = std::exchange(floats, floats + all.count() * state_floats(tiles_[index].tokens));
+            progress[index].offset =
+                std::exchange(floats, floats + all.count() * state_floats(tiles_[index].tokens));
             for (int stretch = all.first; stretch < all.end; ++stretch) tasks.push_back({index, stretch});
         }
         auto* memory = reinterpret_cast<float*>(team_.shared_scratch.at_least(floats * sizeof(float)));
@@ -95,7 +99,8 @@ class AttentionRun {
             const QueryTile& tile = tiles_[index];
             const Stretches all = stretches(tile);
             float* states = memory + progress[index].offset;
-            attend(tile, {stretch, stretch + 1}, states + (stretch - all.first) * state_floats(tile.tokens), thread);
+            attend(tile, {stretch, stretch + 1}, states + (stretch - all.first) * state_floats(tile.tokens),
+                   thread);
             if (progress[index].left.fetch_sub(1, std::memory_order_acq_rel) == 1)
                 team_.kernels.finish_tile(op_, tile, states, all.count());
         });

@@ -21,6 +21,7 @@ Reading best_reading([[maybe_unused]] const Kernels& kernels) {
         const unsigned family = (signature >> 8 & 0xF) + (signature >> 20 & 0xFF), zen4 = 0x19;
         return {true, family == zen4};
     }
+    if (__builtin_cpu_is("intel")) return {false, false, true};
 #endif
     return {};
 }

@@ -12,8 +12,12 @@ constexpr const char* kName = "avx512";
 constexpr bool kStaggered = false;
 #include "primitives/avx512.h"
 
-HALFBYTE_INLINE Ints multiply_bytes(Ints a, Ints b) { return Ints(_mm512_maddubs_epi16(__m512i(a), __m512i(b))); }
-HALFBYTE_INLINE Ints multiply_shorts(Ints a, Ints b) { return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
+HALFBYTE_INLINE Ints multiply_bytes(Ints a, Ints b) {
+    return Ints(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));
+}
+HALFBYTE_INLINE Ints multiply_shorts(Ints a, Ints b) {
+    return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+}
 
 #include "primitives/short_sums.h"
 #include "vector/kernels.h"

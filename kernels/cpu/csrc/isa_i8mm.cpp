@@ -1,8 +1,9 @@
-// Arm's i8mm: Graviton 3, Neoverse N2 and later. It takes the sums of many rows, and the rest is NEON. Apple's
-// cores have it too, but it multiplies no faster there than the dot product does.
+// Arm's i8mm: Graviton 3, Neoverse N2 and later. It takes the sums of many rows, and the rest is NEON.
+// Apple's cores have it too, but it multiplies no faster there than the dot product does.
 #include "isa.h"
 
-#if defined(__aarch64__) && defined(__linux__) && (defined(__clang__) ? __clang_major__ >= 16 : __GNUC__ >= 10)
+#if defined(__aarch64__) && defined(__linux__) && \
+    (defined(__clang__) ? __clang_major__ >= 16 : __GNUC__ >= 10)
 #include <arm_neon.h>
 #include <sys/auxv.h>
 
@@ -38,14 +39,14 @@ class Multiplier {
                 x[pair][step] = vcombine_s8(vld1_s8(inputs + 8 * step), vld1_s8(inputs + stride + 8 * step));
         _Pragma("GCC unroll 1") for (int v = 0; v < kPanelVectors; ++v)
             UNROLLED_FOR (int pair = 0; pair < kRows / 2; ++pair) {
-                Ints low{}, high{};  // each is two outputs of the first row, then of the second
-                UNROLLED_FOR (int step = 0; step < kSteps; ++step) {
-                    low = vmmlaq_s32(low, x[pair][step], codes_[v][step][0]);
-                    high = vmmlaq_s32(high, x[pair][step], codes_[v][step][1]);
-                }
-                store(sums[2 * pair] + v * kLanes, vzip1q_s64(int64x2_t(low), int64x2_t(high)));
-                store(sums[2 * pair + 1] + v * kLanes, vzip2q_s64(int64x2_t(low), int64x2_t(high)));
+            Ints low{}, high{};  // each is two outputs of the first row, then of the second
+            UNROLLED_FOR (int step = 0; step < kSteps; ++step) {
+                low = vmmlaq_s32(low, x[pair][step], codes_[v][step][0]);
+                high = vmmlaq_s32(high, x[pair][step], codes_[v][step][1]);
             }
+            store(sums[2 * pair] + v * kLanes, vzip1q_s64(int64x2_t(low), int64x2_t(high)));
+            store(sums[2 * pair + 1] + v * kLanes, vzip2q_s64(int64x2_t(low), int64x2_t(high)));
+        }
     }
 
   private:

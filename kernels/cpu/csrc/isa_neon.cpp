@@ -17,7 +17,8 @@ namespace {
 constexpr const char* kName = "neon";
 #include "primitives/neon.h"
 
-// sdot multiplies signed bytes, so codes of 8 bits come less their bias. Naming one lane spares the broadcast.
+// sdot multiplies signed bytes, so codes of 8 bits come less their bias. Naming one lane spares the
+// broadcast.
 HALFBYTE_INLINE Ints dot_bytes(Ints sums, Ints codes, Ints inputs) {
     return vdotq_lane_s32(sums, int8x16_t(codes), vcreate_s8(uint32_t(inputs[0])), 0);
 }

@@ -69,9 +69,7 @@ HALFBYTE_INLINE Ints dot_bytes(Ints sums, Ints codes, Ints inputs) {
     return sums + add_halves(Ints(pair_products(Ints(Words(codes) ^ 0x80808080), inputs, kByteBias)));
 }
 
-HALFBYTE_INLINE Ints dot_codes(Ints sums, Ints codes, Ints inputs) {
-    return dot_bytes(sums, codes, inputs);
-}
+HALFBYTE_INLINE Ints dot_codes(Ints sums, Ints codes, Ints inputs) { return dot_bytes(sums, codes, inputs); }
 HALFBYTE_INLINE Ints widen_sums(Ints sums, Ints) { return sums; }
 __attribute__((noinline)) Ints look_up_bytes(Ints table, Ints codes) {
     typedef uint8_t Bytes __attribute__((vector_size(16)));
@@ -85,7 +83,8 @@ __attribute__((noinline)) Ints look_up_bytes(Ints table, Ints codes) {
 using WordSums = Floats;
 HALFBYTE_INLINE Floats low_words(Ints pairs) { return to_floats(Ints(Words(pairs) << 16) >> 16); }
 HALFBYTE_INLINE Floats dot_words(Floats sums, Ints weights, Ints inputs) {
-    return sums + (low_words(weights) * low_words(inputs) + to_floats(weights >> 16) * to_floats(inputs >> 16));
+    return sums +
+           (low_words(weights) * low_words(inputs) + to_floats(weights >> 16) * to_floats(inputs >> 16));
 }
 HALFBYTE_INLINE Floats word_totals(Floats sums) { return sums; }
 

@@ -79,10 +79,18 @@ PyObject* run(PyObject* arguments) {
             "the batch's arrays do not match");
     const int sequences = int(slots.size());
     const PictureArrays pictures(arrays[8], tokens.size());
-    Batch batch{int(tokens.size()),      sequences,         int(page_table.size() / sequences),
-                int(output_rows.size()), tokens.data(),     positions.data(),
-                starts.data(),           page_table.data(), output_rows.data(),
-                window_table.data(),     slots.data(),      saves.data(),
+    Batch batch{int(tokens.size()),
+                sequences,
+                int(page_table.size() / sequences),
+                int(output_rows.size()),
+                tokens.data(),
+                positions.data(),
+                starts.data(),
+                page_table.data(),
+                output_rows.data(),
+                window_table.data(),
+                slots.data(),
+                saves.data(),
                 pictures.rows};
     Program& program = unwrap<ProgramHandle>(handle).program;
     std::vector<const Adapter*> adapted;

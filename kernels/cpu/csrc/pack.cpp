@@ -35,7 +35,7 @@ void pack_block(const Matrix& matrix, const QuantizedSource& source, int panel, 
     const size_t outputs = size_t(matrix.panels) * kPanel;
     const uint32_t* codes = source.codes + size_t(panel) * kPanel;
     constexpr int wide = std::max(Bits, 4), per_word = 32 / wide;
-    uint32_t words[wide][kPanel] = {}, narrow[Bits][kPanel] = {};
+    uint32_t words[wide][kPanel] = {};
     if (matrix.order.empty() && Bits == wide) {
         for (int line = 0; line < Bits; ++line)
             std::copy_n(codes + (block * Bits + line) * outputs, kPanel, words[line]);
@@ -48,15 +48,16 @@ void pack_block(const Matrix& matrix, const QuantizedSource& source, int panel, 
         }
     }
     if (matrix.staggered) stagger(words);
-    if constexpr (Bits < 4) place_codes(words, narrow);
+    uint8_t* to = matrix.panel(panel) + block * matrix.block_stride;
+    if constexpr (Bits < 4) {
+        uint32_t narrow[Bits][kPanel] = {};
+        place_codes(words, narrow);
+        return store_block(matrix, narrow, to);
+    }
     if constexpr (Bits == 4)
         for (auto& line : words)
             for (uint32_t& word : line) word = interleave_nibbles(word);
-    constexpr int plane_bytes = plane_lines(Bits) * kLineBytes;
-    uint8_t* to = matrix.panel(panel) + block * plane_bytes;
-    for (int line = 0; line < Bits; line += plane_lines(Bits))
-        std::memcpy(to + line / plane_lines(Bits) * matrix.plane_stride, (Bits < 4 ? +narrow : +words)[line],
-                    plane_bytes);
+    store_block(matrix, words, to);
 }
 
 void pack_panel(const Matrix& matrix, const QuantizedSource& source, int panel) {
@@ -76,12 +77,14 @@ void pack_panel(const Matrix& matrix, const QuantizedSource& source, int panel) 
 }  // namespace
 
 size_t allocate_planes(Matrix& matrix, Arena& arena) {
-    const int bits = matrix.bits;
-    const size_t planes = bits / plane_lines(bits);
-    matrix.panel_stride = size_t(matrix.blocks) * kLineBytes * plane_lines(bits);
+    const int bits = matrix.bits, halved = matrix.reading.halved && bits <= 4;
+    const size_t planes = bits / plane_lines(bits) << halved;
+    matrix.block_stride = kLineBytes * plane_lines(bits) >> halved;
+    matrix.panel_stride = matrix.blocks * matrix.block_stride;
     const size_t plane_bytes = matrix.panels * matrix.panel_stride;
     // The extra lines put the planes in different cache sets.
     matrix.plane_stride = round_up(plane_bytes, 4096) + 17 * kCacheLine;
+    if (halved) matrix.half_stride = bits * matrix.plane_stride;
     matrix.data = arena.allocate((planes - 1) * matrix.plane_stride + plane_bytes);
     return planes * plane_bytes;
 }

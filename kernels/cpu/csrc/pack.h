@@ -33,6 +33,17 @@ inline void place_codes(const uint32_t (&words)[Bits][kPanel], uint32_t (&lines)
     if constexpr (Input + 1 < kBlock) place_codes<Bits, StoredBits, Input + 1>(words, lines);
 }
 
+template <int Bits>
+void store_block(const Matrix& matrix, const uint32_t (&lines)[Bits][kPanel], uint8_t* to) {
+    for (int line = 0; line < Bits; ++line)
+        for (int half = 0; half < 2; ++half) {
+            uint8_t* at = to + line / plane_lines(Bits) * matrix.plane_stride +
+                          line % plane_lines(Bits) * kLineBytes + half * matrix.half_stride;
+            __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(at) + matrix.block_stride), 1);
+            std::memcpy(at, lines[line] + half * kHalfPanel, kLineBytes / 2);
+        }
+}
+
 // Sets the matrix's data and strides, and gives the bytes that its codes take.
 size_t allocate_planes(Matrix& matrix, Arena& arena);
 

@@ -52,7 +52,6 @@ void copy_row(const Panel& panel, const uint8_t* TablePart::* tensor, size_t row
 
 template <int Bits, int Stored = Bits>
 void pack_block(const Matrix& matrix, const Panel& panel, int index, int block) {
-    constexpr int plane_bytes = plane_lines(Stored) * kLineBytes;
     uint32_t words[Bits][kPanel] = {}, lines[Stored][kPanel] = {};
     for (int word = 0; word < Bits; ++word)
         copy_row<4>(panel, &TablePart::codes, size_t(block) * Bits + word, Bits, words[word]);
@@ -63,12 +62,7 @@ void pack_block(const Matrix& matrix, const Panel& panel, int index, int block) 
     } else {
         place_codes(words, lines);
     }
-    uint8_t* to = matrix.block_codes(index, block);
-    for (int line = 0; line < Stored; line += plane_lines(Stored), to += matrix.plane_stride) {
-        for (int byte = 0; byte < plane_bytes; byte += kCacheLine)
-            __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(to) + matrix.table.block_stride + byte), 1);
-        std::memcpy(to, lines[line], plane_bytes);
-    }
+    store_block(matrix, lines, matrix.block_codes(index, block));
 }
 
 void pack_record(const Matrix& matrix, const Panel& panel, int index, int record) {
@@ -135,17 +129,17 @@ void allocate_table(Matrix& matrix, Arena& arena) {
     table.short_chunk = matrix.blocks / kChunkBlocks;
     const size_t panel_levels = table.short_chunk * whole + rest;
     table.block_level_bytes = panel_levels / matrix.blocks;
-    table.block_stride = (matrix.reading.one_stream ? matrix.bits : plane_lines(matrix.bits)) * kLineBytes;
-    table.chunk_stride = kChunkBlocks * table.block_stride;
     if (!matrix.reading.one_stream) {
         table.panel_level_stride = panel_levels, table.chunk_level_stride = whole;
         table.levels = arena.allocate(matrix.panels * panel_levels);
         matrix.bytes = matrix.panels * panel_levels + allocate_planes(matrix, arena);
+        table.chunk_stride = kChunkBlocks * matrix.block_stride;
         return;
     }
+    matrix.block_stride = matrix.bits * kLineBytes;
     matrix.plane_stride = plane_lines(matrix.bits) * kLineBytes;
-    table.panel_level_stride = matrix.panel_stride = panel_levels + matrix.blocks * table.block_stride;
-    table.chunk_level_stride = table.chunk_stride += whole;
+    table.panel_level_stride = matrix.panel_stride = panel_levels + matrix.blocks * matrix.block_stride;
+    table.chunk_level_stride = table.chunk_stride = kChunkBlocks * matrix.block_stride + whole;
     matrix.bytes = matrix.panels * matrix.panel_stride;
     table.levels = arena.allocate(matrix.bytes);
     const size_t first_levels = table.short_chunk ? whole : rest;
@@ -170,9 +164,9 @@ void pack_table(Matrix& matrix, const TableSource& source, Arena& arena, Pool& p
     const int records = int(ceil_div(matrix.inputs, table.group_size * table.block_groups));
     allocate_table(matrix, arena);
 
-    constexpr decltype(&pack_block<4>) by_bits[] = {
-        pack_block<1, 2>, pack_block<2>, pack_block<3>, pack_block<4>,
-        pack_block<5>,    pack_block<6>, nullptr,       pack_block<8>};
+    constexpr decltype(&pack_block<4>) by_bits[] = {pack_block<1, 2>, pack_block<2>, pack_block<3>,
+                                                    pack_block<4>,    pack_block<5>, pack_block<6>,
+                                                    nullptr,          pack_block<8>};
     const auto pack = widened && source.bits == 3 ? pack_block<3, 4> : by_bits[source.bits - 1];
     // Neighbouring panels lie side by side in the source, so a task takes several, a block at a time.
     constexpr int together = 8;

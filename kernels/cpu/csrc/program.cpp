@@ -193,7 +193,8 @@ void Program::join_linears() {
     for (size_t index = 1; index < ops.size(); ++index) {
         auto *before = std::get_if<Linear>(&ops[index - 1]), *op = std::get_if<Linear>(&ops[index]);
         if (!before || !op || op->in_place || before->in_place) continue;
-        op->joined = op->x.data == before->x.data && op->out.data == before->out.data + before->product.columns;
+        op->joined =
+            op->x.data == before->x.data && op->out.data == before->out.data + before->product.columns;
         if (op->joined) before->next = op;
     }
 }

@@ -33,7 +33,8 @@ struct alignas(2 * kCacheLine) PreparedRow {
 
 // Threads, kernels and scratch memory, which programs take turns to use.
 struct Team {
-    Team(const Kernels& chosen, int threads) : kernels(chosen), pool(threads), scratch(threads), prepared(threads) {}
+    Team(const Kernels& chosen, int threads)
+        : kernels(chosen), pool(threads), scratch(threads), prepared(threads) {}
 
     void reserve_scratch(size_t bytes) {
         for (Mapping& own : scratch) own.at_least(bytes);

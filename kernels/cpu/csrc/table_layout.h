@@ -53,9 +53,9 @@ struct Table {
     // In one stream (see Reading), all of a matrix lies in the order that it is read: for each chunk its
     // levels, and then its blocks, in which the planes take turns. Otherwise the levels and each plane lie
     // apart.
-    size_t block_stride, chunk_stride;  // of the codes, in bytes
-    int short_chunk;                    // the number that a last chunk has if it is short
-    size_t shortfall;                   // how much earlier its codes start, since it has fewer levels
+    size_t chunk_stride;  // of the codes, in bytes
+    int short_chunk;      // the number that a last chunk has if it is short
+    size_t shortfall;     // how much earlier its codes start, since it has fewer levels
 
     // A panel's levels are a record for each `block_groups` groups, of the parts that the matrix has:
     //   scales [32 outputs], offsets [32], int8 subscales [block_groups][32], suboffsets [block_groups][32]

@@ -5,8 +5,8 @@
 namespace halfbyte {
 namespace {
 
-constexpr int kFewestRows = 16;     // that are worth a pass over the weights of their own
-constexpr int kEncoderQueries = 256;      // in one task, which copies its head's keys and values
+constexpr int kFewestRows = 16;          // that are worth a pass over the weights of their own
+constexpr int kEncoderQueries = 256;     // in one task, which copies its head's keys and values
 constexpr int kPointwiseColumns = 8192;  // in one task
 
 // A linear's rows in tiles of equal height but for the last, laid out in the team's shared scratch memory.

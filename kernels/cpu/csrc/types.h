@@ -15,13 +15,13 @@ namespace halfbyte {
 
 using half = uint16_t;  // the bits of an IEEE binary16
 
-constexpr int kPanel = 32;           // outputs that are stored and computed together
-constexpr int kBlock = 32;           // inputs that share one activation scale
-constexpr int kTileRows = 64;        // the most rows that are multiplied in one pass over a panel
-constexpr int kTableTileRows = 96;   // the same, for a matrix with a table or of words
+constexpr int kPanel = 32;          // outputs that are stored and computed together
+constexpr int kBlock = 32;          // inputs that share one activation scale
+constexpr int kTileRows = 64;       // the most rows that are multiplied in one pass over a panel
+constexpr int kTableTileRows = 96;  // the same, for a matrix with a table or of words
 constexpr int kMostTileRows = std::max(kTileRows, kTableTileRows);
-constexpr int kPageTokens = 32;      // PAGE_TOKENS in batch.py; a page of keys is one panel
-constexpr int kSegmentTokens = 256;  // attention takes a softmax of each segment, then merges them in order
+constexpr int kPageTokens = 32;        // PAGE_TOKENS in batch.py; a page of keys is one panel
+constexpr int kSegmentTokens = 256;    // attention takes a softmax of each segment, then merges them in order
 constexpr int kPairLine = 2 * kPanel;  // codes of a panel's two inputs
 constexpr int kLineBytes = 4 * kPanel;
 constexpr int kMaxHeadDim = 512;
@@ -33,7 +33,8 @@ constexpr int kCacheLine = 64;
 constexpr size_t ceil_div(size_t count, size_t step) { return (count + step - 1) / step; }
 constexpr size_t round_up(size_t count, size_t step) { return ceil_div(count, step) * step; }
 
-// Nibbles, which are codes of up to 4 bits, and bytes have zero-points. Words are int16, with a step for each output.
+// Nibbles, which are codes of up to 4 bits, and bytes have zero-points. Words are int16, with a step for each
+// output.
 enum class Coding { nibbles, bytes, table, halves, floats, words };
 
 // One group of one panel.
@@ -49,6 +50,9 @@ struct Reading {
     // Decode fetches only kNearBytes ahead. On Zen 4 that gains 15 to 20%: a fetch beyond the reach of the
     // processor's own prefetcher holds one of a few buffers for all of memory's latency.
     bool fetch_near = false;
+    // Each half of a panel has planes of its own, for codes of up to 4 bits. On Ice Lake, twice the streams
+    // gain about 10%.
+    bool halved = false;
 };
 constexpr int kNearBytes = 384;
 
@@ -87,7 +91,8 @@ struct Matrix {
     std::vector<float> steps;           // [panels * 32], for words
     Table table{};
     uint8_t* data = nullptr;
-    size_t panel_stride = 0, plane_stride = 0;
+    size_t panel_stride = 0, plane_stride = 0, block_stride = 0;
+    size_t half_stride = kLineBytes / 2;  // from a line's first 16 outputs to the rest
     size_t bytes = 0;
 
     bool is_float() const { return coding == Coding::halves || coding == Coding::floats; }
@@ -102,7 +107,7 @@ struct Matrix {
     // These two are for a matrix with a table.
     uint8_t* block_codes(int index, unsigned block) const {
         const int chunk = block / kChunkBlocks;
-        return panel(index) + chunk * table.chunk_stride + block % kChunkBlocks * table.block_stride -
+        return panel(index) + chunk * table.chunk_stride + block % kChunkBlocks * block_stride -
                (chunk == table.short_chunk ? table.shortfall : 0);
     }
     uint8_t* chunk_levels(int index, int chunk) const {
@@ -111,7 +116,7 @@ struct Matrix {
     GroupHeader* panel_headers(int index) const { return headers + size_t(index) * groups(); }
 };
 
-constexpr int kRankGroup = 4;          // ranks of an adapter that are stored and summed together
+constexpr int kRankGroup = 4;           // ranks of an adapter that are stored and summed together
 constexpr int kHalfPanel = kPanel / 2;  // outputs that read the same ranks
 
 // What an adapter adds to a product's sums: x times A, and that times B. See JoinedUpdate in adapter.py.
@@ -216,9 +221,9 @@ struct Attention {
     std::vector<float> sinks;  // one for each head, or none
     float growth_rate;         // see QueryGrowth in ops.py; 0 is none
     int growth_period;
-    bool windowed;          // its pages are those of the batch's window table
-    int lender;             // the op of the program whose pages it reads, or -1 if it has its own
-    int grid_pairs[3];      // by axis; see Rotary in ops.py
+    bool windowed;      // its pages are those of the batch's window table
+    int lender;         // the op of the program whose pages it reads, or -1 if it has its own
+    int grid_pairs[3];  // by axis; see Rotary in ops.py
     bool both_ways;
     int kv_bits;
     uint8_t* cache = nullptr;  // this op's part of page 0

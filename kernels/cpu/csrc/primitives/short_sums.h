@@ -8,11 +8,15 @@ typedef uint16_t Shorts __attribute__((vector_size(sizeof(Ints))));
 HALFBYTE_INLINE Ints dot_nibbles(Ints sums, Ints codes, Ints inputs) {
     return Ints(Shorts(sums) + Shorts(multiply_bytes(codes, inputs)));
 }
-HALFBYTE_INLINE Ints dot_codes(Ints sums, Ints codes, Ints inputs) { return dot_nibbles(sums, codes, inputs); }
+HALFBYTE_INLINE Ints dot_codes(Ints sums, Ints codes, Ints inputs) {
+    return dot_nibbles(sums, codes, inputs);
+}
 
 // The instruction that adds the halves also multiplies them, so a step that is a whole number costs nothing.
 HALFBYTE_INLINE Ints widen_sums(Ints sums, Ints whole_steps) { return multiply_shorts(sums, whole_steps); }
-HALFBYTE_INLINE Floats scale_nibbles(Ints sums, Ints whole_steps) { return to_floats(widen_sums(sums, whole_steps)); }
+HALFBYTE_INLINE Floats scale_nibbles(Ints sums, Ints whole_steps) {
+    return to_floats(widen_sums(sums, whole_steps));
+}
 
 HALFBYTE_INLINE Ints dot_bytes(Ints sums, Ints codes, Ints inputs) {
     return sums + multiply_shorts(multiply_bytes(codes, inputs), Ints{} + 0x10001);

@@ -20,7 +20,9 @@
 #endif
 
 // Older compilers know neither AVX-VNNI nor AMX.
-#if defined(__apple_build_version__) ? __clang_major__ >= 13 : defined(__clang__) ? __clang_major__ >= 12 : __GNUC__ >= 11
+#if defined(__apple_build_version__) ? __clang_major__ >= 13 \
+: defined(__clang__)                 ? __clang_major__ >= 12 \
+                                     : __GNUC__ >= 11
 #define HALFBYTE_RECENT_X86
 #endif
 

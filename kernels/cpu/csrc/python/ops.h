@@ -198,9 +198,9 @@ PyObject* add_attention(PyObject* arguments) {
     int heads, kv_heads, dim, window, pairs, interleaved, period, windowed, lender;
     int row_pairs, column_pairs, both_ways, kv_bits;
     float scale, softcap, rate;
-    parse(arguments, "OOOiiifiOipOOOfOfipiiipi", &handle, &qkv, &out, &heads, &kv_heads, &dim, &scale, &window,
-          &rotary, &pairs, &interleaved, &query_norm, &key_norm, &value_norm, &softcap, &sinks, &rate,
-          &period, &windowed, &lender, &row_pairs, &column_pairs, &both_ways, &kv_bits);
+    parse(arguments, "OOOiiifiOipOOOfOfipiiipi", &handle, &qkv, &out, &heads, &kv_heads, &dim, &scale,
+          &window, &rotary, &pairs, &interleaved, &query_norm, &key_norm, &value_norm, &softcap, &sinks,
+          &rate, &period, &windowed, &lender, &row_pairs, &column_pairs, &both_ways, &kv_bits);
     require(kv_bits == 8 || kv_bits == 16, "keys and values take 8 or 16 bits");
     require(kv_heads > 0 && heads >= kv_heads && heads % kv_heads == 0, "KV heads do not divide the heads");
     require(0 < dim && dim <= kMaxHeadDim, "the CPU kernels take heads of at most 512 dimensions");

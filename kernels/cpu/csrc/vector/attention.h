@@ -2,7 +2,8 @@
 // powers of two, and a softmax is relative to a whole power, so that rescaling it is exact too.
 
 constexpr float kNoPeak = -1e30f;
-constexpr float kWeightSum = 32600;  // of a segment's weights as words; rounded and times a value, it fits 31 bits
+constexpr float kWeightSum =
+    32600;  // of a segment's weights as words; rounded and times a value, it fits 31 bits
 constexpr int kSegmentPages = kSegmentTokens / kPageTokens;
 constexpr int kSoftmaxLines = 2;  // that are fetched beside a page of one query's softmax
 
@@ -17,7 +18,8 @@ HALFBYTE_INLINE float whole_power_of_two(float x) {
 
 HALFBYTE_INLINE void merge_state(int dim, const float* part, float* state) {
     const float peak = std::max(state[dim], part[dim]);
-    const float old_factor = whole_power_of_two(state[dim] - peak), new_factor = whole_power_of_two(part[dim] - peak);
+    const float old_factor = whole_power_of_two(state[dim] - peak),
+                new_factor = whole_power_of_two(part[dim] - peak);
     for (int i = 0; i < dim; i += kLanes)
         store(state + i,
               multiply_add(load<Floats>(part + i), splat(new_factor), load<Floats>(state + i) * old_factor));
@@ -70,10 +72,12 @@ struct Softmax {
     HALFBYTE_INLINE void round(Range computed, PageFetcher& fetcher) const {
         const Floats factor = splat(kWeightSum / size);
         const float* from = row + computed.first;
-        for (float *to = row + computed.first / 2, *end = row + computed.end / 2; to != end; to += kPageTokens / 2, from += kPageTokens) {
+        for (float *to = row + computed.first / 2, *end = row + computed.end / 2; to != end;
+             to += kPageTokens / 2, from += kPageTokens) {
             fetcher.fetch<kSoftmaxLines>();
             UNROLLED_FOR (int i = 0; i < kPageTokens; i += kLanes)
-                store_low_words(to + i / 2, Ints(multiply_add(load<Floats>(from + i), factor, splat(kRounder))));
+                store_low_words(to + i / 2,
+                                Ints(multiply_add(load<Floats>(from + i), factor, splat(kRounder))));
         }
         row[kSegmentTokens] = size * (1 / kWeightSum);
     }
@@ -97,7 +101,8 @@ class Segment {
             pages_[index] = op.page<Code>(tile.pages[base_ / kPageTokens + index], tile.kv_head);
             UNROLLED_FOR (int i = 0; i < kPageTokens; i += kLanes) {
                 store(key_steps_ + index * kPageTokens + i, load_brain_halves(pages_[index].key_steps + i));
-                store(value_steps_ + index * kPageTokens + i, load_brain_halves(pages_[index].value_steps + i));
+                store(value_steps_ + index * kPageTokens + i,
+                      load_brain_halves(pages_[index].value_steps + i));
             }
         }
         // What this sequence did not write may be NaN, which a weight of zero would not hide.
@@ -122,7 +127,8 @@ class Segment {
         const Range computed{pages.first * kPageTokens, pages.end * kPageTokens};
         uintptr_t next[kSegmentPages];
         PageFetcher fetcher{next};
-        if (first_query == 0) fetcher.count = find_next(next), fetcher.pace = pace(count, pages, fetcher.count);
+        if (first_query == 0)
+            fetcher.count = find_next(next), fetcher.pace = pace(count, pages, fetcher.count);
 
         score(queries + first_query * kQueryStride, count, pages, fetcher, scores[0]);
         if (op_.softcap > 0)
@@ -148,15 +154,18 @@ class Segment {
         int first = base_ / kPageTokens + kSegmentPages, head = tile_.kv_head;
         if (first >= end) first = op_.first_seen(tile_.first_position) / kPageTokens, ++head;
         const int count = head < op_.kv_heads ? std::min(end - first, kSegmentPages) : 0;
-        for (int i = 0; i < count; ++i) next[i] = uintptr_t(op_.page<Code>(tile_.pages[first + i], head).key_steps);
+        for (int i = 0; i < count; ++i)
+            next[i] = uintptr_t(op_.page<Code>(tile_.pages[first + i], head).key_steps);
         return count;
     }
 
     // The pace at which `attend` gets through so many next pages, if it can.
     size_t pace(int count, Range pages, int next_pages) const {
         const int own = pages.end - pages.first, vectors = pair_vectors(count);
-        const size_t pairs = ceil_div(own, 2) * op_.key_pairs() + ceil_div(op_.head_dim, 2 * kPanel) * own * kPageTokens / 2;
-        const size_t lines = pairs * (2 * kPanelVectors / vectors) * fetched_lines<Code>(vectors) + 2 * kSoftmaxLines * count * own;
+        const size_t pairs =
+            ceil_div(own, 2) * op_.key_pairs() + ceil_div(op_.head_dim, 2 * kPanel) * own * kPageTokens / 2;
+        const size_t lines = pairs * (2 * kPanelVectors / vectors) * fetched_lines<Code>(vectors) +
+                             2 * kSoftmaxLines * count * own;
         return std::min<size_t>(256 * kCacheLine, 256 * op_.head_bytes() * next_pages / lines);
     }
 
@@ -166,22 +175,36 @@ class Segment {
         for (int index = pages.first; index < pages.end; index += 2) {
             const HeadPage<Code>&one = pages_[index], &other = pages_[std::min(index + 1, pages.end - 1)];
             const TwoPanels<Code> keys{{one.keys, other.keys}};
-            multiply_pairs<Code>(count, {queries, &keys, 1, pairs, queries + pairs,
-                                         key_steps_ + index * kPageTokens,
-                                         {scores + index * kPageTokens, kQueryStride}}, fetcher);
+            multiply_pairs<Code>(count,
+                                 {queries,
+                                  &keys,
+                                  1,
+                                  pairs,
+                                  queries + pairs,
+                                  key_steps_ + index * kPageTokens,
+                                  {scores + index * kPageTokens, kQueryStride}},
+                                 fetcher);
         }
     }
 
-    void sum_values(const float* weights, int count, Range pages, PageFetcher& fetcher, Strided<float> out) const {
+    void sum_values(const float* weights, int count, Range pages, PageFetcher& fetcher,
+                    Strided<float> out) const {
         const int dim = op_.padded_dim(), pairs = kPageTokens / 2;
         for (int column = 0; column < dim; column += 2 * kPanel) {
-            const int one = column * kPageTokens, other = std::min(column + kPanel, dim - kPanel) * kPageTokens;
+            const int one = column * kPageTokens,
+                      other = std::min(column + kPanel, dim - kPanel) * kPageTokens;
             TwoPanels<Code> values[kSegmentPages];
             for (int index = pages.first; index < pages.end; ++index)
                 values[index] = {{pages_[index].values + one, pages_[index].values + other}};
-            multiply_pairs<Code>(count, {weights + pages.first * pairs, values + pages.first,
-                                         pages.end - pages.first, pairs, weights + kSegmentTokens,
-                                         nullptr, {out.data + column, out.stride}}, fetcher);
+            multiply_pairs<Code>(count,
+                                 {weights + pages.first * pairs,
+                                  values + pages.first,
+                                  pages.end - pages.first,
+                                  pairs,
+                                  weights + kSegmentTokens,
+                                  nullptr,
+                                  {out.data + column, out.stride}},
+                                 fetcher);
         }
     }
 
@@ -194,9 +217,11 @@ class Segment {
 };
 
 template <class Code>
-void attend_segment(const Attention& op, const QueryTile& tile, int number, const float* queries, float* states) {
+void attend_segment(const Attention& op, const QueryTile& tile, int number, const float* queries,
+                    float* states) {
     const Segment<Code> segment(op, tile, number);
-    const int count = tile.tokens * op.group_heads(), rows = int(ceil_div(count, ceil_div(count, kQueryRows)));
+    const int count = tile.tokens * op.group_heads(),
+              rows = int(ceil_div(count, ceil_div(count, kQueryRows)));
     for (int q = 0; q < count; q += rows) segment.attend(queries, q, std::min(rows, count - q), states);
 }
 
@@ -223,9 +248,11 @@ void attend(const Attention& op, const QueryTile& tile, int first_stretch, int e
 }
 
 void finish_tile(const Attention& op, const QueryTile& tile, float* states, int parts) {
-    const int heads = op.group_heads(), count = tile.tokens * heads, dim = op.head_dim, padded = op.padded_dim();
+    const int heads = op.group_heads(), count = tile.tokens * heads, dim = op.head_dim,
+              padded = op.padded_dim();
     for (size_t part = 1, stride = op.state_floats(); part < size_t(parts); ++part)
-        for (int q = 0; q < count; ++q) merge_state(padded, states + (part * count + q) * stride, states + q * stride);
+        for (int q = 0; q < count; ++q)
+            merge_state(padded, states + (part * count + q) * stride, states + q * stride);
     for (int q = 0; q < count; ++q) {
         const float* state = states + q * op.state_floats();
         const int head = tile.kv_head * heads + q % heads;

@@ -84,8 +84,7 @@ void start_totals(const Matrix& matrix, int panel, const RowTile& tile, float* o
         const GroupHeader& header = headers[group];
         UNROLLED_FOR (int column = 0; column < kPanel; column += kLanes)
             store(offsets + group * kPanel + column,
-                  load_halves(header.scales + column) *
-                      to_floats(bias - load_bytes(header.zeros + column)));
+                  load_halves(header.scales + column) * to_floats(bias - load_bytes(header.zeros + column)));
     }
     const size_t stride = tile.float_stride;
     int row = 0;
@@ -103,7 +102,7 @@ __attribute__((noinline)) void add_code_products(const Matrix& matrix, int panel
     if constexpr (Rest > 0)
         if (tile.rows % kRowsAtOnce < Rest)
             return add_code_products<Codes, Tall, Rest - 1>(matrix, panel, tile, totals);
-    constexpr int block_bytes = plane_lines(Codes::Reader::kBits) * kLineBytes;
+    const size_t block_bytes = matrix.block_stride;
     // Near a panel's end this reaches into the next, which is usually the thread's next task.
     const int distance = Tall ? 2 * kPrefetchBytes : matrix.reading.fetch_near ? kNearBytes : kPrefetchBytes;
     const size_t rows = Tall ? tile.rows : Rest;

@@ -1,6 +1,6 @@
 // Turns queries, keys and values into integers, and writes the last two into their pages.
 
-constexpr float kKeyLength = 65000;  // times kRowLength, it bounds a score's sum; see words.h
+constexpr float kKeyLength = 65000;      // times kRowLength, it bounds a score's sum; see words.h
 constexpr float kSmallestStep = 1e-12f;  // times the smallest weight of a softmax, it is no denormal
 
 void rotate(const Attention& op, const QueryTile& tile, int token, float* head) {
@@ -62,7 +62,8 @@ void mix_channels(int dim, float* head) {
 HALFBYTE_INLINE void read_head(const Attention& op, const Norm& norm, const float* from, float* head) {
     const int dim = op.head_dim;
     if (!norm.weight.empty()) normalize(norm, from, dim, head), from = head;
-    for (int i = 0; i < op.padded_dim(); i += kLanes) store(head + i, load_some(from + i, std::max(0, dim - i)));
+    for (int i = 0; i < op.padded_dim(); i += kLanes)
+        store(head + i, load_some(from + i, std::max(0, dim - i)));
 }
 
 HALFBYTE_INLINE void read_turned_head(const Attention& op, const QueryTile& tile, int token, const Norm& norm,
@@ -77,7 +78,8 @@ void prepare_query(const Attention& op, const QueryTile& tile, int query, float*
     const int token = query / op.group_heads(), position = tile.first_position + token;
     const int head = tile.kv_head * op.group_heads() + query % op.group_heads();
     alignas(kCacheLine) float values[kMaxHeadDim];
-    read_turned_head(op, tile, token, op.query_norm, op.qkv.row(tile.first_row + token) + head * op.head_dim, values);
+    read_turned_head(op, tile, token, op.query_norm, op.qkv.row(tile.first_row + token) + head * op.head_dim,
+                     values);
     round_to_words(values, op.head_dim, out);
     float factor = op.scale * kLog2e;
     if (op.growth_rate != 0) factor *= 1 + op.growth_rate * std::log1p(float(position / op.growth_period));

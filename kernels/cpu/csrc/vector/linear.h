@@ -158,7 +158,8 @@ void multiply_panel(const Product& op, int panel, const RowTile& tile, Buffer ou
     alignas(kCacheLine) float totals[kMostTileRows * kPanel];
     claim_outputs(op, panel, tile, out);
     if (tile.updates) fetch_updates(panel, tile);
-    (tile.rows < matrix.unit.fewest_rows ? multiply_on_vectors : matrix.unit.multiply)(matrix, panel, tile, scratch, totals);
+    (tile.rows < matrix.unit.fewest_rows ? multiply_on_vectors : matrix.unit.multiply)(matrix, panel, tile,
+                                                                                       scratch, totals);
     scale_totals(op, panel, tile, totals);
     if (tile.updates) add_updates(panel, tile, totals);
     if (op.gated)

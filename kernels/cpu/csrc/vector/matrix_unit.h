@@ -17,7 +17,8 @@ HALFBYTE_INLINE Ints dot_bytes(Ints, Ints, Ints) { __builtin_trap(); }
 template <int Parts>
 class BlockSums {
   public:
-    // Calls add(row) for each row, once its sums are there. Earlier rows are added beside the next multiplication.
+    // Calls add(row) for each row, once its sums are there. Earlier rows are added beside the next
+    // multiplication.
     template <class Inputs, class Add>
     HALFBYTE_INLINE void for_each_row(const UnpackedBlock& block, const Inputs* x, int rows, const Add& add) {
         int added = 0;
@@ -50,7 +51,8 @@ struct UnitTableProducts {
 
     static void run(const Matrix& matrix, int panel, const RowTile& tile, float* totals) {
         BlockSums<Table::kParts> block_sums;
-        const auto add_block = [&](const UnpackedBlock& block, const TableInputs* x, const Levels& levels, int group) {
+        const auto add_block = [&](const UnpackedBlock& block, const TableInputs* x, const Levels& levels,
+                                   int group) {
             typename Table::Factors factors[kPanelVectors];
             UNROLLED_FOR (int v = 0; v < kPanelVectors; ++v) factors[v].read(levels, group, v * kLanes);
             block_sums.for_each_row(block, x, tile.rows, [&](int row) {
@@ -66,7 +68,8 @@ struct UnitTableProducts {
 };
 
 void multiply_on_unit(const Matrix& matrix, int panel, const RowTile& tile, void* scratch, float* totals) {
-    if (matrix.coding == Coding::table) return for_table<UnitTableProducts>(matrix)(matrix, panel, tile, totals);
+    if (matrix.coding == Coding::table)
+        return for_table<UnitTableProducts>(matrix)(matrix, panel, tile, totals);
     start_totals(matrix, panel, tile, static_cast<float*>(scratch), totals);
     const auto unpack = for_reader<UnpackBlock>(matrix);
     const auto* x = static_cast<const InputBlock*>(tile.blocks);
@@ -77,13 +80,14 @@ void multiply_on_unit(const Matrix& matrix, int panel, const RowTile& tile, void
     for (int blocks : matrix.group_blocks) {
         Floats scales[kPanelVectors];
         UNROLLED_FOR (int v = 0; v < kPanelVectors; ++v) scales[v] = load_halves(header->scales + v * kLanes);
-        for (; blocks > 0; --blocks, codes += plane_lines(matrix.bits) * kLineBytes, x += tile.rows) {
+        for (; blocks > 0; --blocks, codes += matrix.block_stride, x += tile.rows) {
             unpack(matrix, codes, uintptr_t(codes) + 2 * kPrefetchBytes, block);
             block_sums.for_each_row(block, x, tile.rows, [&](int row) {
                 const Floats step = splat(x[row].step);
                 UNROLLED_FOR (int v = 0; v < kPanelVectors; ++v) {
                     float* total = totals + row * kPanel + v * kLanes;
-                    store(total, multiply_add(to_floats(block_sums.at(0, row, v)) * step, scales[v], load<Floats>(total)));
+                    store(total, multiply_add(to_floats(block_sums.at(0, row, v)) * step, scales[v],
+                                              load<Floats>(total)));
                 }
             });
         }

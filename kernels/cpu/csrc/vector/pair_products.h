@@ -92,7 +92,8 @@ void multiply_pairs(int rows, const PairProduct<Code>& product, PageFetcher& sha
         UNROLLED_FOR (int r = 0; r < Rows; ++r) {
             const Floats factor = splat(row_factors[r * kQueryStride]);
             UNROLLED_FOR (int v = 0; v < Vectors; ++v)
-                store(out.data + r * out.stride + column + v * kLanes, word_totals(sums[r][v]) * factor * factors[v]);
+                store(out.data + r * out.stride + column + v * kLanes,
+                      word_totals(sums[r][v]) * factor * factors[v]);
         }
     }
     shared = fetcher;

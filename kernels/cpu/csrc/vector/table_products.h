@@ -47,7 +47,8 @@ struct TableProducts {
                 const Floats sum = to_floats(Kind == Sums::halves ? first + last : first);
                 total = multiply_add(kShortSums ? sum : sum * Floats(step), scales[0], total);
             } else if constexpr (kShortSums) {
-                total = multiply_add(to_floats(last), scales[1], multiply_add(to_floats(first), scales[0], total));
+                total = multiply_add(to_floats(last), scales[1],
+                                     multiply_add(to_floats(first), scales[0], total));
             } else {
                 const Floats sum = multiply_add(to_floats(last), scales[1], to_floats(first) * scales[0]);
                 total = multiply_add(sum, Floats(step), total);
@@ -64,11 +65,13 @@ struct TableProducts {
         UNROLLED_FOR (int turn = 0; turn < kBlockLines; ++turn) {
             const int part = turn % kParts, line = part * kBlockLines / kParts + turn / kParts;
             Ints codes[Vectors];
-            UNROLLED_FOR (int v = 0; v < Vectors; ++v) codes[v] = kHoldsCodes ? lines[v][line] : pinned(lines[v][line]);
+            UNROLLED_FOR (int v = 0; v < Vectors; ++v)
+                codes[v] = kHoldsCodes ? lines[v][line] : pinned(lines[v][line]);
             UNROLLED_FOR (int r = 0; r < Rows; ++r) {
                 const Ints inputs = splat_word(x[r].codes + 4 * line), start = first_sum(x[r], part);
                 UNROLLED_FOR (int v = 0; v < Vectors; ++v)
-                    sums[r][v][part] = pinned(dot_codes(turn < kParts ? start : sums[r][v][part], codes[v], inputs));
+                    sums[r][v][part] =
+                        pinned(dot_codes(turn < kParts ? start : sums[r][v][part], codes[v], inputs));
             }
         }
         UNROLLED_FOR (int r = 0; r < Rows; ++r) add_sums(sums[r], x[r], factors, totals + r * kPanel);
@@ -79,7 +82,7 @@ struct TableProducts {
         static void run(const Matrix& matrix, int panel, const RowTile& tile, float* out) {
             const auto* x = static_cast<const TableInputs*>(tile.blocks);
             const int base = TableArithmetic(matrix).base;
-            const size_t block_stride = matrix.table.block_stride;
+            const size_t block_stride = matrix.block_stride;
             const Reader reader(matrix);
             Fetcher fetcher(matrix, panel, false);
             Levels levels;
@@ -141,7 +144,7 @@ struct TableProducts {
                                                float* totals, const Add& add) {
         const auto* x = static_cast<const TableInputs*>(tile.blocks);
         const int rows = tile.rows, base = TableArithmetic(matrix).base;
-        const size_t block_stride = matrix.table.block_stride;
+        const size_t block_stride = matrix.block_stride;
         const auto unpack = for_reader<UnpackBlock>(matrix);
         Fetcher fetcher(matrix, panel, true);
         Levels levels;
@@ -149,9 +152,11 @@ struct TableProducts {
         std::fill_n(totals, rows * kPanel, 0.f);
         for (int first = 0; first < matrix.blocks; first += kChunkBlocks) {
             const int blocks = std::min(matrix.blocks - first, kChunkBlocks);
-            expand_levels(matrix.table, base, matrix.chunk_levels(panel, first / kChunkBlocks), blocks, levels);
+            expand_levels(matrix.table, base, matrix.chunk_levels(panel, first / kChunkBlocks), blocks,
+                          levels);
             const uint8_t* codes = matrix.block_codes(panel, first);
-            for (int block = 0; block < blocks; ++block, codes += block_stride, fetcher.advance(), x += rows) {
+            for (int block = 0; block < blocks;
+                 ++block, codes += block_stride, fetcher.advance(), x += rows) {
                 unpack(matrix, codes, fetcher.codes(), unpacked);
                 add(unpacked, x, levels, block * kBlockGroups);
             }
@@ -162,9 +167,8 @@ struct TableProducts {
         const int rows = tile.rows;
         if (rows == 1) return for_reader<OneRow>(matrix)(matrix, panel, tile, totals);
         for_each_block(matrix, panel, tile, totals,
-                       [=](const UnpackedBlock& block, const TableInputs* x, const Levels& levels, int group) {
-                           add_unpacked(block, x, rows, levels, group, totals);
-                       });
+                       [=](const UnpackedBlock& block, const TableInputs* x, const Levels& levels,
+                           int group) { add_unpacked(block, x, rows, levels, group, totals); });
     }
 };
 

@@ -35,8 +35,8 @@ HALFBYTE_INLINE void expand_level(const uint8_t* floats, const uint8_t* integers
 
 // The same for scales and offsets at once, whose integers share bytes.
 template <ScaleType Type>
-HALFBYTE_INLINE void expand_paired(const uint8_t* scales, const uint8_t* offsets, const uint8_t* pairs, int first,
-                                   int end, Levels& levels) {
+HALFBYTE_INLINE void expand_paired(const uint8_t* scales, const uint8_t* offsets, const uint8_t* pairs,
+                                   int first, int end, Levels& levels) {
     UNROLLED_FOR (int column = 0; column < kPanel; column += kLanes) {
         const Floats scale = load_scales<Type>(scales, column), offset = load_scales<Type>(offsets, column);
         for (int group = first; group < end; ++group) {
@@ -99,12 +99,12 @@ class Fetcher {
             // A longer block's own lines already reach further ahead.
             const int near = kNearBytes / plane_lines(matrix.bits);
             codes_ = levels_ + (matrix.reading.fetch_near && !tall ? near : kStreamAheadBytes);
-            levels_ = codes_ + table.block_stride;
-            code_step_ = level_step_ = table.block_stride + share_;
+            levels_ = codes_ + matrix.block_stride;
+            code_step_ = level_step_ = matrix.block_stride + share_;
         } else {
             codes_ = uintptr_t(matrix.panel(panel)) + kPrefetchBytes * (tall ? 2 : 1);
             levels_ += 2 * kChunkBlocks * share_;
-            code_step_ = table.block_stride, level_step_ = share_;
+            code_step_ = matrix.block_stride, level_step_ = share_;
         }
     }
 

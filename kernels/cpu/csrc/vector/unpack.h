@@ -6,9 +6,8 @@ constexpr int kBlockLines = kBlock / 4;  // multiplications of four inputs
 template <int Bits, bool LookedUp>
 class CodeReader {
   public:
-    static constexpr int kBits = Bits;
-
-    HALFBYTE_INLINE explicit CodeReader(const Matrix& matrix) : plane_stride_(matrix.plane_stride) {
+    HALFBYTE_INLINE explicit CodeReader(const Matrix& matrix)
+        : plane_stride_(matrix.plane_stride), half_stride_(matrix.half_stride) {
         if constexpr (LookedUp) {
             UNROLLED_FOR (int lane = 0; lane < kLanes; ++lane)
                 table_[lane] = load<int32_t>(matrix.table.bytes + lane % 4 * 4);
@@ -20,22 +19,25 @@ class CodeReader {
     HALFBYTE_INLINE void unpack(const uint8_t* block, int column, Ints (&lines)[kBlockLines]) const {
         Words stored[Bits];
         UNROLLED_FOR (int line = 0; line < Bits; ++line)
-            stored[line] = pinned(load<Words>(block + line / kPlaneLines * plane_stride_ +
-                                              line % kPlaneLines * kLineBytes + 4 * column));
+            stored[line] = pinned(load<Words>(block + offset(line, column)));
         unpack_from<0>(stored, lines);
     }
 
     // Fetches the share of a block that falls to a vector of outputs, since a burst of fetches would wait for
     // free buffers.
     HALFBYTE_INLINE void fetch(uintptr_t block, int column) const {
-        constexpr int bytes = Bits * kLineBytes, plane_bytes = kPlaneLines * kLineBytes;
-        const int first = column * bytes / kPanel / kCacheLine, end = (column + kLanes) * bytes / kPanel / kCacheLine;
-        for (int byte = first * kCacheLine; byte < end * kCacheLine; byte += kCacheLine)
-            prefetch(block + byte / plane_bytes * plane_stride_ + byte % plane_bytes);
+        const int within = column % kHalfPanel;
+        for (int line = within * Bits / kHalfPanel; line < (within + kLanes) * Bits / kHalfPanel; ++line)
+            prefetch(block + offset(line, column - within));
     }
 
   private:
     static constexpr int kPlaneLines = plane_lines(Bits);
+
+    HALFBYTE_INLINE size_t offset(int line, int column) const {
+        return line / kPlaneLines * plane_stride_ + line % kPlaneLines * kLineBytes +
+               column / kHalfPanel * (Bits > 4 ? kLineBytes / 2 : half_stride_) + column % kHalfPanel * 4;
+    }
 
     static HALFBYTE_INLINE Ints without_bias(Ints bytes) {
         return kByteBias ? Ints(Words(bytes) ^ 0x80808080) : bytes;
@@ -57,7 +59,7 @@ class CodeReader {
         if constexpr (Quad + 1 < kBlockLines) unpack_from<Quad + 1>(stored, lines);
     }
 
-    size_t plane_stride_;
+    size_t plane_stride_, half_stride_;
     Ints table_{};  // 16 bytes, over and over
 };
 

@@ -89,6 +89,12 @@ def test_records_may_be_strings_texts_or_chats(tokenizer):
     assert text_of_records(json.dumps(records, indent=2), "f", tokenizer) == expected
 
 
+def test_a_template_that_prints_the_date_gives_the_same_text_every_day(tokenizer, monkeypatch):
+    monkeypatch.setattr(tokenizer, "chat_template", "{{ strftime_now('%d %B %Y') }}")
+    record = {"messages": [{"role": "user", "content": "three"}]}
+    assert text_of_records(json.dumps(record), "f", tokenizer) == "31 December 2026"
+
+
 @pytest.mark.parametrize(
     "line", ['{"text": "cut', '{"body": "x"}', '{"text": null}', '{"messages": [1]}', "7"]
 )

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Iterator
+from datetime import date
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ logger = logging.getLogger(__name__)
 
 FEWEST_TOKENS = 32
 CHARACTERS_A_TOKEN = 16  # far more than any prose has
+# For templates that print the date: on today's, a run could not resume or be repeated tomorrow.
+TEMPLATE_DAY = date(2026, 12, 31)
 
 
 def text_of_records(text: str, source: str, tokenizer: Tokenizer) -> str:
@@ -59,7 +62,7 @@ def _is_message(message: Any) -> bool:
 def _conversation(messages: list[dict[str, str]], tokenizer: Tokenizer) -> str:
     if tokenizer.chat_template is None:
         return "\n".join(f"{message['role']}: {message['content']}" for message in messages)
-    return tokenizer.render_chat(messages, add_generation_prompt=False)
+    return tokenizer.render_chat(messages, add_generation_prompt=False, strftime_now=TEMPLATE_DAY.strftime)
 
 
 def spread_windows(tokenizer: Tokenizer, text: str, source: str, count: int, window: int) -> Tensor:

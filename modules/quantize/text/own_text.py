@@ -21,6 +21,7 @@ from halfbyte.modules.model.head import RoundedHead
 from halfbyte.modules.model.memory import weight_memory
 from halfbyte.modules.model.rounding.choice import choose_rounding
 from halfbyte.modules.model.rounding.readers import RoundedModel
+from halfbyte.modules.quantize.text.calibration import TEMPLATE_DAY
 from halfbyte.modules.quantize.text.openings import OPENINGS
 
 WRITER_BITS = 4  # rounded as at load: it fits wherever the result will, and writes well enough
@@ -120,7 +121,10 @@ def _chat_opening(tokenizer: Tokenizer) -> list[int]:
     """The tokens that come before a user's first words, after which the model writes both sides."""
     marker = "<the user's words>"
     try:
-        opening, found, _ = tokenizer.render_chat([{"role": "user", "content": marker}]).partition(marker)
+        prompt = tokenizer.render_chat(
+            [{"role": "user", "content": marker}], strftime_now=TEMPLATE_DAY.strftime
+        )
+        opening, found, _ = prompt.partition(marker)
     except ChatTemplateError:  # not a chat model
         return []
     return tokenizer.encode(opening) if found else []

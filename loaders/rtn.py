@@ -58,14 +58,17 @@ def round_to_nearest(
     return QuantizedWeight(codes, scales, zeros, bits, inputs, group_size)
 
 
+def as_stored(sizes: Tensor) -> Tensor:
+    """Positive numbers in fp16's precision, and never 0. Subnormal ones, whose steps are coarse, round up."""
+    return (sizes + SMALLEST_SCALE / 2).clamp_(min=SMALLEST_SCALE).half().float()
+
+
 def _choose_grid(values: Tensor, bits: int, shares: tuple[float, ...]) -> tuple[Tensor, Tensor]:
     """The scale and zero-point, each [groups, 1], that leave each row of `values` the least error."""
     top = 2**bits - 1
     low, high = values.amin(1, keepdim=True).clamp_(max=0), values.amax(1, keepdim=True).clamp_(min=0)
     # [shares, groups, 1]. Rounded to fp16 now, so that the codes are chosen for the scales as stored.
-    scales = (high - low) * values.new_tensor(shares).view(-1, 1, 1).div_(top)
-    # The addition makes subnormal scales, whose steps are coarse, round up, so that they cover the range.
-    scales = scales.add_(SMALLEST_SCALE / 2).clamp_(min=SMALLEST_SCALE).half().float()
+    scales = as_stored((high - low) * values.new_tensor(shares).view(-1, 1, 1).div_(top))
     zeros = (top / 2 - (high + low) / 2 / scales).round_().clamp_(0, top)  # centres the grid on the range
     if len(shares) == 1:
         return scales[0], zeros[0]

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from halfbyte.kernels.weight import LONGEST_BLOCK, QuantizedWeight, counting_table
-from halfbyte.loaders.rtn import CHUNK_WEIGHTS, SMALLEST_SCALE, pack_rows
+from halfbyte.loaders.rtn import CHUNK_WEIGHTS, as_stored, pack_rows
 
 # Denser near zero, as weights are, and lopsided, so that a scale's sign is a second choice of grid. Within
 # 32 of zero, AVX2 sums a whole group in 16 bits.
@@ -99,13 +99,11 @@ def _in_two_levels(wanted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """A float16 for each block, an int8 for each group, and their products, which are near `wanted`."""
     groups = wanted.shape[1]
     blocks = functional.pad(wanted, (0, -groups % BLOCK_GROUPS)).view(len(wanted), -1, BLOCK_GROUPS)
-    # The addition makes subnormal scales, whose steps are coarse, round up.
-    scales = (blocks.abs().amax(2, keepdim=True) / LARGEST_SUBSCALE + SMALLEST_SCALE / 2).half()
-    scales.clamp_(min=SMALLEST_SCALE)
+    scales = as_stored(blocks.abs().amax(2, keepdim=True) / LARGEST_SUBSCALE)
     # Never 0 for a group that has weights, however large its neighbours are.
     subscales = (blocks / scales).abs_().round_().clamp_(1, LARGEST_SUBSCALE).mul_(blocks.sign())
     stored = (subscales * scales).flatten(1)[:, :groups]
-    return scales[..., 0], subscales.flatten(1)[:, :groups].to(torch.int8), stored
+    return scales[..., 0].half(), subscales.flatten(1)[:, :groups].to(torch.int8), stored
 
 
 def _nearest_codes(values: Tensor, bits: int) -> Tensor:

@@ -10,7 +10,8 @@ from torch import Tensor
 from halfbyte.kernels.packing import pack_bits
 from halfbyte.kernels.weight import QuantizedWeight, counting_table
 from halfbyte.loaders.formats.ggml.scalar_types import NONLINEAR
-from halfbyte.modules.quantize.rounding.grids import Rounded, as_stored
+from halfbyte.loaders.rtn import as_stored
+from halfbyte.modules.quantize.rounding.grids import Rounded
 
 # By bits, the least and the most that the search tries of the scale whose grid just spans a group.
 SPAN_SHARES = {2: (0.55, 1.1), 3: (0.65, 1.1), 4: (0.8, 1.12), 5: (0.9, 1.1), 6: (0.95, 1.1), 8: (0.99, 1.1)}

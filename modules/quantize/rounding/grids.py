@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from halfbyte.kernels.weight import QuantizedWeight, counting_table
+from halfbyte.loaders.rtn import as_stored
 from halfbyte.modules.quantize.settings import Scheme
 
 # The least and the most of a group's range that the search tries. Fewer levels gain more from clipping.
 RANGE_SHARES = {2: (0.4, 1.0), 3: (0.68, 1.06), 4: (0.86, 1.08), 8: (0.98, 1.04)}
 FIXED_REACH = 0.7  # a grid that is fixed beforehand may span inputs that hardly matter, or a whole row
-SMALLEST_SCALE = 2.0**-24  # fp16's
 
 
 class Rounded(NamedTuple):
@@ -95,8 +95,3 @@ class GptqGrid:
         return QuantizedWeight.from_codes(
             rounded.codes, rounded.scales.half(), zeros, self.scheme.bits, size, group_index
         )
-
-
-def as_stored(sizes: Tensor) -> Tensor:
-    """Positive numbers in fp16's precision, and never 0. Subnormal ones, whose steps are coarse, round up."""
-    return (sizes + SMALLEST_SCALE / 2).clamp_(min=SMALLEST_SCALE).half().float()

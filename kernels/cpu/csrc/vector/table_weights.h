@@ -93,7 +93,6 @@ class Fetcher {
     // `tall` says that several rows pass by each block.
     HALFBYTE_INLINE Fetcher(const Matrix& matrix, int panel, bool tall)
         : share_(matrix.table.block_level_bytes) {
-        const Table& table = matrix.table;
         levels_ = uintptr_t(matrix.chunk_levels(panel, 0));
         if (matrix.reading.one_stream) {
             // A longer block's own lines already reach further ahead.

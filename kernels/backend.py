@@ -82,3 +82,8 @@ class Backend(Protocol):
 
     def compile(self, ops: Iterable[Op], limits: Limits) -> Program:
         """Takes one op at a time and lets go of its weights, so a lazy `ops` never holds a whole model."""
+
+
+def is_narrow(backend: Backend) -> bool:
+    """Whether its memory is planned with codes of under 4 bits. The reference is planned as CUDA is."""
+    return backend.name == "cpu"

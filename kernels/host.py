@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path, PurePosixPath
@@ -15,6 +16,13 @@ DEVICES = Path("/sys/devices")
 # An Arm chip's slowest cores are efficiency cores if they have under this share of the fastest's capacity.
 LITTLE_SHARE = 2 / 3
 TIER_SPREAD = 1.15  # cores of one design differ a little in capacity, by their clocks
+
+
+def may_have_gpu(devices: Path = Path("/dev")) -> bool:
+    """Whether an NVIDIA driver is there, and its GPUs are not hidden. It needs no torch, and opens no GPU."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    return bool(shutil.which("nvidia-smi")) or (devices / "nvidiactl").exists()
 
 
 def default_threads(cgroup: Path = CGROUP, membership: Path = MEMBERSHIP, devices: Path = DEVICES) -> int:

@@ -201,6 +201,16 @@ def counting_table(bits: int, first: int) -> tuple[int, ...]:
     return tuple(range(first, first + 2**bits))
 
 
+def held_bits(bits: int, narrow: bool, table: tuple[int, ...] | None = None) -> int:
+    """The bits that a code takes in a backend. The CPU kernels are `narrow`, and CUDA's widen to 4.
+
+    No CPU kernel reads 1 bit, or looks up 3.
+    """
+    if not narrow or (bits == 3 and table and table != counting_table(bits, table[0])):
+        return max(bits, 4)
+    return max(bits, 2)
+
+
 def _expect(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> None:
     if tensor.dtype != dtype or tensor.shape != shape:
         raise ValueError(f"the {name} are {tensor.dtype} {list(tensor.shape)}, not {dtype} {list(shape)}")

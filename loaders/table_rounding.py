@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from halfbyte.kernels.weight import LONGEST_BLOCK, QuantizedWeight, counting_table
+from halfbyte.kernels.weight import LONGEST_BLOCK, QuantizedWeight, counting_table, held_bits
 from halfbyte.loaders.rtn import CHUNK_WEIGHTS, as_stored, pack_rows
 
 # Denser near zero, as weights are, and lopsided, so that a scale's sign is a second choice of grid. Within
@@ -33,9 +33,10 @@ BINS = 512  # for each sign, that a weight's share of its group's largest is sor
 Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]  # `map`, or a pool's
 
 
-def table_bytes(outputs: int, inputs: int, bits: int) -> int:
-    """The memory of such a matrix in a backend, which widens 2 and 3 bits to 4."""
-    return outputs * (inputs * max(bits, 4) // 8 + inputs // GROUP_SIZE + 2 * -(-inputs // LONGEST_BLOCK))
+def table_bytes(outputs: int, inputs: int, bits: int, narrow: bool) -> int:
+    """The memory of such a matrix in a backend. `narrow` is as for `held_bits`."""
+    code_bytes = inputs * held_bits(bits, narrow, TABLES[bits]) // 8
+    return outputs * (code_bytes + inputs // GROUP_SIZE + 2 * -(-inputs // LONGEST_BLOCK))
 
 
 def round_to_table(

@@ -38,6 +38,7 @@ class LazyLinear:
     read: Callable[[], Weight]  # raises ValueError for values that make no sense
     read_zeros: Callable[[], Tensor] | None = None  # the weight's zero-points alone, if it has any
     scale_bits: float | None = None  # with a table: what its scales and offsets take, for each weight
+    narrow_bits: float | None = None  # with a GGML type: all that the CPU kernels hold, for each weight
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from halfbyte.kernels.host import may_have_gpu
 from halfbyte.loaders.blocks import MixtureOfExperts
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint
 from halfbyte.loaders.checkpoints.encoder import EncoderCheckpoint
@@ -78,17 +79,18 @@ class Inspection:
 
 
 def inspect_model(path: Path, choice: WeightChoice = ANY_WEIGHTS, kv_bits: int = 16) -> Inspection:
-    """Describes the model at `path`. The memory is what loading it with no other flags takes."""
+    """Describes the model at `path`. The memory is what loading it here with no other flags takes."""
     model = open_checkpoint(path, choice, rounds=False)
     found = model.quantization
     context_size = choose_context(model.spec, None, model.steady_positions)
     round_head = found.group_size is not None and not model.store.keeps_types
-    weights_bytes = weight_memory(model, round_head=round_head)
+    narrow = not may_have_gpu()
+    weights_bytes = weight_memory(model, round_head=round_head, narrow=narrow)
     longest = model.spec.max_position_embeddings
     if (task := model.source.task) != "generate":
         longest = min(longest, model.source.recipe().max_tokens or longest)
         context_size = min(context_size, longest)
-        footprint = checkpoint_footprint(model, None, round_head=False)
+        footprint = checkpoint_footprint(model, None, round_head=False, narrow=narrow)
         weights_bytes = footprint.inputs + sum(footprint.layers)  # it runs without its head
     kv_bits = choose_kv_bits(model.name, model.spec, kv_bits, task)
     kv_cache_bytes = context_bytes(model.spec.cache, context_size, kv_bits=kv_bits)

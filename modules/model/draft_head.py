@@ -5,6 +5,7 @@ The model's own pass gives the head its keys and values, so a page depends on no
 state of a sequence's last token is one more recurrent state, and so is kept and restored as the others are.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -22,7 +23,7 @@ from halfbyte.kernels.ops import (
     Projection,
     Section,
 )
-from halfbyte.kernels.weight import QuantizedWeight
+from halfbyte.kernels.weight import QuantizedWeight, held_bits
 from halfbyte.loaders.blocks import Block, MixtureOfExperts
 from halfbyte.loaders.blocks.block import BlockWeights
 from halfbyte.loaders.blocks.experts import EXPERT_PARTS
@@ -48,21 +49,25 @@ class DraftHead:
     weights: DraftWeights  # whose projection reads the embedding alone
     hidden_projection: Projection
 
-    @property
-    def nbytes(self) -> int:
-        return self._bytes(all_experts=True)
+    def held_bytes(self, narrow: bool) -> int:
+        """Its memory in a backend. `narrow` is as for `held_bits`."""
+        parts = [self.weights.projection, self.hidden_projection]
+        for own in self.weights.layer:
+            parts += [*own.linears.values(), *own.small_linears.values()]
+        added_bits = sum(
+            math.prod(weight.shape) * (held_bits(weight.bits, narrow, weight.table) - weight.bits)
+            for part in parts
+            if isinstance(weight := part.weight, QuantizedWeight)
+        )
+        return sum(part.weight.nbytes for part in parts) + added_bits // 8
 
     @property
     def bytes_read(self) -> int:
         """For one row."""
-        return self._bytes(all_experts=False)
-
-    def _bytes(self, all_experts: bool) -> int:
         total = float(self.weights.projection.weight.nbytes + self.hidden_projection.weight.nbytes)
         for block, own in zip(self.layer, self.weights.layer, strict=True):
             for role, part in {**own.linears, **own.small_linears}.items():
-                is_routed = role.startswith(EXPERT_PARTS) and not all_experts
-                total += part.weight.nbytes * (chosen_share(block) if is_routed else 1)
+                total += part.weight.nbytes * (chosen_share(block) if role.startswith(EXPERT_PARTS) else 1)
         return int(total)
 
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from pathlib import Path
 
-from halfbyte.kernels.backend import Backend, Limits
+from halfbyte.kernels.backend import Backend, Limits, is_narrow
 from halfbyte.kernels.weight import TABLE_INPUTS
 from halfbyte.loaders.checkpoints.native import NativeCheckpoint
 from halfbyte.loaders.checkpoints.selection import open_checkpoint
@@ -37,7 +37,7 @@ class LazyModel(ABC):
 
     @abstractmethod
     def footprint(self, backend: Backend) -> Footprint:
-        """The memory that its weights will take, with the head as `backend` would hold it."""
+        """The memory that its weights would take in `backend`."""
 
     @abstractmethod
     def weights(self, rank: int = 0, ranks: int = 1) -> WeightReader:
@@ -95,7 +95,7 @@ class CheckpointModel(LazyModel):
         self.checkpoint = checkpoint = open_checkpoint(path, choice, ranks=ranks)
         checkpoint.name = name or checkpoint.name
         self._draft_head: DraftHead | None = None  # until a graph has it
-        self._draft_bytes = 0
+        self._draft_bytes = {False: 0, True: 0}  # by `is_narrow`
         self._stamps = file_stamps(checkpoint.store.files)
         stored = checkpoint.quantization
         self.rounding = choose_rounding(checkpoint, choice, ranks)  # of the layers' float linears
@@ -126,14 +126,16 @@ class CheckpointModel(LazyModel):
         return super().rounds_head(backend) and not as_stored
 
     def footprint(self, backend: Backend) -> Footprint:
-        footprint = checkpoint_footprint(self.checkpoint, self.rounding, self.rounds_head(backend))
-        return replace(footprint, head=footprint.head + self._draft_bytes)
+        narrow = is_narrow(backend)
+        footprint = checkpoint_footprint(self.checkpoint, self.rounding, self.rounds_head(backend), narrow)
+        return replace(footprint, head=footprint.head + self._draft_bytes[narrow])
 
     def add_draft_head(self, head: DraftHead) -> None:
         """It is placed with the output head, and loaded with the one runner that is then made."""
         assert isinstance(self.spec, DecoderSpec)
         self.spec = replace(self.spec, draft_layer=head.layer)
-        self._draft_head, self._draft_bytes = head, head.nbytes
+        self._draft_head = head
+        self._draft_bytes = {narrow: head.held_bytes(narrow) for narrow in (False, True)}
 
     def graph(self, context_size: int) -> DecoderGraph:
         graph, head, self._draft_head = super().graph(context_size), self._draft_head, None
@@ -180,11 +182,12 @@ class RandomModel(LazyModel):
     def footprint(self, backend: Backend) -> Footprint:
         weights, spec = self._weights, self._weights.spec
         table, layers = spec.vocab_size * spec.hidden_size, len(spec.layers)
-        group_size = weights.group_size if self.quantized else None
+        group_size, narrow = weights.group_size if self.quantized else None, is_narrow(backend)
         return Footprint(
             inputs=2 * table,
-            layers=(matrix_bytes(spec.layer_parameters // layers, weights.bits, group_size),) * layers,
-            head=matrix_bytes(table, HEAD_BITS, 128) if self.rounds_head(backend) else 2 * table,
+            layers=(matrix_bytes(spec.layer_parameters // layers, weights.bits, group_size, narrow),)
+            * layers,
+            head=matrix_bytes(table, HEAD_BITS, 128, narrow) if self.rounds_head(backend) else 2 * table,
         )
 
     def weights(self, rank: int = 0, ranks: int = 1) -> WeightReader:

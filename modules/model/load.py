@@ -159,7 +159,7 @@ def _add_draft_head(model: CheckpointModel, backend: Backend, ranks: int) -> tup
         return None
     footprint, chosen = model.footprint(backend), chosen_share(head.layer.feed_forward)
     model.add_draft_head(head)
-    return head.bytes_read + footprint.head, sum(routed_bytes(model, footprint)) * chosen * (1 - chosen)
+    return head.bytes_read + footprint.head, sum(routed_bytes(model, backend)) * chosen * (1 - chosen)
 
 
 def _memory_flags(plan: LoadPlan) -> list[str]:

@@ -1,4 +1,7 @@
-"""Fits a model's weights, context and cache to the memory there is, before any weight is read."""
+"""Fits a model's weights, context and cache to the memory there is, before any weight is read.
+
+Sizes that are `narrow` are those in the CPU kernels, and the others are those on a GPU: see `held_bits`.
+"""
 
 import logging
 import operator
@@ -6,11 +9,11 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from itertools import starmap
 
 from halfbyte.kernels.backend import Limits
 from halfbyte.kernels.batch import PAGE_TOKENS, pages_for
 from halfbyte.kernels.step_profile import CPU_STEPS, StepProfile
+from halfbyte.kernels.weight import held_bits
 from halfbyte.loaders.cache_shape import CacheShape
 from halfbyte.loaders.checkpoints.checkpoint import Checkpoint, Quantization
 from halfbyte.loaders.checkpoints.native import NativeCheckpoint
@@ -75,13 +78,16 @@ class Footprint:
 
 
 def weight_memory(
-    checkpoint: Checkpoint, rounding: Quantization | None = None, round_head: bool = False
+    checkpoint: Checkpoint,
+    rounding: Quantization | None = None,
+    round_head: bool = False,
+    narrow: bool = False,
 ) -> int:
-    return checkpoint_footprint(checkpoint, rounding, round_head).total
+    return checkpoint_footprint(checkpoint, rounding, round_head, narrow).total
 
 
 def linear_bytes(
-    checkpoint: Checkpoint, rounding: Quantization | None, round_head: bool
+    checkpoint: Checkpoint, rounding: Quantization | None, round_head: bool, narrow: bool
 ) -> dict[LinearName, int]:
     """The memory that each linear takes once loaded. `rounding` applies to the layers' floats."""
     blocks, sizes = set(checkpoint.block_linears()), {}
@@ -89,22 +95,23 @@ def linear_bytes(
     for linear, found in checkpoint.linears.items():
         weights = linear.out_features * linear.in_features
         if rounding and linear in blocks and found.group_size is None:
-            sizes[linear] = rounded_bytes(linear, rounding, split.get(linear))
+            sizes[linear] = rounded_bytes(linear, rounding, narrow, split.get(linear))
         elif round_head and linear == checkpoint.head and found.group_size is None:
-            sizes[linear] = matrix_bytes(weights, HEAD_BITS, 128)
+            sizes[linear] = matrix_bytes(weights, HEAD_BITS, 128, narrow)
         else:
-            sizes[linear] = _stored_bytes(linear, found)
+            sizes[linear] = _stored_bytes(linear, found, narrow)
     return sizes
 
 
 def rounded_bytes(
-    linear: LinearName, rounding: Quantization, parts: Sequence[tuple[int, int]] | None = None
+    linear: LinearName, rounding: Quantization, narrow: bool, parts: Sequence[tuple[int, int]] | None = None
 ) -> int:
     """`parts` are the counts of its outputs, each with its extra bits, if some have any."""
-    if not gets_table(rounding, linear.in_features):
-        return matrix_bytes(linear.out_features * linear.in_features, rounding.bits, rounding.group_size)
+    inputs, bits = linear.in_features, rounding.bits
+    if not gets_table(rounding, inputs):
+        return matrix_bytes(linear.out_features * inputs, bits, rounding.group_size, narrow)
     parts = parts or [(linear.out_features, 0)]
-    return sum(table_bytes(outputs, linear.in_features, rounding.bits + extra) for outputs, extra in parts)
+    return sum(table_bytes(outputs, inputs, bits + extra, narrow) for outputs, extra in parts)
 
 
 def _outputs_by_extra_bits(checkpoint: Checkpoint) -> Iterator[tuple[LinearName, list[tuple[int, int]]]]:
@@ -116,35 +123,38 @@ def _outputs_by_extra_bits(checkpoint: Checkpoint) -> Iterator[tuple[LinearName,
 
 
 def checkpoint_footprint(
-    checkpoint: Checkpoint, rounding: Quantization | None, round_head: bool
+    checkpoint: Checkpoint, rounding: Quantization | None, round_head: bool, narrow: bool
 ) -> Footprint:
-    sizes = linear_bytes(checkpoint, rounding, round_head)
+    sizes = linear_bytes(checkpoint, rounding, round_head, narrow)
     by_layer = checkpoint.linears_by_layer()
     if isinstance(checkpoint, NativeCheckpoint):
         by_layer = list(map(operator.add, by_layer, checkpoint.small_linears_by_layer()))
     layers = tuple(sum(sizes[linear] for linear in linears) for linears in by_layer)
+    tables = sum(_stored_bytes(table, found, narrow) for table, found in checkpoint.tables.items())
     return Footprint(
-        inputs=checkpoint.plain_bytes() + sum(starmap(_stored_bytes, checkpoint.tables.items())),
+        inputs=checkpoint.plain_bytes() + tables,
         layers=layers,
         head=sum(sizes.values()) - sum(layers),
         shared=sizes[checkpoint.head] if checkpoint.shares_table and not rounding else 0,
     )
 
 
-def _stored_bytes(linear: LinearName, found: LazyLinear) -> int:
-    """A backend widens a table's codes to 4 bits, and holds its scales and offsets as they are."""
+def _stored_bytes(linear: LinearName, found: LazyLinear, narrow: bool) -> int:
     weights = linear.out_features * linear.in_features
     if found.scale_bits is None:
-        return matrix_bytes(weights, found.bits, found.group_size)
-    return int(weights * (max(found.bits, 4) + found.scale_bits)) // 8
+        return matrix_bytes(weights, found.bits, found.group_size, narrow)
+    if narrow and found.narrow_bits:
+        return int(weights * found.narrow_bits) // 8
+    return int(weights * (held_bits(found.bits, narrow) + found.scale_bits)) // 8
 
 
-def matrix_bytes(weights: int, bits: int, group_size: int | None) -> int:
-    """The memory of a matrix in a backend, which widens 2 and 3 bits to 4 and pads groups to whole blocks."""
+def matrix_bytes(weights: int, bits: int, group_size: int | None, narrow: bool) -> int:
+    """The memory of a matrix of floats or with zero-points. A backend pads its groups to whole blocks."""
+    held = held_bits(bits, narrow)
     if group_size is None or group_size <= 0:
-        return weights * max(bits, 4) // 8
+        return weights * held // 8
     padded = group_size + -group_size % BLOCK_INPUTS
-    return weights // group_size * (padded * max(bits, 4) // 8 + GROUP_BYTES)
+    return weights // group_size * (padded * held // 8 + GROUP_BYTES)
 
 
 def least_limits(cache: CacheShape, capacity: Capacity, profile: StepProfile) -> Limits:

@@ -25,7 +25,7 @@ from halfbyte.modules.model.cpu_experts import CpuExpertsBackend
 from halfbyte.modules.model.lazy_model import LazyModel
 from halfbyte.modules.model.memory import Capacity, least_limits
 from halfbyte.modules.model.offload_sizes import footprint_of, layer_caches, routed_bytes
-from halfbyte.modules.model.placement import Stage, describe_stages, plan_stages
+from halfbyte.modules.model.placement import Stage, describe_stages, plan_stages, with_cpu_sizes
 from halfbyte.modules.model.plan import BackendChoice, Offload
 from halfbyte.modules.model.runner import Runner
 
@@ -80,7 +80,7 @@ def place_model(
     if any(offload.gpu_layers):
         model.decoder_spec("--gpu-layers")
     spec, footprint, caches = model.spec, footprint_of(model, backend), layer_caches(model)
-    routed = routed_bytes(model, footprint)
+    routed = routed_bytes(model, backend)
     cpu_moe = offload.cpu_moe and _suits_cpu_moe(model, bool(devices.gpus), any(routed))
     # A window's pages grow with the rows of a step, which are fewer if the CPU has a part in it.
     profile = backend.profile if model.divisible and not cpu_moe else CPU_STEPS
@@ -97,6 +97,9 @@ def place_model(
     stages = devices.plan(plan, len(caches), advice)
     if len(stages) > 1 and not model.divisible:  # not even the embeddings can be elsewhere
         stages = plan([])
+    if devices.gpus and any(stage.gpu is None or stage.cpu_expert_bytes for stage in stages):
+        cpu = devices.cpu_backend()
+        stages = with_cpu_sizes(stages, footprint_of(model, cpu), routed_bytes(model, cpu))
 
     if devices.gpus:
         _report_moved_cuts(model.name, offload.gpu_layers, groups)
@@ -196,9 +199,9 @@ class _Devices:
 
     def backend(self, stage: Stage) -> Backend:
         if stage.gpu is None:
-            return self._cpu_backend()
+            return self.cpu_backend()
         gpu = self.gpus[stage.gpu]
-        return CpuExpertsBackend(gpu, self._cpu_backend()) if stage.cpu_expert_bytes else gpu
+        return CpuExpertsBackend(gpu, self.cpu_backend()) if stage.cpu_expert_bytes else gpu
 
     def memories(
         self, stages: Sequence[Stage], caches: Sequence[CacheShape], model: LazyModel
@@ -210,7 +213,7 @@ class _Devices:
 
         def memory(stage: Stage) -> Memory:
             if stage.gpu is None:
-                backend, weight_bytes, allowed = self._cpu_backend(), on_cpu, self._offload.cpu_memory or None
+                backend, weight_bytes, allowed = self.cpu_backend(), on_cpu, self._offload.cpu_memory or None
             else:
                 backend, weight_bytes = self.gpus[stage.gpu], stage.weight_bytes
                 allowed = self._offload.gpu_memory[stage.gpu] if self._offload.gpu_memory else None
@@ -226,12 +229,12 @@ class _Devices:
 
         return list(map(memory, stages))
 
-    def _cpu_backend(self) -> Backend:
+    def cpu_backend(self) -> Backend:
         self._cpu = self._cpu or choose_backend("auto", self._choice.threads, cpu_only=True)
         return self._cpu
 
     def _require_cpu_memory(self, weight_bytes: int, model: LazyModel) -> None:
-        free, allowed = self._cpu_backend().free_bytes(), self._offload.cpu_memory
+        free, allowed = self.cpu_backend().free_bytes(), self._offload.cpu_memory
         capped = allowed is not None and allowed < free
         free = min(free, allowed or free)
         if weight_bytes > free:

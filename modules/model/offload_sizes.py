@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from halfbyte.kernels.backend import Backend
+from halfbyte.kernels.backend import Backend, is_narrow
 from halfbyte.loaders.blocks import MixtureOfExperts
 from halfbyte.loaders.blocks.experts import EXPERT_PARTS
 from halfbyte.loaders.cache_shape import CacheShape
@@ -18,8 +18,9 @@ def footprint_of(model: LazyModel, backend: Backend) -> Footprint:
     if not isinstance(model, CheckpointModel) or not (rounding := model.rounding):
         return footprint
     stacked = getattr(model.checkpoint, "stacked_modules", {}).values()
-    saved = sum(2 * one.out_features * one.in_features - rounded_bytes(one, rounding) for one in stacked)
-    return replace(footprint, inputs=footprint.inputs - saved)
+    floats = sum(2 * one.out_features * one.in_features for one in stacked)
+    rounded = sum(rounded_bytes(one, rounding, is_narrow(backend)) for one in stacked)
+    return replace(footprint, inputs=footprint.inputs - floats + rounded)
 
 
 def layer_caches(model: LazyModel) -> list[CacheShape]:
@@ -30,17 +31,19 @@ def layer_caches(model: LazyModel) -> list[CacheShape]:
     return [*earlier, last + model.spec.draft_cache]
 
 
-def routed_bytes(model: LazyModel, footprint: Footprint) -> list[int]:
-    """The part of each of the footprint's layers that is routed experts."""
+def routed_bytes(model: LazyModel, backend: Backend) -> list[int]:
+    """The part of each layer of the footprint in `backend` that is routed experts."""
     spec = model.spec
     if not isinstance(spec, DecoderSpec):
         return [0]
     if not isinstance(model, CheckpointModel):  # all of its weights have the same form
         shares = (_routed_share(layer, spec.hidden_size) for layer in spec.layers)
-        return [int(size * share) for size, share in zip(footprint.layers, shares, strict=True)]
+        return [
+            int(size * share) for size, share in zip(model.footprint(backend).layers, shares, strict=True)
+        ]
     checkpoint = model.checkpoint
     assert isinstance(checkpoint, NativeCheckpoint)
-    sizes = linear_bytes(checkpoint, model.rounding, False)
+    sizes = linear_bytes(checkpoint, model.rounding, False, is_narrow(backend))
     return [
         sum(
             sizes[matrix.linear]

@@ -68,6 +68,23 @@ def plan_stages(
     return [_embedding(stages[0], model), *stages[1:]]
 
 
+def with_cpu_sizes(stages: Sequence[Stage], model: Footprint, experts: Sequence[int]) -> list[Stage]:
+    """Stages that were planned with a GPU's sizes, with the CPU's own for all that the CPU holds.
+
+    `experts` are the bytes of each layer's routed experts there.
+    """
+
+    def resized(stage: Stage) -> Stage:
+        if stage.gpu is None:
+            weights = sum(model.layers[index] for index in stage.layers) + model.head * (len(stages) == 1)
+            return _embedding(replace(stage, weight_bytes=weights), model)
+        if stage.cpu_expert_bytes:
+            return replace(stage, cpu_expert_bytes=sum(experts[index] for index in stage.layers))
+        return stage
+
+    return list(map(resized, stages))
+
+
 def describe_stages(stages: Sequence[Stage]) -> list[str]:
     """Lines such as "GPU 0: layers 8-31 and the head; 2.51 GiB of weights, 0.75 GiB of KV cache"."""
     lines = []

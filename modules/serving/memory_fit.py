@@ -5,12 +5,13 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
-from halfbyte.kernels.host import GIB
+from halfbyte.kernels.host import GIB, may_have_gpu
 from halfbyte.loaders.sources.hub.offers import USUAL_GROWTH
 from halfbyte.modules.library.errors import ActionError
 from halfbyte.modules.serving.catalog import CatalogEntry
 
-FEWEST_BITS = 4.25  # a smaller file takes no less memory, since its codes are widened to 4 bits
+FEWEST_BITS = 2.63  # the smallest type's
+FEWEST_GPU_BITS = 4.25  # a smaller file takes no less of a GPU, which widens its codes to 4 bits
 FULL_BITS = 8.5  # the largest type's
 MOST_BITS = 32  # that --target-bits takes
 TOO_SMALL = re.compile(r"--target-bits (\d+(?:\.\d+)?) or more")  # in the command's refusal
@@ -34,8 +35,8 @@ class MemoryFit:
             raise ActionError(f"{name} is already quantized; choose the unquantized model")
         file_bytes = (_parse_gib(typed_gib) * GIB - entry.kv_cache_bytes) / USUAL_GROWTH
         fit = cls(name, entry, math.floor(100 * min(8 * file_bytes / entry.parameters, MOST_BITS)) / 100)
-        if fit.bits < FEWEST_BITS:
-            raise fit.too_small(FEWEST_BITS)
+        if fit.bits < (fewest := FEWEST_GPU_BITS if may_have_gpu() else FEWEST_BITS):
+            raise fit.too_small(fewest)
         return fit
 
     @property

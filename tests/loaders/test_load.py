@@ -91,9 +91,9 @@ def test_floats_narrow_to_16_bits_without_overflow():
     assert to_16_bits(torch.tensor([1.0, -7e4])).dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize("bits", [3, 4, 8])
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
 @pytest.mark.parametrize("group_size", [16, 24, 32, 128])
 def test_a_matrix_takes_about_the_memory_that_was_foreseen(bits, group_size):
     op = linear_op(random_weight(64, 384, bits, group_size))
     taken = CpuBackend().compile([op], Limits(1, 0, 0)).weight_bytes
-    assert taken <= matrix_bytes(64 * 384, bits, group_size) < 1.1 * taken
+    assert taken <= matrix_bytes(64 * 384, bits, group_size, narrow=True) < 1.1 * taken

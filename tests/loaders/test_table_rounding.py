@@ -31,7 +31,7 @@ def test_each_weight_gets_the_nearest_value_of_its_stored_grid(bits, outputs, in
     levels = scales.repeat_interleave(32, 0).T[..., None] * torch.tensor(TABLES[bits])
     least = (levels - weight[..., None]).abs().amin(2)
     assert torch.allclose((rounded.dequantize() - weight).abs(), least, atol=size * 1e-5)
-    assert bits < 4 or rounded.nbytes == table_bytes(outputs, inputs, bits)
+    assert bits == 3 or rounded.nbytes == table_bytes(outputs, inputs, bits, narrow=True)
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4])

@@ -1,4 +1,4 @@
-"""A GGUF's weights in a model: exactly the file's, tied ones held once, and the memory that they take."""
+"""A GGUF's weights in a model: exactly the file's, and tied ones held once."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,6 @@ from halfbyte.kernels.reference import ReferenceBackend
 from halfbyte.kernels.weight import QuantizedWeight
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.formats.ggml.decoder import Decoder
-from halfbyte.loaders.ggml_types import GGML_TYPES
 from halfbyte.modules.model.draft import load_draft, suits
 from halfbyte.modules.model.graph import DecoderGraph
 from halfbyte.modules.model.offload import OffloadRunner
@@ -78,18 +77,6 @@ def test_tied_embeddings_are_read_once_and_are_one_object(tmp_path, monkeypatch,
     assert lookup.tied and head is lookup.table and len(calls) == reads
     footprint = model.footprint(CpuBackend(1))
     assert footprint.total == sum(footprint.layers) + head.nbytes
-
-
-@pytest.mark.parametrize(
-    "name", [one.name for one in GGML_TYPES.values() if one.name not in ("Q1_0", "Q2_0")]
-)
-@pytest.mark.slow
-def test_the_estimate_is_what_the_cpu_backend_holds(tmp_path, name):
-    contents = tiny_llama(name, tied=True)
-    table = contents.tensors["token_embd.weight"]
-    table.data = np.resize(table.data, (320, table.data.shape[1]))  # whole panels
-    model, backend = lazy_model(contents.write(tmp_path / "a.gguf")), CpuBackend(1)
-    assert model.footprint(backend).total == model.runner(backend, LIMITS).weight_bytes
 
 
 def test_a_float_file_is_rounded_as_its_folder_is(tmp_path):

@@ -196,6 +196,24 @@ def test_experts_count_against_main_memory_and_are_suggested_when_they_do_not_fi
         place_on_stand_in(folder, cpu_moe=True, cpu_memory=experts - 1)
 
 
+@pytest.mark.parametrize("options", [{"gpu_layers": (0,)}, {"gpu_layers": (1,)}, {"cpu_moe": True}])
+def test_the_cpus_part_of_a_narrow_model_counts_at_its_own_width(place_on_stand_in, options):
+    folder, rounding = family("mixtral"), {"bits": 2, "group_size": 32}
+    model, cpu = lazy_model(folder, **rounding), CpuBackend(1)
+    narrow = model.footprint(cpu)
+    if options.get("cpu_moe"):
+        block = model.spec.layers[0].feed_forward
+        weights = (
+            3 * len(narrow.layers) * block.num_experts * block.intermediate_size * model.spec.hidden_size
+        )
+        needed = weights // 32 * (8 + 4)  # a group's codes, and its scale and zero-point
+    else:
+        needed = narrow.total - options["gpu_layers"][0] * (narrow.layers[-1] + narrow.head)
+    place_on_stand_in(folder, cpu_memory=needed, **rounding, **options)
+    with pytest.raises(LoadError, match="raise --cpu-memory"):
+        place_on_stand_in(folder, cpu_memory=needed - 1, **rounding, **options)
+
+
 def test_cpu_moe_says_when_it_has_no_effect(place, place_on_stand_in, llama, caplog):
     place(family("mixtral"), [], cpu_moe=True)
     assert "--cpu-moe has no effect: no GPU" in caplog.text

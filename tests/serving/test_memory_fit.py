@@ -8,6 +8,7 @@ import pytest
 from halfbyte.kernels.host import GIB
 from halfbyte.modules.library.errors import ActionError
 from halfbyte.modules.quantize.saved_work import SavedWork
+from halfbyte.modules.serving import memory_fit
 from halfbyte.modules.serving.model_jobs import ModelJobs
 from tests.loaders.gptq_files import write_gptq
 from tests.serving.test_model_jobs import models, outcome  # noqa: F401
@@ -42,6 +43,17 @@ async def test_the_amount_may_have_a_comma_and_its_unit(jobs):
     assert await jobs.plan_fit("tiny", " 0,0003 GiB") == await jobs.plan_fit("tiny", 0.0003)
 
 
+async def test_under_four_bits_save_memory_only_without_a_gpu(jobs, monkeypatch):
+    monkeypatch.setattr(memory_fit, "may_have_gpu", lambda: True)
+    with pytest.raises(ActionError, match=r"4\.25 bits a weight") as refusal:
+        await jobs.plan_fit("tiny", 0.0001)
+    less = 0.8 * float(least_gib(refusal.value))
+    with pytest.raises(ActionError, match="needs at least"):
+        await jobs.plan_fit("tiny", less)
+    monkeypatch.setattr(memory_fit, "may_have_gpu", lambda: False)
+    assert 3 < (await jobs.plan_fit("tiny", less)).bits < 3.5
+
+
 async def test_a_quantized_model_is_refused_unless_its_folder_has_floats_too(jobs, models):  # noqa: F811
     folder = models.folder / "tiny"
     write_gptq(folder, folder / "tiny-4bit.safetensors")
@@ -53,7 +65,8 @@ async def test_a_quantized_model_is_refused_unless_its_folder_has_floats_too(job
 
 @pytest.mark.slow
 async def test_refusals_lead_to_an_amount_that_works_and_a_broken_run_resumes(jobs, models, monkeypatch):  # noqa: F811
-    with pytest.raises(ActionError, match=r"4\.25 bits a weight and a context of 16 tokens") as refusal:
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(ActionError, match=r"2\.63 bits a weight and a context of 16 tokens") as refusal:
         await jobs.plan_fit("tiny", 0.0001)
     failure = await outcome(jobs.fit(await jobs.plan_fit("tiny", least_gib(refusal.value)), ""))
     assert failure.startswith("failed: tiny needs at least")

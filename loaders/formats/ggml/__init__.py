@@ -28,6 +28,7 @@ def find(store: TensorStore, linear: LinearName, config: QuantizeConfig) -> Lazy
             False,
             lambda: decoder.read(stored, gain()),
             scale_bits=decoder.scale_bits,
+            narrow_bits=decoder.narrow_bits,
         )
 
     store.expect(name, *(shape[::-1] if linear.transposed else shape), dtypes=FLOAT_TYPES)

@@ -22,6 +22,12 @@ class Block:
     scale_type: torch.dtype = torch.float16
     gain: float = 1.0
 
+    @property
+    def levels_fit_nibbles(self) -> bool:
+        """Whether it has subscales and suboffsets, which are always from 0 to 15."""
+        levels = self.subscales, self.suboffsets
+        return all(level is not None and (level[:, 4:] == ZERO).all() for level in levels)
+
     def tensors(self) -> dict[str, tuple[Bits, torch.dtype]]:
         """The fields that it has, by name: the bits of each one's elements, and their type."""
         fields = {

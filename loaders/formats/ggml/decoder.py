@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from halfbyte.kernels.bit_moves import Record
 from halfbyte.kernels.cpu.backend import load_native
 from halfbyte.kernels.errors import BackendError
-from halfbyte.kernels.weight import QuantizedWeight
+from halfbyte.kernels.weight import QuantizedWeight, held_bits
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.formats.ggml.grid_types import GRID_TYPES
 from halfbyte.loaders.formats.ggml.scalar_types import SCALAR_TYPES
@@ -41,6 +41,8 @@ class Decoder:
         self._block_groups = ggml_type.block_values // block.group_size // len(outputs["scales"])
         self.bits, self.group_size = block.codes.shape[1], block.group_size
         self.scale_bits = sum(bits.size for bits in outputs.values()) / ggml_type.block_values - self.bits
+        saved = 8 / self.group_size if block.levels_fit_nibbles else 0  # the two levels then share a byte
+        self.narrow_bits = held_bits(self.bits, True, block.table) + self.scale_bits - saved
 
     def read(self, stored: LazyTensor, gain: float = 1.0) -> QuantizedWeight:
         """The matrix times `gain`. Raises ValueError if its scales are not finite."""

@@ -3,14 +3,18 @@
 from dataclasses import dataclass
 from urllib.parse import quote
 
+from halfbyte.kernels.host import may_have_gpu
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.hub.id import HubModel
 from halfbyte.loaders.sources.quantizations import by_default, labels
 from halfbyte.loaders.sources.weight_files import by_preference
 
-# Memory for each byte of a file, by the bits of its tag. Fewer than 4 are held as 4.
-GROWTH = {1: 2.6, 2: 1.9, 3: 1.35}
+# Memory for each byte of a file.
 USUAL_GROWTH = 1.1
+WIDENED_GROWTH = {1: 2.6, 2: 1.9, 3: 1.35}  # by the bits of its tag, where fewer than 4 are held as 4
+# By tag, on a GPU and in the CPU kernels, for types that fill a whole file.
+GROWTH_BY_TAG = {"Q1_0": (3.7, 1.9), "TQ1_0": (2.6, 1.25), "TQ2_0": (2.0, USUAL_GROWTH)}
+GRID_TAGS = ("IQ", "UD-")  # of files that may have grids, which are 4-bit codes on every device
 CONTEXT_BYTES = 1 << 30  # the KV cache of an 8B model's default context; a small model's is far less
 
 
@@ -37,6 +41,7 @@ def list_offers(hub: HubModel, bits: int | None = None, group_size: int | None =
     hub, ggufs = repository.hub, [files for files in repository.ggufs() if not files.missing]
     default = by_default(ggufs, bits)[0] if ggufs and not weights else None
     page = hub.repo_id if hub.is_on_main else f"hf.co/{hub.repo_id}/blob/{quote(hub.branch or '', safe='')}"
+    narrow = not may_have_gpu()
     offers = [
         Offer(
             label=label,
@@ -44,7 +49,7 @@ def list_offers(hub: HubModel, bits: int | None = None, group_size: int | None =
             format="gguf",
             size_bytes=(size := repository.size(files.names))
             + (tower := repository.size(repository.mmproj_of(files))),
-            memory_bytes=estimated_memory(size, files.bits) + tower,
+            memory_bytes=estimated_memory(size, files.bits, narrow, files.tag) + tower,
             is_default=files is default,
         )
         for label, files in zip(labels(ggufs), ggufs, strict=True)
@@ -55,7 +60,7 @@ def list_offers(hub: HubModel, bits: int | None = None, group_size: int | None =
             model=hub.repo_id if hub.is_on_main else f"{hub.repo_id}:{hub.branch}",
             format=files.extension[1:],
             size_bytes=(size := repository.size(files.names)),
-            memory_bytes=estimated_memory(size, None),
+            memory_bytes=estimated_memory(size, None, narrow),
             is_default=True,
         )
         for files in weights
@@ -65,6 +70,13 @@ def list_offers(hub: HubModel, bits: int | None = None, group_size: int | None =
     return sorted(offers, key=lambda offer: offer.size_bytes)
 
 
-def estimated_memory(size: int, bits: int | None) -> int:
-    weights = round(size * GROWTH.get(bits or 0, USUAL_GROWTH))
+def estimated_memory(size: int, bits: int | None, narrow: bool, tag: str = "") -> int:
+    """For weights and a context. `narrow` is whether the CPU kernels hold them, and `tag` is a GGUF's."""
+    if tag in GROWTH_BY_TAG:
+        growth = GROWTH_BY_TAG[tag][narrow]
+    elif narrow and not tag.startswith(GRID_TAGS):
+        growth = USUAL_GROWTH
+    else:
+        growth = WIDENED_GROWTH.get(bits or 0, USUAL_GROWTH)
+    weights = round(size * growth)
     return weights + min(weights, CONTEXT_BYTES)

@@ -3,6 +3,7 @@
 import contextlib
 from dataclasses import dataclass
 
+from halfbyte.kernels.host import may_have_gpu
 from halfbyte.loaders.errors import LoadError
 from halfbyte.loaders.sources.choice import WeightChoice
 from halfbyte.loaders.sources.gguf.shards import shard_paths
@@ -28,16 +29,18 @@ def needs_of(options: LoadOptions) -> Needs:
     """A model that is not on this machine, or cannot be read, counts as a chat model with no weights."""
     task: Task = "generate"
     total = PROCESS_BYTES * options.tensor_parallel
+    stays_on_cpu = options.cpu_only or not may_have_gpu()
+    narrow = options.kernels == "cpu" or (options.kernels == "auto" and stays_on_cpu)
     with contextlib.suppress(LoadError, OSError):  # the load will report it
         if model := find_local(options.model, options.model_dirs, WeightChoice(options.bits)):
             task = model.task
-            total += _memory(model, options.bits, options.group_size)
+            total += _memory(model, options.bits, options.group_size, narrow)
         if options.draft_model and (draft := find_local(options.draft_model, options.model_dirs)):
-            total += _memory(draft, None, None)
+            total += _memory(draft, None, None, narrow)
     return Needs(task, total)
 
 
-def _memory(model: LocalModel, bits: int | None, group_size: int | None) -> int:
+def _memory(model: LocalModel, bits: int | None, group_size: int | None, narrow: bool) -> int:
     """Of the copy of the weights that would load. Floats are held in 16 bits, unless they are rounded."""
     stored_bits: int | None
     if model.gguf:
@@ -55,8 +58,10 @@ def _memory(model: LocalModel, bits: int | None, group_size: int | None) -> int:
         paths, stored_bits = files.shards(), named_bits(files.stem) or _float_bits(model)
     size = sum(path.stat().st_size for path in paths)
     if stored_bits and stored_bits >= 16:
-        size = size * (max(bits, 4) + 1 if bits else 16) // stored_bits  # a bit for scales and embeddings
-    return estimated_memory(size, stored_bits)
+        is_widened = not narrow or (bits == 3 and not group_size)  # that is rounded to a table
+        held = bits and (max(bits, 4) if is_widened else bits)
+        size = size * (held + 1 if held else 16) // stored_bits  # a bit for scales and embeddings
+    return estimated_memory(size, stored_bits, narrow, model.gguf.tag if model.gguf else "")
 
 
 def _float_bits(model: LocalModel) -> int | None:

@@ -131,6 +131,21 @@ def test_a_request_that_the_draft_has_no_room_for_gets_its_turn_later(monkeypatc
     assert sum(len(batch.tokens) for batch in draft.batches) < 2 * 140
 
 
+def test_the_draft_reads_a_long_prompt_without_halting_other_streams(monkeypatch):
+    always_draft(monkeypatch)
+    sizes = {"max_rows": 32, "max_positions": 1024, "pages": 64}
+    decoder, draft = Reciter(50, **sizes), Reciter(50, weight_bytes=5, **sizes)
+    engine, read = Engine(decoder, speculate=2, draft=draft), []
+    engine.submit(0, Request(PROMPT, 200))
+    engine.submit(1, Request(PROMPT * 30, 100))
+    while engine.busy:
+        engine.step()
+        read.append(sum(len(batch.tokens) for batch in draft.batches))
+        draft.batches.clear()
+    assert max(read) <= 2 * 32 + 2 and sum(read) > 600
+    assert [3, 3] in [np.diff(batch.starts).tolist() for batch in decoder.batches]
+
+
 def test_a_long_copy_is_left_to_lookup_and_new_text_to_the_draft():
     draft = Reciter(50, weight_bytes=20)
     together(Reciter(50), [Request(PROMPT, 60)], speculate=7, draft=draft)

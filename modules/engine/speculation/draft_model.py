@@ -61,28 +61,33 @@ class DraftModel:
             self._crowded_out.clear()
 
     def _after_tokens(self, sequences: Iterable[Sequence]) -> dict[Sequence, Floats]:
-        """Catches up with some sequences, and gives the logits that follow those that fit."""
+        """Catches up with some sequences, and gives the logits that follow those that it has read whole.
+
+        Every stream waits for it, so a long prompt is spread over several calls.
+        """
         self._keep_right_guesses()
         asked = {self._extended_copy(sequence): sequence for sequence in sequences}
-        rows = {}
-        while (plan := self._scheduler.plan()) or self._scheduler.waiting:
+        rows, tokens_left = {}, self._runner.limits.max_rows
+        while tokens_left > 0 and ((plan := self._scheduler.plan()) or self._scheduler.waiting):
             if not plan:
                 self._refuse_oldest()
                 continue
             logits = self._run([span for _, span in plan])
             for copy, span in plan:
                 self._scheduler.advance(copy, len(span.tokens))
+                tokens_left -= len(span.tokens)
                 if span.outputs:
-                    rows[asked[copy]] = next(logits)
-        return rows
+                    rows[copy] = next(logits)
+        return {asked[copy]: row for copy, row in rows.items() if copy in asked}
 
     def _after_guesses(self, runs: Mapping[Sequence, list[int]]) -> dict[Sequence, Floats]:
         """Goes on by each run's last guess, which may be wrong, if there is room to take it back."""
         spans: dict[Sequence, Span] = {}
         for sequence, run in runs.items():
-            if sequence in self._copies and len(spans) < self._runner.limits.max_rows:
+            copy = self._copies.get(sequence)  # which may have been dropped or preempted for another
+            if copy and not copy.pending_tokens and len(spans) < self._runner.limits.max_rows:
                 guesses = self._readable(run)
-                if span := self._scheduler.plan_ahead(self._copies[sequence], guesses[-1], len(run) - 1):
+                if span := self._scheduler.plan_ahead(copy, guesses[-1], len(run) - 1):
                     spans[sequence], self._guesses[sequence] = span, guesses
         return dict(zip(spans, self._run(list(spans.values())), strict=True)) if spans else {}
 

@@ -19,6 +19,7 @@ from halfbyte.modules.engine.sampling.sampler import SamplerContext, log_softmax
 from halfbyte.modules.model.cache_size import cache_bytes, window_pages_for
 from halfbyte.modules.model.memory import Capacity, fit_limits_across, least_limits
 from halfbyte.modules.quantize.perplexity import measure_perplexity
+from tests.draft_heads import watch_guesses
 from tests.engine.cache.strict_runner import KINDS, MIB, StrictRunner
 from tests.engine.fakes import always_draft, drain, run, scores_of, without_lookup
 from tests.engine.test_gpu_steps import GPU_STEPS
@@ -115,6 +116,29 @@ def test_nothing_changes_a_result_and_all_memory_returns(runner, jobs, speculate
     following = replace(request, prompt=(*request.prompt, *reply, 1)[: CONTEXT - 1], max_tokens=3, echo=False)
     assert scored(run(engine, following)) == alone(runner, following)
     assert (engine.pool.free_pages, state.window_pages.used, state.slots.used) == (runner.limits.pages, 0, 0)
+
+
+@pytest.mark.slow
+@settings(max_examples=15)
+@given(
+    draft=runners([CPU_STEPS], sureness=5, weight_bytes=1),
+    jobs=st.lists(st.tuples(requests(), st.integers(0, 9)), min_size=2, max_size=4),
+)
+def test_a_shared_draft_guesses_from_each_requests_own_text(draft, jobs):
+    engine = Engine(StrictRunner.fitted(KINDS["recurrent"], CONTEXT), speculate=3, draft=draft)
+    with pytest.MonkeyPatch.context() as patch:
+        always_draft(patch)
+        seen = watch_guesses(patch)
+        for request_id, (request, pause) in enumerate(jobs):
+            engine.submit(request_id, replace(request, max_tokens=40, echo=False))
+            for _ in range(pause):
+                engine.step()
+        drain(engine)
+    hashes = defaultdict(list)
+    for sequence, known, guesses, logits in seen:
+        text, own = [*sequence.tokens[:known], *guesses], hashes[sequence]
+        assert (logits.numpy() == draft.logits_alone(text, own)).all()
+        del own[known:]
 
 
 @pytest.mark.parametrize("kind", ["windows", "both"])

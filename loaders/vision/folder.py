@@ -96,7 +96,8 @@ def folder_tower(source: Source) -> StoredTower | None:
     stored, renames = source.tensors, tuple(RENAMES[kind])
     for place, layer in enumerate(config.ids("deepstack_visual_indexes")):
         renames += ((rf"deepstack_merger_list\.{place}\.", f"deepstack.{layer}."),)
-    tensors = TowerStore(stored.path, {name: stored[name] for name in stored}, renames, is_gguf=False)
+    lazy = {name: stored[name] for name in stored}
+    tensors = TowerStore(stored.path, stored.files, lazy, renames, is_gguf=False)
     if PATCHES not in tensors:
         return None
     config = _in_common_form(kind, source.config, config, tensors)

@@ -95,7 +95,8 @@ def _tensors(header: Header, kind: Kind, stated: Config, deepstack: list[int]) -
         if entry.type.quantized and len(entry.shape) != 2:
             raise LoadError(f"{header.path}: {shown(name)} is quantized and is no matrix; get an F16 tower")
     lazy = {name: lazy_tensor(entry) for name, entry in own.items()}
-    tensors, shape = TowerStore(header.path, lazy, renames, is_gguf=True), (width, 3, patch, patch)
+    tensors = TowerStore(header.path, [header.path], lazy, renames, is_gguf=True)
+    shape = width, 3, patch, patch
     if (second := f"{PATCHES}.1") in tensors:  # a still is two equal frames
         tensors.rearrange(second, shape, lambda weight: weight)
         tensors.rearrange(PATCHES, shape, lambda weight: weight.reshape(shape) + tensors.floats(second))

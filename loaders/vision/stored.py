@@ -32,10 +32,15 @@ class TowerStore(TensorStore):
     """The tower's share of some tensors, renamed."""
 
     def __init__(
-        self, path: Path, tensors: Mapping[str, LazyTensor], renames: Renames, is_gguf: bool
+        self,
+        path: Path,
+        files: Iterable[Path],
+        tensors: Mapping[str, LazyTensor],
+        renames: Renames,
+        is_gguf: bool,
     ) -> None:
         super().__init__(path, [])
-        self.keeps_types = is_gguf
+        self.files, self.keeps_types = list(files), is_gguf
         self._own_names: dict[str, str] = {}
         for own_name, tensor in tensors.items():
             name = own_name

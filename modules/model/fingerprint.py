@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -17,18 +17,24 @@ CODE_SUFFIXES = (".py", ".so", ".cu", ".cuh")
 SAMPLES, SAMPLE_BYTES = 16, 4096  # of each file
 
 
-def file_stamps(paths: Iterable[Path]) -> list[object]:
+class FileStamp(NamedTuple):
+    path: Path
+    contents: object  # changes with what the file holds
+    status_ns: int = 0  # also changes with its permissions or links, and cannot be set back
+
+
+def file_stamps(paths: Iterable[Path]) -> list[FileStamp]:
     """Changes with the files, which are too large to read whole. Samples stand in where times are fixed."""
-    stamps: list[object] = []
+    stamps = []
     for path in map(Path.resolve, paths):
         try:
             with path.open("rb", buffering=0) as file:
                 found = os.fstat(file.fileno())
                 starts = (found.st_size * index // SAMPLES for index in range(SAMPLES))
                 samples = _digest(os.pread(file.fileno(), SAMPLE_BYTES, start) for start in starts)
-            stamps.append((path, found.st_size, found.st_mtime_ns, found.st_ctime_ns, samples))
+            stamps.append(FileStamp(path, (found.st_size, found.st_mtime_ns, samples), found.st_ctime_ns))
         except OSError as error:  # whatever needs the file reports that
-            stamps.append((path, error.errno))
+            stamps.append(FileStamp(path, error.errno))
     return stamps
 
 

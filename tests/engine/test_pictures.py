@@ -293,6 +293,17 @@ def test_a_tower_that_fails_ends_only_its_request(seer):
     assert run(engine, ask(BOTH))[-1].reason == "length"
 
 
+def test_a_file_that_is_replaced_before_the_first_picture_is_not_read(tmp_path):
+    folder, other = build_seer(tmp_path / "seer"), build_seer(tmp_path / "other", seed=1)
+    early, late = (engine_of(load_model(plan_of(folder, "cpu")))[0] for _ in range(2))
+    (folder / "model.safetensors").chmod(0o600)  # which changes no weight
+    assert run(early, ask(about(FIRST)))[-1].reason == "length"
+    shutil.copyfile(other / "model.safetensors", folder / "model.safetensors")
+    assert run(early, ask(about(TALL)))[-1].reason == "length"
+    assert "model.safetensors has changed since the model was loaded" in str(run(late, ask(about(TALL)))[-1])
+    assert run(late, ask(Message("user", "Hello")))[-1].reason == "length"
+
+
 @pytest.mark.parametrize(
     ("data", "cause"), [(b"GIF", "is no PNG"), (FIRST[:-200], "is damaged")], ids=["other", "cut"]
 )

@@ -64,6 +64,7 @@ class Tower(ABC):
         self.path = stored.tensors.path
         self.decoder = decoder
         self._settings = stored.kind, stored.config.values, stored.processor.values
+        self._stamps, self._is_read = file_stamps(stored.tensors.files), False
         self.weights = TowerWeights(stored)
         self._make_backend = backend
         self._turn = threading.Lock()
@@ -83,8 +84,8 @@ class Tower(ABC):
 
     @property
     def origin(self) -> str:
-        """Differs whenever a picture's rows may. Weights in a model's own files count with that model."""
-        return repr((self._settings, file_stamps([self.path]), version("pillow"), version("transformers")))
+        """Differs whenever a picture's rows may."""
+        return repr((self._settings, self._stamps, version("pillow"), version("transformers")))
 
     @abstractmethod
     def view(self, image: Image) -> View:
@@ -97,8 +98,19 @@ class Tower(ABC):
             for tile in view.pixels:
                 if cancelled and cancelled.is_set():
                     raise CancelledError
+                self._require_same_files()
                 tiles.append(self._encode(tile * self._gain - self._offset))
+                self._require_same_files()
+                self._is_read = True
         return Encoded(torch.cat([tile.rows for tile in tiles]), tiles[0].deepstack)
+
+    def _require_same_files(self) -> None:
+        """Until the weights are read. Another file would give the wrong ones, from the old one's offsets."""
+        if self._is_read:
+            return
+        for before, now in zip(self._stamps, file_stamps(self.weights.store.files), strict=True):
+            if now.contents != before.contents:
+                raise LoadError(f"{before.path} has changed since the model was loaded; unload and load it")
 
     @abstractmethod
     def _encode(self, tile: Tensor) -> Encoded:

@@ -237,6 +237,13 @@ def test_another_users_folder_is_refused(root, monkeypatch):
         make_private(root)
 
 
+def test_a_model_that_is_deleted_in_use_gets_no_entry_and_the_log_says_why(root, caplog):
+    engine = started(root)
+    root.with_name("a").unlink()
+    reused(engine, ask())
+    assert not entries_of(root) and caplog.text.count("a has gone") == 1 and "no room" not in caplog.text
+
+
 def test_the_entries_of_a_deleted_model_go_at_the_next_load(root):
     for model in "ab":
         reused(started(root, model=model), ask())

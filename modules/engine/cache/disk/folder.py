@@ -88,7 +88,9 @@ class ModelFolder:
     def add(self, name: bytes, stamp: int, pieces: Sequence[bytes]) -> bool:
         """Writes an entry whole or not at all, and only in place of older ones. False if it has no room."""
         size = _blocks(sum(map(len, pieces)))
-        if size > self.limit_bytes or not os.path.exists(self._model):
+        if not os.path.exists(self._model):
+            raise HalfbyteError(f"{os.fsdecode(self._model)} has gone, so its prompts are not kept on disk")
+        if size > self.limit_bytes:
             return False
         make_private(self.root)  # its owner may have deleted it
         with _locked(self.root) as usage:

@@ -29,16 +29,21 @@ def copied(name, tmp_path):
     return folder
 
 
-def with_experts(tmp_path):
-    """A folder and a GGUF of the mixture of experts, whose head has a copy of the last layer."""
-    folder, random = copied("qwen3_5_moe", tmp_path), torch.Generator().manual_seed(0)
-    tensors, last = load_file(folder / "model.safetensors"), "model.layers.2."
-    width = len(tensors["model.norm.weight"])
+def add_head(folder):
+    """Gives a folder a head with a copy of a layer of attention. Returns the head's tensors."""
+    tensors, random = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
+    last = max(name for name in tensors if "self_attn.q_proj" in name).partition("self_attn")[0]
+    width = len(tensors[f"{last}input_layernorm.weight"])
     head = {name.replace(last, "mtp.layers.0."): one.clone() for name, one in tensors.items() if last in name}
     head |= {f"mtp.{name}.weight": torch.randn(width, generator=random) / 4 for name in NORMS}
     head["mtp.fc.weight"] = (torch.randn(width, 2 * width, generator=random) / 8).half()
     edit_tensors(folder / "model.safetensors", head)
+    return head
 
+
+def with_experts(tmp_path):
+    """A folder and a GGUF of the mixture of experts, with a head."""
+    head = add_head(folder := copied("qwen3_5_moe", tmp_path))
     contents = Contents.read(shared_path("families/qwen3_5_moe-F16.gguf"))
     stored = contents.tensors
     stored |= {name.replace("blk.2.", "blk.3."): one for name, one in stored.items() if "blk.2." in name}

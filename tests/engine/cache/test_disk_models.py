@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +19,7 @@ from halfbyte.modules.engine.request import Request, Sampling
 from halfbyte.modules.model.load import load_model
 from halfbyte.modules.model.offload import OffloadRunner
 from halfbyte.modules.model.options import PromptCache
+from tests.draft_heads import add_head
 from tests.engine.fakes import run, scores_of
 from tests.engine.test_pictures import FIRST, LIKE_FIRST, Watched, about, ask
 from tests.scale.steps import lazy_model, plan_of
@@ -92,6 +95,27 @@ def test_the_fingerprint_changes_with_all_that_shapes_a_page(tmp_path, monkeypat
     monkeypatch.setattr("halfbyte.modules.model.fingerprint.CODE_SUFFIXES", (".py",))  # another build
     found.append(fingerprint())
     assert len(set(found)) == len(found)
+
+
+FINGERPRINT = """
+from pathlib import Path
+from halfbyte.loaders.sources.local.adapters import LocalAdapter
+from halfbyte.modules.model.adapters import _identity
+from halfbyte.modules.model.load import load_model
+from halfbyte.modules.model.options import LoadOptions
+from halfbyte.modules.model.plan import plan_load
+
+options = LoadOptions(model={folder!r}, model_dir=Path({folder!r}), kernels="cpu", threads=1, bits=4)
+print(load_model(plan_load(options), draft_head=True).fingerprint())
+print(_identity(LocalAdapter("any", Path({folder!r}, "model.safetensors"))))
+"""
+
+
+def test_another_process_has_the_same_keys_for_a_model_its_tower_its_head_and_an_adapter(tmp_path, capsys):
+    add_head(folder := build_seer(tmp_path / "seer", "qwen3_5"))
+    exec(script := FINGERPRINT.format(folder=str(folder)))
+    other = subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": "1"})
+    assert other.decode() == capsys.readouterr().out
 
 
 def test_a_model_whose_pages_cannot_be_copied_says_so(tmp_path, caplog):

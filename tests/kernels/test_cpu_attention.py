@@ -137,6 +137,18 @@ def test_what_an_earlier_sequence_left_in_a_page_is_never_read(backend, softcap)
     assert torch.equal(attend(program, op, [qkv], 7)[0], fresh)
 
 
+@pytest.mark.parametrize("column", [32, 64])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, 3e19])
+def test_a_broken_key_or_value_spoils_only_the_rows_that_see_it(backend, column, bad):
+    op = attention_op(1, 1, 32)
+    qkv = torch.randn(60, op.qkv.width)
+    [clean] = attend(backend.compile([op], LIMITS), op, [qkv], 60)
+    qkv[58, column] = bad
+    [result] = attend(backend.compile([op], LIMITS), op, [qkv], 60)
+    assert torch.equal(result[:58], clean[:58])
+    assert result[58:].isnan().all()
+
+
 def test_keys_and_values_beyond_float16_stay_finite(backend):
     op = replace(attention_op(), scale=1.0)
     [result] = attend(backend.compile([op], LIMITS), op, [torch.randn(9, op.qkv.width) * 1e6], 9)

@@ -1,14 +1,12 @@
 // AMX: Intel Xeons since Sapphire Rapids. It takes the sums of many rows, and the rest is AVX-512 with VNNI.
 #include "isa.h"
 
-#if defined(__x86_64__) && defined(__linux__)
+#if defined(__x86_64__) && defined(__linux__) && !defined(HALFBYTE_OLD_TOOLS)  // see setup.py
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include "primitives/x86.h"
-#endif
 
-#ifdef HALFBYTE_RECENT_X86
 BEGIN_X86("avx512f,avx512bw,avx512vl,avx512dq,amx-tile,amx-int8,fma,f16c,prfchw")
 namespace halfbyte::amx {
 namespace {

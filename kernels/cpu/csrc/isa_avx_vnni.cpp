@@ -1,11 +1,9 @@
 // AVX-VNNI: Intel's Core processors since Alder Lake, which have no AVX-512.
 #include "isa.h"
 
-#ifdef __x86_64__
+#if defined(__x86_64__) && !defined(HALFBYTE_OLD_TOOLS)  // see setup.py
 #include "primitives/x86.h"
-#endif
 
-#ifdef HALFBYTE_RECENT_X86
 BEGIN_X86("avx2,avxvnni,fma,f16c,prfchw")
 namespace halfbyte::avx_vnni {
 namespace {

@@ -19,13 +19,6 @@
 #define END_X86 END_TARGET
 #endif
 
-// Older compilers know neither AVX-VNNI nor AMX.
-#if defined(__apple_build_version__) ? __clang_major__ >= 13 \
-: defined(__clang__)                 ? __clang_major__ >= 12 \
-                                     : __GNUC__ >= 11
-#define HALFBYTE_RECENT_X86
-#endif
-
 namespace halfbyte::x86 {
 
 #ifdef HALFBYTE_EMULATE_X86

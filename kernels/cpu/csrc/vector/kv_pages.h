@@ -1,7 +1,8 @@
 // Turns queries, keys and values into integers, and writes the last two into their pages.
 
-constexpr float kKeyLength = 65000;      // times kRowLength, it bounds a score's sum; see words.h
-constexpr float kSmallestStep = 1e-12f;  // times the smallest weight of a softmax, it is no denormal
+constexpr float kKeyLength = 65000;       // times kRowLength, it bounds a score's sum; see words.h
+constexpr float kSmallestStep = 1e-12f;   // times the smallest weight of a softmax, it is no denormal
+constexpr uint16_t kNotANumber = 0x7FC0;  // as a bfloat16
 
 void rotate(const Attention& op, const QueryTile& tile, int token, float* head) {
     const int pairs = op.rotary_pairs;
@@ -97,7 +98,8 @@ HALFBYTE_INLINE uint16_t round_head(const float* head, int dim, float largest, f
     }
     const float size = std::sqrt(reduce_sum(squares));
     const float least = std::max({reduce_max(peaks) / largest, size / length, kSmallestStep});
-    const uint32_t bits = std::isfinite(size) ? (load<uint32_t>(&least) + 0xFFFF) & 0xFFFF0000 : 0x7FC00000;
+    const uint32_t bits =
+        std::isfinite(size) ? (load<uint32_t>(&least) + 0xFFFF) & 0xFFFF0000 : kNotANumber << 16;
     const Floats inverse = splat(1 / load<float>(&bits));
     for (int i = 0; i < dim; i += kLanes)  // only their low bits count
         store(codes + i, multiply_add(load<Floats>(head + i), inverse, splat(kRounder)));
@@ -121,6 +123,8 @@ void append_codes(const Attention& op, const QueryTile& tile, int token) {
 
     read_head(op, op.value_norm, key + op.kv_heads * op.head_dim, head);
     page.value_steps[slot] = round_head(head, padded, largest, INFINITY, codes);
+    // The key carries a value's NaN, since it is masked for earlier queries and a weight of zero hides none.
+    if (page.value_steps[slot] == kNotANumber) page.key_steps[slot] = kNotANumber, page.value_steps[slot] = 0;
     to = page.values + slot / 2 * kPairLine + slot % 2;
     for (int column = 0; column < padded; column += kPanel, to += kPanel * kPageTokens)
         for (int n = 0; n < kPanel; ++n) to[2 * n] = Code(codes[column + n]);

@@ -43,7 +43,7 @@ class PictureRows:
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """One sequence's share of a step."""
+    """One sequence's share of a step. It may not read a page that another span of the step writes."""
 
     tokens: Sequence[int]  # at least one
     cached_tokens: int  # already in `pages`, and so the position of tokens[0]

@@ -1,6 +1,7 @@
 """Layers on different backends: the CUDA kernels in the emulator, and the native CPU kernels."""
 
 import logging
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch
 from halfbyte.kernels.cpu import CpuBackend
 from halfbyte.kernels.cuda import CudaBackend
 from halfbyte.kernels.host import GIB
-from halfbyte.kernels.ops import Attention, Callback, Experts
+from halfbyte.kernels.ops import Attention, Buffer, Callback, Experts
 from halfbyte.kernels.reference import ReferenceBackend
 from halfbyte.loaders.errors import LoadError
 from halfbyte.modules.cli.flags.loading import load_options
@@ -144,6 +145,20 @@ def test_stages_of_windows_states_and_layer_inputs_change_no_bit(case):
     assert torch.equal(logits_of_steps(staged), logits_of_steps(model.runner(backend, LIMITS)))
 
 
+def compile_with_experts_summed_apart(compile_all, ops, limits):
+    """Adds the experts' sum to the stream, as --cpu-moe does. Another order could flip a later rounding."""
+
+    def split(op):
+        if not (isinstance(op, Experts) and op.accumulate):
+            return [op]
+        total = Buffer("sum of experts", op.out.width)
+        add = Callback(total, lambda rows: program.buffer(op.out)[: len(rows)].add_(rows))
+        return [replace(op, out=total, accumulate=False), add]
+
+    program = compile_all((part for op in ops for part in split(op)), limits)
+    return program
+
+
 @pytest.fixture
 def place_on_stand_in(caplog):
     """Loads a model beside one "GPU" that computes as the CPU does, and gives the ops that it got."""
@@ -152,7 +167,9 @@ def place_on_stand_in(caplog):
         caplog.set_level(logging.INFO, "halfbyte")
         card, seen = CpuBackend(1), []
         card.name, card.free_bytes, compile_all = "cuda", lambda: free_bytes, card.compile
-        card.compile = lambda ops, limits: compile_all((seen.append(op) or op for op in ops), limits)
+        card.compile = lambda ops, limits: compile_with_experts_summed_apart(
+            compile_all, (seen.append(op) or op for op in ops), limits
+        )
         plan = plan_of(folder, threads=1, **options)
         return build_runner(lazy_model(folder, **options), plan, card, Capacity(128, 64, 4)), seen
 
@@ -176,7 +193,7 @@ def test_cpu_moe_keeps_only_the_routed_experts_off_the_gpu(place_on_stand_in, ca
     runner, on_gpu = place_on_stand_in(family(case), cpu_moe=True, **options)
     assert [type(op) for op in on_gpu] == [Callback if type(op) is Experts else type(op) for op in all_ops]
     assert "CPU: the routed experts" in caplog.text and runner.weight_bytes == whole.weight_bytes
-    assert logit_error(logits_of_steps(runner), logits_of_steps(whole)) < 1e-5
+    assert logit_error(logits_of_steps(runner), logits_of_steps(whole)) == 0
 
 
 def test_experts_count_against_main_memory_and_are_suggested_when_they_do_not_fit(place_on_stand_in, caplog):

@@ -97,13 +97,18 @@ def test_a_placed_model_gives_the_references_logits(place, llama, caplog, free, 
 @pytest.mark.slow
 def test_an_8_bit_cache_leaves_a_card_room_for_another_layer(place, llama, caplog):
     free = [HEAD + 3 * (LAYER - 128 * (256 - 136))]
-    place(llama, free, **QUANTIZED)
+    wide = place(llama, free, **QUANTIZED)
     assert "GPU 0: layers 2-3" in caplog.text
     runner = place(llama, free, **QUANTIZED, kv_bits=8)
     assert "GPU 0: layers 1-3" in caplog.text
-    whole = lazy_model(llama, **QUANTIZED).runner(ReferenceBackend(), runner.limits)
     assert runner.limits.kv_bits == 8
-    assert logit_error(logits_of_steps(runner), logits_of_steps(whole)) < 4e-2
+    exact, rounded = (
+        logits_of_steps(lazy_model(llama, **QUANTIZED).runner(ReferenceBackend(), one.limits))
+        for one in (wide, runner)
+    )
+    # Other activations round to other keys, so the kernels' error and the cache's add up.
+    errors = logit_error(logits_of_steps(wide), exact), logit_error(rounded, exact)
+    assert logit_error(logits_of_steps(runner), rounded) < 2 * sum(errors)
 
 
 def test_the_fullest_device_limits_the_pages(place, llama):

@@ -75,7 +75,8 @@ def rounding_note(checkpoint: Checkpoint, rounding: Quantization) -> str:
     is_native = isinstance(checkpoint, NativeCheckpoint)  # any other has no probe, and no extra bits
     if (cost := COSTS.get((rounding.bits, rounding.table and is_native))) is None:
         return f"{subject} costs next to nothing"
-    return f"{subject} {cost}" + is_native * "; `halfbyte quantize` takes longer, and loses less for the size"
+    advice = "; `halfbyte quantize --no-sym --target-bits N` takes longer, and loses less for the size"
+    return f"{subject} {cost}" + is_native * advice
 
 
 def _table_obstacle(checkpoint: Checkpoint, widths: set[int], ranks: int) -> str | None:

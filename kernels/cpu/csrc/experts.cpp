@@ -192,23 +192,14 @@ class ExpertsRun {
 
     // Each group is one pair. A thread prepares those that it comes to, which spares a loop.
     void multiply_lone_downs() const {
-        size_t tile_bytes = 0, work_bytes = 0;
-        for (const Group* group = wave_; group != wave_end_; ++group) {
-            const Matrix& matrix = *(*group->expert)[kDown]->matrix;
-            tile_bytes = std::max(tile_bytes, TileLayout(kernels_, matrix).bytes(1));
-            work_bytes = std::max(work_bytes, scratch_bytes(matrix));
-        }
-        team_.reserve_scratch(tile_bytes + work_bytes);
+        LoneRows rows(team_);
+        for (const Group* group = wave_; group != wave_end_; ++group)
+            rows.make_room(*(*group->expert)[kDown]->matrix);
         const int panels = int(ceil_div(op_.out.width, kPanel));
-        const uint64_t loop = ++team_.lone_loops;
         team_.pool.for_each(int(wave_end_ - wave_) * panels, [&](int task, int thread) {
             const int index = task / panels;
             const Product& product = *(*wave_[index].expert)[kDown];
-            uint8_t* memory = team_.scratch[thread].data();
-            const RowTile tile = TileLayout(kernels_, *product.matrix).tile(memory, index, 1);
-            if (team_.prepared[thread].lacks(loop, &product))
-                kernels_.prepare_row(*product.matrix, {}, inner_.row(index), tile, 0, memory + tile_bytes);
-            kernels_.multiply_panel(product, task % panels, tile, results_, memory + tile_bytes);
+            rows.multiply(product, task % panels, {}, inner_.row(index), results_, index, thread);
         });
     }
 

@@ -43,28 +43,18 @@ void for_each_piece(Team& team, int rows, int width, const Body& body) {
     });
 }
 
-// Every thread prepares the row for itself, which takes no longer than waiting for one that does. So a lone
-// row passes through a linear, and through those joined to it, in one loop.
+// A lone row passes through a linear, and through those joined to it, in one loop.
 void multiply_lone_row(Team& team, const Linear& first) {
+    LoneRows rows(team);
     int panels = 0;
-    size_t tile_bytes = 0, work_bytes = 0;
     for (const Linear* op = &first; op; op = op->next) {
-        const Matrix& matrix = *op->product.matrix;
-        panels += matrix.panels;
-        tile_bytes = std::max(tile_bytes, TileLayout(team.kernels, matrix).bytes(1));
-        work_bytes = std::max(work_bytes, scratch_bytes(matrix));
+        rows.make_room(*op->product.matrix);
+        panels += op->product.matrix->panels;
     }
-    team.reserve_scratch(tile_bytes + work_bytes);
-    const uint64_t loop = ++team.lone_loops;
     team.pool.for_each(panels, [&](int panel, int thread) {
         const Linear* op = &first;
         for (; panel >= op->product.matrix->panels; op = op->next) panel -= op->product.matrix->panels;
-        const Matrix& matrix = *op->product.matrix;
-        uint8_t* memory = team.scratch[thread].data();
-        const RowTile tile = TileLayout(team.kernels, matrix).tile(memory, 0, 1);
-        if (team.prepared[thread].lacks(loop, op))
-            team.kernels.prepare_row(matrix, op->norm, op->x.row(0), tile, 0, memory + tile_bytes);
-        team.kernels.multiply_panel(op->product, panel, tile, op->out, memory + tile_bytes);
+        rows.multiply(op->product, panel, op->norm, op->x.row(0), op->out, 0, thread);
     });
 }
 

@@ -37,4 +37,33 @@ class TileLayout {
     size_t block_bytes_;
 };
 
+// One loop over the panels of some products, each of one row. Every thread prepares a row for itself, which
+// takes no longer than waiting for one that does.
+class LoneRows {
+  public:
+    explicit LoneRows(Team& team) : team_(team), loop_(++team.lone_loops) {}
+
+    // For each matrix, before the loop.
+    void make_room(const Matrix& matrix) {
+        tile_bytes_ = std::max(tile_bytes_, TileLayout(team_.kernels, matrix).bytes(1));
+        work_bytes_ = std::max(work_bytes_, scratch_bytes(matrix));
+        team_.reserve_scratch(tile_bytes_ + work_bytes_);
+    }
+
+    // A product has the same `x` throughout the loop.
+    void multiply(const Product& product, int panel, const Norm& norm, const float* x, Buffer out, int row,
+                  int thread) const {
+        uint8_t* memory = team_.scratch[thread].data();
+        const RowTile tile = TileLayout(team_.kernels, *product.matrix).tile(memory, row, 1);
+        if (team_.prepared[thread].lacks(loop_, &product))
+            team_.kernels.prepare_row(*product.matrix, norm, x, tile, 0, memory + tile_bytes_);
+        team_.kernels.multiply_panel(product, panel, tile, out, memory + tile_bytes_);
+    }
+
+  private:
+    Team& team_;
+    const uint64_t loop_;
+    size_t tile_bytes_ = 0, work_bytes_ = 0;
+};
+
 }  // namespace halfbyte

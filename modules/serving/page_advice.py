@@ -37,6 +37,7 @@ PHRASES = (
     (r"add --dtype fp16 to write (it as )?floats", "convert it to Float"),
     (r"give --target-bits \S+ or more", "give it more memory"),
     (r"drop --format marlin", "write it as GPTQ"),
+    (r"`halfbyte quantize --no-sym --target-bits N`", "Write a GGUF, under Quantize,"),
     (r"(the )?`(halfbyte )?quantize`( command)?", "Quantize"),
     (r"`convert`", "Convert"),
     (r"give --calibration a file, or drop it and .*", "set Calibration text to the built-in one"),

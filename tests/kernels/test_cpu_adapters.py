@@ -10,7 +10,8 @@ import torch
 from halfbyte.kernels.ops import Projection
 from halfbyte.kernels.reference import ReferenceBackend
 from tests.kernels.adapter_cases import FORMS, adapted_rows, compiled, random_adapter, sited_linear
-from tests.kernels.cases import relative_error, run_rows
+from tests.kernels.cases import linear_op, relative_error, run_rows
+from tests.kernels.table_weights import random_table_weight
 
 
 def test_the_reference_matches_merged_weights():
@@ -38,6 +39,15 @@ def test_rows_of_several_adapters_have_the_results_that_they_have_alone(make_bac
     single = compiled(make_backend(threads=1), op, 1)
     for row in range(12):
         assert torch.equal(adapted_rows(single, op, x[row : row + 1], [adapters[row]])[0], together[row])
+
+
+def test_a_tall_tile_by_a_table_takes_each_panels_own_update(make_backend):
+    op, x = linear_op(random_table_weight("Q4_K", 150, 256)), torch.randn(30, 256)
+    op = replace(op, parts=(replace(op.parts[0], site="0"),))
+    adapters = [random_adapter(op, (8,)), None] * 15
+    program = compiled(make_backend(threads=1), op, 30)
+    alone = [adapted_rows(program, op, x[row : row + 1], [adapters[row]]) for row in range(30)]
+    assert torch.equal(adapted_rows(program, op, x, adapters), torch.cat(alone))
 
 
 @pytest.mark.slow

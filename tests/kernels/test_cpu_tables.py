@@ -60,7 +60,7 @@ def any_table(draw):
 @settings(max_examples=40)
 @given(
     table=any_table(),
-    rows=st.sampled_from([1, 2, 3, 9]),
+    rows=st.sampled_from([1, 2, 3, 9, 25]),
     outputs=st.integers(20, 70),
     blocks=st.integers(1, 18),
     group_size=st.sampled_from([16, 32]),
@@ -140,6 +140,18 @@ def test_a_row_is_bit_identical_in_any_company(make_backend, form):
     together, single = run_rows(make_backend(threads=3), op, x), make_backend(threads=1)
     for size in (1, 2, 3, 5, 17, 96):
         assert torch.equal(run_rows(single, op, x[5 : 5 + size]), together[5 : 5 + size])
+
+
+@every_form
+def test_rows_in_bands_give_what_they_give_alone(make_backend, form):
+    """Nine panels leave one without a partner. The heights leave a last band of 1 to 3 rows."""
+    backend, op = make_backend(threads=1), linear_op(random_table_weight(form, 9 * 32 - 5, 288), bias=True)
+    x = torch.randn(98, 288) * torch.logspace(-30, 36, 98)[torch.randperm(98), None]
+    alone = torch.cat([run_rows(backend, op, rows) for rows in (x[:1], *x[1:].split(20))])
+    for size in (25, 26, 27, 98):
+        torch.testing.assert_close(
+            run_rows(backend, op, x[:size]), alone[:size], rtol=0, atol=0, equal_nan=True
+        )
 
 
 @every_form

@@ -182,11 +182,17 @@ class ExpertsRun {
 
     void multiply(Role role, int panels) const {
         const Buffer out = role == kDown ? results_ : inner_;
-        team_.pool.for_each(int(wave_end_ - wave_) * panels, [&](int task, int thread) {
-            const Group& group = wave_[task / panels];
+        int count = 1;
+        for (const Group* group = wave_; group != wave_end_; ++group)
+            if (const auto& product = (*group->expert)[role])
+                count = std::max(count, product->matrix->task_panels(group->pairs));
+        const int tasks = int(ceil_div(panels, count));
+        team_.pool.for_each(int(wave_end_ - wave_) * tasks, [&](int task, int thread) {
+            const Group& group = wave_[task / tasks];
             const auto& product = (*group.expert)[role];
-            if (product && task % panels < product->matrix->panels)
-                kernels_.multiply_panel(*product, task % panels, group.tile, out, team_.floats(thread));
+            const int first = task % tasks * count;
+            if (product && first < product->matrix->panels)
+                kernels_.multiply_panels(*product, first, count, group.tile, out, team_.floats(thread));
         });
     }
 

@@ -77,10 +77,11 @@ void run_op(Team& team, const Linear& op, const Batch& batch) {
                             team.floats(thread));
     });
     // A thread goes through the panels with one tile, which stays in its cache.
-    team.pool.for_each(tiles.count() * matrix.panels, [&](int task, int thread) {
-        RowTile tile = tiles[task / matrix.panels];
+    const int panels = matrix.task_panels(tiles[0].rows), tasks = int(ceil_div(matrix.panels, panels));
+    team.pool.for_each(tiles.count() * tasks, [&](int task, int thread) {
+        RowTile tile = tiles[task / tasks];
         tile.updates = updates.from(tile.first_row);
-        kernels.multiply_panel(op.product, task % matrix.panels, tile, op.out, team.floats(thread));
+        kernels.multiply_panels(op.product, task % tasks * panels, panels, tile, op.out, team.floats(thread));
     });
 }
 

@@ -57,7 +57,7 @@ class LoneRows {
         const RowTile tile = TileLayout(team_.kernels, *product.matrix).tile(memory, row, 1);
         if (team_.prepared[thread].lacks(loop_, &product))
             team_.kernels.prepare_row(*product.matrix, norm, x, tile, 0, memory + tile_bytes_);
-        team_.kernels.multiply_panel(product, panel, tile, out, memory + tile_bytes_);
+        team_.kernels.multiply_panels(product, panel, 1, tile, out, memory + tile_bytes_);
     }
 
   private:

@@ -20,6 +20,8 @@ constexpr int kBlock = 32;          // inputs that share one activation scale
 constexpr int kTileRows = 64;       // the most rows that are multiplied in one pass over a panel
 constexpr int kTableTileRows = 96;  // the same, for a matrix with a table or of words
 constexpr int kMostTileRows = std::max(kTileRows, kTableTileRows);
+// See vector/table_bands.h. With lower tiles, many threads need every panel as a task of its own.
+constexpr int kBandPanels = 2, kFewestBandedRows = 25;
 constexpr int kPageTokens = 32;        // PAGE_TOKENS in batch.py; a page of keys is one panel
 constexpr int kSegmentTokens = 256;    // attention takes a softmax of each segment, then merges them in order
 constexpr int kPairLine = 2 * kPanel;  // codes of a panel's two inputs
@@ -79,6 +81,7 @@ struct Matrix {
     Coding coding;
     int bits = 0;  // of a stored code: 2 to 6, or 8
     bool staggered = false;
+    bool banded = false;  // a tall tile passes by it in bands
     Reading reading;
     MatrixUnit unit;
     int inputs = 0;
@@ -97,6 +100,8 @@ struct Matrix {
 
     bool is_float() const { return coding == Coding::halves || coding == Coding::floats; }
     bool has_tall_tiles() const { return coding == Coding::table || coding == Coding::words; }
+    bool has_bands(int rows) const { return banded && rows >= kFewestBandedRows; }
+    int task_panels(int rows) const { return has_bands(rows) ? kBandPanels : 1; }
     int groups() const { return int(group_blocks.size()); }  // with zero-points
     int pairs() const { return (inputs + 1) / 2; }
     // See RowTile.
@@ -138,7 +143,7 @@ struct RowUpdate {
 // Consecutive rows of a linear's input, ready to multiply.
 struct RowTile {
     int first_row, rows;
-    void* blocks;  // [blocks][rows] of the instruction set's InputBlock or TableInputs
+    void* blocks;  // [blocks][rows] of the instruction set's InputBlock, or TableInputs as in TableRow
     // [rows][float_stride]: the values; or the pairs of words, or the sum of each of groups(), then the unit
     float* floats;
     size_t float_stride;
@@ -333,12 +338,14 @@ struct Kernels {
     const char* name;
     bool staggered;
     bool words;  // it multiplies them faster than floats
+    bool bands;  // it takes a tall tile by a matrix with a table in bands
     size_t input_block_bytes, table_input_bytes;
     void (*normalize)(const Norm&, const float* x, int width, float* out);
     void (*prepare_row)(const Matrix&, const Norm&, const float* x, const RowTile&, int row, void* scratch);
     // Copies a tile of one row into a row of another.
     void (*copy_row)(const Matrix&, const RowTile& from, const RowTile& to, int row);
-    void (*multiply_panel)(const Product&, int panel, const RowTile&, Buffer out, void* scratch);
+    // Multiplies `count` panels, or those of them that there are: at most kBandPanels.
+    void (*multiply_panels)(const Product&, int first, int count, const RowTile&, Buffer out, void* scratch);
     // Fills in some of an update's `reduced`, from x and the zeros that pad it to whole blocks.
     void (*reduce_ranks)(const RowUpdate&, const float* x, int first_rank, int end_rank);
     void (*read_row)(const Matrix&, int output, float* out);
@@ -362,7 +369,7 @@ struct Kernels {
 
     Kernels with_unit(const char* own_name, MatrixUnit own_unit) const {
         Kernels copy = *this;
-        copy.name = own_name, copy.unit = own_unit;
+        copy.name = own_name, copy.unit = own_unit, copy.bands = false;
         return copy;
     }
 };

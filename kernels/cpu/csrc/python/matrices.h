@@ -27,6 +27,7 @@ PyObject* add_matrix(Program& program, Matrix& matrix, const Pack& pack) {
         std::lock_guard lock(program.team->turn);
         pack(program.arena, program.team->pool);
     }
+    matrix.banded = matrix.coding == Coding::table && program.team->kernels.bands;
     program.matrices.push_back(matrix);
     return Py_BuildValue("nn", Py_ssize_t(program.matrices.size() - 1), Py_ssize_t(matrix.bytes));
 }

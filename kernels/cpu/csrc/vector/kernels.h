@@ -23,6 +23,7 @@
 
 // These build on each other in this order.
 #include "products.h"
+#include "table_bands.h"
 #include "floats.h"
 #include "words.h"
 #include "low_rank.h"
@@ -36,25 +37,8 @@
 #include "recurrent.h"
 #include "grid_search.h"
 
-constexpr Kernels kKernels{kName,
-                           kStaggered,
-                           kWords,
-                           sizeof(InputBlock),
-                           sizeof(TableInputs),
-                           normalize,
-                           prepare_row,
-                           copy_row,
-                           multiply_panel,
-                           reduce_ranks,
-                           read_row,
-                           append_token,
-                           attend,
-                           finish_tile,
-                           attend_both_ways,
-                           add_scaled,
-                           scale,
-                           multiply,
-                           route,
-                           convolve,
-                           delta_rule,
-                           search_grids};
+constexpr Kernels kKernels{
+    kName,        kStaggered,  kWords,      kBands,           sizeof(InputBlock), sizeof(TableInputs),
+    normalize,    prepare_row, copy_row,    multiply_panels,  reduce_ranks,       read_row,
+    append_token, attend,      finish_tile, attend_both_ways, add_scaled,         scale,
+    multiply,     route,       convolve,    delta_rule,       search_grids};

@@ -26,18 +26,18 @@ void prepare_row(const Matrix& matrix, const Norm& norm, const float* x, const R
     quantize_row(matrix, x, tile, row, rest);
 }
 
-template <class Block>
-HALFBYTE_INLINE void copy_blocks(int blocks, const RowTile& from, const RowTile& to, int row) {
-    const Block* source = static_cast<const Block*>(from.blocks);
-    Block* target = static_cast<Block*>(to.blocks) + row;
-    for (size_t block = 0, rows = to.rows; block < size_t(blocks); ++block)
-        target[block * rows] = source[block];
-}
-
 void copy_row(const Matrix& matrix, const RowTile& from, const RowTile& to, int row) {
     std::copy_n(from.floats, matrix.row_floats(), to.floats + row * to.float_stride);
-    if (matrix.coding == Coding::table) return copy_blocks<TableInputs>(matrix.blocks, from, to, row);
-    copy_blocks<InputBlock>(matrix.blocks, from, to, row);
+    const size_t blocks = matrix.blocks, rows = to.rows;
+    if (matrix.coding == Coding::table) {
+        const auto* source = static_cast<const TableInputs*>(from.blocks);
+        const TableRow target(matrix, to, row);
+        for (size_t block = 0; block < blocks; ++block) target[block] = source[block];
+    } else {
+        const auto* source = static_cast<const InputBlock*>(from.blocks);
+        auto* target = static_cast<InputBlock*>(to.blocks) + row;
+        for (size_t block = 0; block < blocks; ++block) target[block * rows] = source[block];
+    }
 }
 
 // Starts to fetch the output's cache lines, which another core has usually read last.
@@ -153,13 +153,8 @@ void multiply_on_vectors(const Matrix& matrix, int panel, const RowTile& tile, v
     }
 }
 
-void multiply_panel(const Product& op, int panel, const RowTile& tile, Buffer out, void* scratch) {
-    const Matrix& matrix = *op.matrix;
-    alignas(kCacheLine) float totals[kMostTileRows * kPanel];
-    claim_outputs(op, panel, tile, out);
-    if (tile.updates) fetch_updates(panel, tile);
-    (tile.rows < matrix.unit.fewest_rows ? multiply_on_vectors : matrix.unit.multiply)(matrix, panel, tile,
-                                                                                       scratch, totals);
+// Turns totals[rows][32] into the panel's outputs.
+void finish_panel(const Product& op, int panel, const RowTile& tile, float* totals, Buffer out) {
     scale_totals(op, panel, tile, totals);
     if (tile.updates) add_updates(panel, tile, totals);
     if (op.gated)
@@ -170,5 +165,31 @@ void multiply_panel(const Product& op, int panel, const RowTile& tile, Buffer ou
         case Combine::store: return write_results<Combine::store>(op, panel, tile, totals, out);
         case Combine::add: return write_results<Combine::add>(op, panel, tile, totals, out);
         case Combine::multiply: return write_results<Combine::multiply>(op, panel, tile, totals, out);
+    }
+}
+
+void multiply_panels(const Product& op, int first, int count, const RowTile& tile, Buffer out,
+                     void* scratch) {
+    const Matrix& matrix = *op.matrix;
+    const int end = std::min(first + count, matrix.panels);
+    const auto fetch = [&](int panel) {
+        claim_outputs(op, panel, tile, out);
+        if (tile.updates) fetch_updates(panel, tile);
+    };
+    if constexpr (kBands)
+        if (matrix.has_bands(tile.rows)) {
+            BandTotals totals;
+            for (int panel = first; panel < end; ++panel) fetch(panel);
+            for_table<BandProducts>(matrix)(matrix, first, tile, totals);
+            for (int panel = first; panel < end; ++panel)
+                finish_panel(op, panel, tile, totals.panels[panel - first], out);
+            return;
+        }
+    const auto multiply = tile.rows < matrix.unit.fewest_rows ? multiply_on_vectors : matrix.unit.multiply;
+    for (int panel = first; panel < end; ++panel) {
+        alignas(kCacheLine) float totals[kMostTileRows * kPanel];
+        fetch(panel);
+        multiply(matrix, panel, tile, scratch, totals);
+        finish_panel(op, panel, tile, totals, out);
     }
 }

@@ -59,7 +59,8 @@ struct UnitTableProducts {
                 Ints sums[kPanelVectors][Table::kParts];
                 UNROLLED_FOR (int v = 0; v < kPanelVectors; ++v)
                     UNROLLED_FOR (int part = 0; part < Table::kParts; ++part)
-                        sums[v][part] = block_sums.at(part, row, v) + Table::first_sum(x[row], part);
+                        sums[v][part] = block_sums.at(part, row, v) +
+                                        Table::template first_sum<kPanelVectors>(x[row], part);
                 Table::add_sums(sums, x[row], factors, totals + row * kPanel);
             });
         };

@@ -4,6 +4,14 @@ HALFBYTE_INLINE Ints splat_int(const int32_t* from) {
     return splat_word(reinterpret_cast<const int8_t*>(from));
 }
 
+// There are 32 registers of 16 lanes, and sums are 32 bits from the start. See table_bands.h.
+constexpr bool kBands = kLanes == 16 && !kShortSums;
+constexpr int kBandRows = 3;
+
+// With bands a sum starts from the bits of kRounder, and so ends as the float kRounder + the sum. Times the
+// step, less kRounder * step, that is what converting and multiplying give, in one instruction.
+constexpr int32_t kEmptySum = kBands ? 0x4B400000 : 0;
+
 // The products that share one integer sum, and what becomes of it.
 enum class Sums {
     whole,   // a block's 32
@@ -16,8 +24,32 @@ struct TableInputs {
     int8_t codes[kBlock];
     int32_t step;  // with kShortSums an integer, in both 16-bit halves; otherwise a float's bits
     // One for each sum. With offsets, it is the float that multiplies the offset. Without, it is the sum's
-    // first value, base * codes, so that unsigned bytes give the sum of the table's signed values.
+    // first value, kEmptySum + base * codes, so that unsigned bytes give the sum of the table's signed
+    // values. With bands, a block of one sum has the float -kRounder * step in the second.
     int32_t extras[2];
+};
+
+// One row's blocks in a tile, which is [chunks][bands][blocks][rows of the band]. Without bands, all the rows
+// are one.
+class TableRow {
+  public:
+    HALFBYTE_INLINE TableRow(const Matrix& matrix, const RowTile& tile, int row)
+        : tile_(static_cast<TableInputs*>(tile.blocks)), blocks_(matrix.blocks), rows_(tile.rows) {
+        const bool bands = matrix.has_bands(tile.rows);
+        within_ = bands ? row % kBandRows : row, above_ = row - within_;
+        height_ = bands ? std::min<size_t>(kBandRows, rows_ - above_) : rows_;
+    }
+
+    HALFBYTE_INLINE TableInputs& operator[](size_t block) const {
+        if constexpr (!kBands) return tile_[block * rows_ + within_];
+        const size_t first = block - block % kChunkBlocks;
+        const size_t chunk_blocks = std::min<size_t>(kChunkBlocks, blocks_ - first);
+        return tile_[first * rows_ + above_ * chunk_blocks + (block - first) * height_ + within_];
+    }
+
+  private:
+    TableInputs* tile_;
+    size_t blocks_, rows_, above_, within_, height_;
 };
 
 // How this instruction set multiplies by a table.
@@ -86,11 +118,16 @@ HALFBYTE_INLINE uint32_t low_bits(float whole) {
 
 // Rounds whole blocks into a row of the tile. Gives 0, or NaN if an input is not finite.
 template <int SumInputs, bool Offsets>
-float round_table_inputs(const float* x, const float* steps, float unit, int base, int blocks,
-                         TableInputs* block, size_t rows) {
+float round_table_inputs(const float* x, const float* steps, float unit, int base, int blocks, TableRow row) {
     Floats all{};
-    for (int index = 0; index < blocks; ++index, x += kBlock, block += rows) {
-        const float step = steps[index];
+    for (int index = 0; index < blocks; ++index, x += kBlock) {
+        TableInputs* block = &row[index];
+        float step = steps[index];
+        if constexpr (kBands) {
+            store(&step, load<uint32_t>(&step) & ~3u);  // two bits less make kRounder * step exact
+            store(block->extras + 1, -kRounder * step);
+            all += -kRounder * step * 0;  // if that overflows, the row is NaN in any tile
+        }
         block->step = kShortSums ? int32_t(step) * 0x10001 : load<int32_t>(&step);
         const Floats inverse = splat(1 / (step * unit));
         UNROLLED_FOR (int part = 0; part < kBlock / SumInputs; ++part) {
@@ -107,7 +144,7 @@ float round_table_inputs(const float* x, const float* steps, float unit, int bas
                 const Floats starts = short_totals(sums) * float(base);
                 store(block->extras + part, low_bits(starts[0]) | low_bits(starts[2]) << 16);
             } else {
-                block->extras[part] = int16_t(low_bits(reduce_sum(sums))) * base;
+                block->extras[part] = kEmptySum + int16_t(low_bits(reduce_sum(sums))) * base;
             }
         }
     }
@@ -133,7 +170,6 @@ void quantize_table_row(const Matrix& matrix, const float* x, const RowTile& til
                            ? whole ? round_table_inputs<kBlock, true> : round_table_inputs<kBlock / 2, true>
                        : whole ? round_table_inputs<kBlock, false>
                                : round_table_inputs<kBlock / 2, false>;
-    TableInputs* first = static_cast<TableInputs*>(tile.blocks) + row;
     tile.floats[row * tile.float_stride] =
-        unit + round(x, steps, unit, arithmetic.base, blocks, first, tile.rows);
+        unit + round(x, steps, unit, arithmetic.base, blocks, TableRow(matrix, tile, row));
 }

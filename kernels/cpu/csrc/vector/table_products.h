@@ -23,8 +23,14 @@ struct TableProducts {
         }
     };
 
+    // Whether sums start from zero and not from kEmptySum. Offsets leave registers for that only to a lone
+    // row.
+    template <int Vectors>
+    static constexpr bool kConverts = Offsets && Vectors > 1;
+
+    template <int Vectors>
     static HALFBYTE_INLINE Ints first_sum(const TableInputs& x, int part) {
-        return Offsets ? Ints{} : splat_int(x.extras + part);
+        return Offsets ? Ints{} + (kConverts<Vectors> ? 0 : kEmptySum) : splat_int(x.extras + part);
     }
 
     // Adds the sums of one row and one block to its totals.
@@ -43,7 +49,14 @@ struct TableProducts {
                 UNROLLED_FOR (int part = 0; part < kParts; ++part)
                     total = multiply_add(input_sums[part], factors[v].offsets[part % kBlockGroups], total);
             const Ints first = widen_sums(sums[v][0], step), last = widen_sums(sums[v][kParts - 1], step);
-            if constexpr (Kind != Sums::groups) {
+            if constexpr (kBands) {
+                UNROLLED_FOR (int part = 0; part < kParts; ++part) {
+                    const Floats sum = kConverts<Vectors> ? to_floats(sums[v][part]) * Floats(step)
+                                                          : multiply_add(Floats(sums[v][part]), Floats(step),
+                                                                         Floats(step) * -kRounder);
+                    total = multiply_add(sum, scales[part], total);
+                }
+            } else if constexpr (Kind != Sums::groups) {
                 const Floats sum = to_floats(Kind == Sums::halves ? first + last : first);
                 total = multiply_add(kShortSums ? sum : sum * Floats(step), scales[0], total);
             } else if constexpr (kShortSums) {
@@ -68,7 +81,7 @@ struct TableProducts {
             UNROLLED_FOR (int v = 0; v < Vectors; ++v)
                 codes[v] = kHoldsCodes ? lines[v][line] : pinned(lines[v][line]);
             UNROLLED_FOR (int r = 0; r < Rows; ++r) {
-                const Ints inputs = splat_word(x[r].codes + 4 * line), start = first_sum(x[r], part);
+                const Ints inputs = splat_word(x[r].codes + 4 * line), start = first_sum<Vectors>(x[r], part);
                 UNROLLED_FOR (int v = 0; v < Vectors; ++v)
                     sums[r][v][part] =
                         pinned(dot_codes(turn < kParts ? start : sums[r][v][part], codes[v], inputs));

@@ -1,7 +1,7 @@
 """The fused operations that a model is written in. They are plain data; a backend gives them meaning."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -367,3 +367,16 @@ class Section:
 RowOp = Linear | Normalize | Scale | Multiply | Experts  # these work on each row alone
 MixerOp = Attention | Convolve | DeltaRule  # these keep state, and come before KeepOutputRows
 Op = Lookup | Paste | RowOp | MixerOp | EncoderAttention | KeepOutputRows | Callback | Section
+
+
+def stretches_in(kind: Pass, endings: Iterable[Callback | Section]) -> Iterator[tuple[int, Callback | None]]:
+    """The numbers of the stretches of ops that a pass runs, each with any callback that follows it.
+
+    `endings` end every stretch but the last.
+    """
+    runs = True
+    for stretch, ending in enumerate([*endings, None]):
+        if runs:
+            yield stretch, ending if isinstance(ending, Callback) else None
+        if isinstance(ending, Section):
+            runs = kind in ending.passes

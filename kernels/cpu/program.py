@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from halfbyte.kernels.backend import Limits
-from halfbyte.kernels.batch import Batch, Pass
+from halfbyte.kernels.batch import Batch
 from halfbyte.kernels.cpu.adapters import CpuAdapters
 from halfbyte.kernels.cpu.matrices import PackedMatrix, as_bytes, join_outputs, pack_matrix
 from halfbyte.kernels.cpu.transfer import NativeTransfer
@@ -34,6 +34,7 @@ from halfbyte.kernels.ops import (
     Rotary,
     Scale,
     Section,
+    stretches_in,
 )
 from halfbyte.kernels.rotary_tables import RotaryTables
 from halfbyte.kernels.weight import QuantizedWeight, Weight
@@ -84,15 +85,11 @@ class CpuProgram:
             (pictures.pasted, pictures.values, pictures.rotary_positions, pictures.last_seen),
         )
         adapters = self._adapters.arguments(batch)
-        passes = tuple(Pass)
-        for stretch, ending in enumerate([*self._endings, None]):
-            if batch.kind in passes:
-                if not (rows := self._native.run(self._handle, *arrays, stretch, *adapters)):
-                    return
-                if isinstance(ending, Callback):
-                    ending.function(self.buffer(ending.buffer)[:rows])
-            if isinstance(ending, Section):
-                passes = ending.passes
+        for stretch, callback in stretches_in(batch.kind, self._endings):
+            if not (rows := self._native.run(self._handle, *arrays, stretch, *adapters)):
+                return
+            if callback:
+                callback.function(self.buffer(callback.buffer)[:rows])
 
     def transfer(self) -> NativeTransfer:
         return NativeTransfer(self._native, self._handle, self._limits)

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from halfbyte.kernels.backend import Limits
-from halfbyte.kernels.batch import Batch, Pass
+from halfbyte.kernels.batch import Batch
 from halfbyte.kernels.cuda.adapters import CudaAdapters
 from halfbyte.kernels.cuda.attention import CudaAttention
 from halfbyte.kernels.cuda.encoder_attention import CudaEncoderAttention
@@ -50,6 +50,7 @@ from halfbyte.kernels.ops import (
     RowOp,
     Scale,
     Section,
+    stretches_in,
 )
 from halfbyte.kernels.tensor_transfer import TensorTransfer
 from halfbyte.kernels.transfer import Kept
@@ -128,20 +129,17 @@ class CudaProgram:
                         "no such position" if lookup.by_position else "a token is outside the vocabulary"
                     )
             rows, padded = len(batch.tokens), step.rows
-            passes = tuple(Pass)
-            for index, (ops, ending) in enumerate(self._stretches):
-                if batch.kind in passes:
-                    if ops:
-                        with self._scratch.turn:
-                            self._run_stretch(index, padded)
-                    if index in self._keeping:
-                        rows, padded = len(batch.output_rows), step.outputs
-                    if not rows:
-                        return
-                    if isinstance(ending, Callback):
-                        ending.function(self.buffer(ending.buffer)[:rows])
-                if isinstance(ending, Section):
-                    passes = ending.passes
+            endings = (ending for _, ending in self._stretches if ending)
+            for index, callback in stretches_in(batch.kind, endings):
+                if self._stretches[index][0]:
+                    with self._scratch.turn:
+                        self._run_stretch(index, padded)
+                if index in self._keeping:
+                    rows, padded = len(batch.output_rows), step.outputs
+                if not rows:
+                    return
+                if callback:
+                    callback.function(self.buffer(callback.buffer)[:rows])
 
     def transfer(self) -> TensorTransfer:
         return TensorTransfer(self._workspace.limits, self._item)

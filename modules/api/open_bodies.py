@@ -7,8 +7,6 @@ from pydantic import BaseModel, Field, model_validator
 
 from halfbyte.modules.api.errors import Json
 from halfbyte.modules.api.fields import ALIASES, GenerationFields
-from halfbyte.modules.engine.errors import RequestError
-from halfbyte.modules.engine.request import Grammar
 
 MAX_TOOLS = 1024
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
@@ -49,12 +47,6 @@ class OpenBody(GenerationFields):
         known = self.NO_EFFECT.union(*ALIASES.values())
         unknown = [name for name, value in (self.model_extra or {}).items() if value and name not in known]
         return unknown + ([] if self.add_bos_token else ["add_bos_token"])
-
-    def _only_grammar(self, own: Grammar | None) -> Grammar | None:
-        other = super()._grammar()
-        if own and other:
-            raise RequestError(f"{own.param} and {other.param} both constrain the reply; send one", own.param)
-        return own or other
 
 
 def function_tool(name: str, descriptions: Iterable[str], parameters: Json | None) -> Json:

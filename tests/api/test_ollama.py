@@ -299,7 +299,7 @@ def test_continues_thoughts_and_the_sdks_unions_are_understood():
     assert chat.messages[1:-1] == (Message("assistant", "Yes", reasoning="Hm"),)
     (tool,) = chat.tools
     assert tool["function"]["parameters"]["properties"]["days"]["type"] == ["integer", "string"]
-    assert (chat.enable_thinking, chat.reasoning_effort, body.ignored()) == (True, "high", ["tools.1"])
+    assert (chat.enable_thinking, chat.reasoning_effort, body.ignored()) == (True, "max", ["tools.1"])
 
 
 def test_the_nulls_of_gos_tools_are_dropped():

@@ -128,8 +128,8 @@ class MessagesBody(OpenBody):
             super().ignored() + edits + ["output_config.task_budget"] * bool(self.output_config.task_budget)
         )
 
-    def _grammar(self) -> Grammar | None:
-        wanted = self.output_config.format or self.output_format
-        return self._only_grammar(
-            Grammar("json_schema", json.dumps(wanted.definition), "output_config.format") if wanted else None
-        )
+    def _constraints(self) -> list[Grammar]:
+        others, wanted = super()._constraints(), self.output_config.format or self.output_format
+        if wanted is None:
+            return others
+        return [Grammar("json_schema", json.dumps(wanted.definition), "output_config.format"), *others]

@@ -113,7 +113,7 @@ class ReplyBody(ModelBody, ABC):
             tuple(messages),
             drop_old_turns=self.truncate,
             enable_thinking=word not in THINKING_OFF if word else None,
-            reasoning_effort="high" if level == "max" else level,  # no template knows a higher one
+            reasoning_effort=level,
             **more,
         )
 

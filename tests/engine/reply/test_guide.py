@@ -55,6 +55,7 @@ def test_an_effort_reaches_a_template_that_reads_it_and_is_named_otherwise():
     fields = {"reasoning_effort": "minimal", "template_options": {"mood": "calm"}}
     prompt = prompt_of(reads, ASKED, **fields)
     assert prompt.text.startswith("Effort: low, calm") and not prompt.warnings
+    assert prompt_of(reads, ASKED, reasoning_effort="max").text.startswith("Effort: high")
     mood, effort = prompt_of(tokenizer_for(templates.HERMES), ASKED, **fields).warnings
     assert "chat_template_kwargs.mood" in mood and "reasoning_effort" in effort
 

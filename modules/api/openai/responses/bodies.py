@@ -148,11 +148,11 @@ class ResponseBody(OpenBody):
         }
         return super().ignored() + [name for name, is_set in asked.items() if is_set]
 
-    def _grammar(self) -> Grammar | None:
-        wanted = self.text.format
+    def _constraints(self) -> list[Grammar]:
+        others, wanted = super()._constraints(), self.text.format
+        if wanted.type == "text":
+            return others
         if wanted.type == "json_schema" and wanted.definition is None:
             raise RequestError("text.format has no schema; add it", "text.format")
         schema = json.dumps(wanted.definition or {"type": "object"})
-        return self._only_grammar(
-            None if wanted.type == "text" else Grammar("json_schema", schema, "text.format")
-        )
+        return [Grammar("json_schema", schema, "text.format"), *others]

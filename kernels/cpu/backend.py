@@ -3,6 +3,7 @@
 import importlib
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from types import ModuleType
 
 import torch
@@ -16,6 +17,8 @@ from halfbyte.kernels.ops import Op
 from halfbyte.kernels.step_profile import CPU_STEPS
 
 MAX_THREADS = 1024
+# Where a row adds less than CPU_STEPS says. Fitted on Ice Lake; under 16 rows, `amx` is the same code.
+ROW_COSTS = {"avx512-vnni": 0.14, "amx": 0.14}
 
 
 def load_native() -> ModuleType:
@@ -32,7 +35,6 @@ class CpuBackend:
     """Uses `instruction_set`, or else the one in HALFBYTE_CPU_ISA, or else the fastest that runs here."""
 
     name = "cpu"
-    profile = CPU_STEPS
 
     def __init__(
         self, threads: int | None = None, instruction_set: str | None = None, native: ModuleType | None = None
@@ -45,6 +47,7 @@ class CpuBackend:
                 f"this processor cannot run {self.instruction_set!r} kernels; "
                 f"unset HALFBYTE_CPU_ISA or set it to one of {', '.join(supported)}"
             )
+        self.profile = replace(CPU_STEPS, row_cost=ROW_COSTS.get(self.instruction_set, CPU_STEPS.row_cost))
         self.threads = default_threads() if threads is None else threads
         if not 1 <= self.threads <= MAX_THREADS:
             raise BackendError(f"--threads must be from 1 to {MAX_THREADS}, not {self.threads}")

@@ -21,6 +21,14 @@ STORE_VARIABLES = (
 )
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
+def pytest_collection_modifyitems(items):
+    """The released tests are never edited, so those that start servers are marked here."""
+    for item in items:
+        if item.nodeid.startswith("tests/released/") and "servers" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def empty_home(tmp_path_factory):
     """Keeps the models of this machine's Ollama, LM Studio and caches from every test and its processes."""

@@ -29,6 +29,7 @@ def use_backend(monkeypatch, name="reference", free_bytes=1 << 40):
     monkeypatch.setattr(load_module, "choose_backend", lambda *choice: backend)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", DEFAULTS)
 def test_every_family_can_be_rounded_while_loading(tmp_path, model_type):
     folder = build_model(tmp_path, model_type)

@@ -77,6 +77,7 @@ def quantize_with_twin(folder):
     return expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", MODELS)
 def test_gptq_matches_transformers_and_the_log_says_how_it_runs(tmp_path, caplog, case):
     caplog.set_level(logging.INFO)

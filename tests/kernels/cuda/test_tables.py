@@ -43,6 +43,7 @@ def looked_up(gpu, table, tokens, **options):
     return program.buffer(op.out).cpu()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_in_a_fused_product(any_gpu, form):
     op = linear_op(random_table_weight(form, 136, 480), bias=True, accumulate=True)

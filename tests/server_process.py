@@ -97,15 +97,18 @@ class ServerProcess:
             return []
         return psutil.Process(self.process.pid).children(recursive=True)
 
+    def signal_children(self, number):
+        for child in self.children():
+            with suppress(psutil.NoSuchProcess):
+                child.send_signal(number)
+
     def stop(self, number=signal.SIGINT):
         """Signals the process group, as a terminal does, and returns the exit status."""
         os.killpg(self.process.pid, number)
         return self.process.wait(PATIENCE_SECONDS)
 
     def close(self):
-        for child in self.children():
-            with suppress(psutil.NoSuchProcess):
-                child.kill()
+        self.signal_children(signal.SIGKILL)
         self.process.kill()
         self.process.wait()
         self.http.close()

@@ -2,6 +2,8 @@
 
 import json
 import re
+import signal
+import time
 
 import pytest
 from playwright.sync_api import expect
@@ -252,10 +254,23 @@ def test_no_file_can_be_fetched_or_uploaded_through_gradio(server, home):
     assert server.http.post("/gradio_api/upload", files={"files": b"x"}).status_code == 404
 
 
-def test_a_long_prompt_shows_its_progress_until_it_is_stopped(page):
-    start_saying(page, "to " * 24000)
+def test_a_long_prompt_shows_its_progress_until_it_is_stopped(page, server):
     reading = page.get_by_role("progressbar", name="Reading the prompt")
-    expect(reading).to_have_text(re.compile(r"Reading the prompt: [\d,]+ of 24,000 tokens"))
-    page.keyboard.press("Escape")
+
+    def shows_after_a_slice_of_work():
+        """A fast processor would otherwise read the whole prompt before the bar is due."""
+        server.signal_children(signal.SIGCONT)
+        time.sleep(0.005)
+        server.signal_children(signal.SIGSTOP)
+        return reading.is_visible()
+
+    server.signal_children(signal.SIGSTOP)
+    try:
+        start_saying(page, "to " * 24000)
+        server.wait_until(shows_after_a_slice_of_work)
+        expect(reading).to_have_text(re.compile(r"Reading the prompt: [\d,]+ of 24,000 tokens"))
+        page.keyboard.press("Escape")
+    finally:
+        server.signal_children(signal.SIGCONT)
     expect(page.locator(".last .note")).to_be_attached()
     expect(reading).to_have_count(0)

@@ -91,9 +91,22 @@ def test_a_reply_streams_through_a_reload_and_in_a_second_tab_until_it_is_stoppe
         assert len(page.locator(".reply").inner_text().split()) == made
 
         edit(page.locator(".last"), "short", "Save")
+        expect(page.locator(".editor")).to_have_count(0)
         say(page, "first hello")
         say(other, "second hello")  # this tab has not seen the first
         expect(other.locator(".said")).to_have_text(["forever", "first hello", "second hello"])
+
+
+def test_a_slow_save_leaves_the_focus_where_the_user_has_put_it_since(server, page):
+    say(page, "hello")
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        edit(page.locator(".last"), "short", "Save")
+        page.get_by_label("Message").fill("next")
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    expect(page.locator(".editor")).to_have_count(0)
+    assert page.get_by_label("Message").evaluate("input => input === document.activeElement")
 
 
 def test_a_long_reply_reaches_the_page_in_few_updates(server):

@@ -103,7 +103,8 @@ function editor(message, name, act) {
         for (const open of document.querySelectorAll(`.editor[data-draft="${name}"]`)) { // it may be a new one by now
             const turn = open.parentNode;
             open.remove();
-            turn.querySelector("[aria-label=Edit]").focus({ preventScroll: true });
+            // After a slow save, the user may already be typing elsewhere.
+            if (document.activeElement === document.body) turn.querySelector("[aria-label=Edit]").focus({ preventScroll: true });
         }
     }
 

@@ -45,7 +45,8 @@ def test_the_log_and_the_info_say_what_was_loaded(tmp_path, caplog):
     info = load(build_model(tmp_path, intermediate_size=192), bits=4).info
     assert (info.format, info.bits, info.group_size) == ("rtn", 4, 32)
     assert "quantized while loading" in caplog.text and caplog.text.count(info.rounding_note) == 1
-    assert "about a tenth" in info.rounding_note and "halfbyte quantize" in info.rounding_note
+    assert "about a tenth" in info.rounding_note
+    assert "`halfbyte quantize --no-sym --target-bits N`" in info.rounding_note
     assert "llama, rtn, 4-bit, group size 32, context 512, kernels reference" in caplog.text
     assert pickle.loads(pickle.dumps(info)) == info
 
